@@ -1,0 +1,40 @@
+"""The swizzled scale layout: 512-byte atoms of 128 rows by 4 blocks.
+
+Row `r`, block `b` of batch `l` is at `[r % 32, r // 32 % 4, r // 128, b % 4, b // 4, l]`.
+"""
+
+import torch
+from torch.nn.functional import pad
+
+from cudnn_srelu.formats.blocks import ceil_div
+
+SixAxes = tuple[int, int, int, int, int, int]
+
+
+def swizzled_shape(rows: int, blocks: int, batch: int) -> SixAxes:
+    return (32, 4, ceil_div(rows, 128), 4, ceil_div(blocks, 4), batch)
+
+
+def swizzled_strides(rows: int, blocks: int) -> SixAxes:
+    """The usual memory: a contiguous `(L, rows / 128, blocks / 4, 32, 4, 4)` array."""
+    panel = 512 * ceil_div(blocks, 4)
+    return (16, 4, panel, 1, 512, panel * ceil_div(rows, 128))
+
+
+def empty_scales(rows: int, blocks: int, batch: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    shape, strides = swizzled_shape(rows, blocks, batch), swizzled_strides(rows, blocks)
+    return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+
+def swizzle(scales: torch.Tensor) -> torch.Tensor:
+    """Row-major `(L, rows, blocks)` scales as the six-axis tensor, padded with zero bytes."""
+    batch, rows, blocks = scales.shape
+    padded = pad(scales.view(torch.uint8), (0, -blocks % 4, 0, -rows % 128))
+    atoms = padded.reshape(batch, ceil_div(rows, 128), 4, 32, ceil_div(blocks, 4), 4).transpose(2, 4).contiguous()
+    return atoms.permute(3, 4, 1, 5, 2, 0).view(scales.dtype)
+
+
+def unswizzle(scales: torch.Tensor, rows: int, blocks: int) -> torch.Tensor:
+    """The inverse of `swizzle`, for a six-axis tensor with any strides."""
+    padded = scales.view(torch.uint8).permute(5, 2, 1, 0, 4, 3).flatten(4).flatten(1, 3)
+    return padded[:, :rows, :blocks].view(scales.dtype)
