@@ -1,0 +1,91 @@
+"""From ordinary tensors to block-scaled operands."""
+
+import torch
+
+from cudnn_srelu.formats import (
+    E4M3,
+    BlockFormat,
+    BlockScaledTensor,
+    block_format,
+    ceil_div,
+    empty_scales,
+    swizzle,
+)
+
+Parts = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
+
+
+def quantize(x: torch.Tensor, format: str, *, global_scale: torch.Tensor | float | None = None) -> BlockScaledTensor:
+    """Quantize `(rows, K)` or `(L, rows, K)` along K to `"nvfp4"`, `"mxfp4"` or `"mxfp8"`.
+
+    `global_scale` is NVFP4's multiplier: a number, or an fp32 tensor with one value or one for each batch. By
+    default it maps the largest finite magnitude of `x` to the top of the format's range.
+    """
+    blocks = block_format(format)
+    _check_values(x, blocks)
+    scale = None if global_scale is None else _checked_global_scale(global_scale, x, blocks)
+    batched = x.detach() if x.ndim == 3 else x.detach()[None]
+    run = _quantize_op if torch.compiler.is_compiling() else _quantize
+    data, scales, scale = run(batched, blocks.name, scale)
+    return BlockScaledTensor(
+        data.view(blocks.element.dtype), scales.view(blocks.scale.dtype), scale, blocks.name, x.ndim == 3
+    )
+
+
+def _check_values(x: torch.Tensor, format: BlockFormat) -> None:
+    if not isinstance(x, torch.Tensor):
+        raise ValueError(f"x is a {type(x).__name__}; it must be a torch tensor")
+    if x.ndim not in (2, 3):
+        raise ValueError(f"x has shape {tuple(x.shape)}; it must be (rows, K) or (L, rows, K)")
+    if x.dtype not in (torch.bfloat16, torch.float16, torch.float32, torch.float64):
+        raise ValueError(f"x is {x.dtype}; it must be bfloat16, float16, float32 or float64")
+    if x.shape[-1] % format.element.packing:
+        raise ValueError(f"x has K = {x.shape[-1]}; {format.name} packs two values in a byte, so K must be even")
+
+
+def _checked_global_scale(scale: torch.Tensor | float, x: torch.Tensor, format: BlockFormat) -> torch.Tensor:
+    if format.scale != E4M3:
+        raise ValueError(f"global_scale was given, but {format.name} has none; only nvfp4 takes one")
+    if not isinstance(scale, torch.Tensor):
+        limits = torch.finfo(torch.float32)
+        if not limits.tiny <= scale <= limits.max:
+            raise ValueError(f"global_scale is {scale}; it must be a positive, finite and normal fp32 number")
+        return torch.full((), scale, dtype=torch.float32, device=x.device)
+    batch = x.shape[0] if x.ndim == 3 else 1
+    if scale.dtype != torch.float32 or scale.device != x.device or scale.shape not in ((), (1,), (batch,)):
+        raise ValueError(
+            f"global_scale is {scale.dtype} {tuple(scale.shape)} on {scale.device}; "
+            f"it must be float32, () or ({batch},), on {x.device}"
+        )
+    return scale.detach()
+
+
+def _empty_parts(x: torch.Tensor, name: str, global_scale: torch.Tensor | None) -> Parts:
+    """Bytes, since torch's compiler knows neither FP4 nor E8M0 well."""
+    format = block_format(name)
+    batch, rows, k = x.shape
+    data = x.new_empty((batch, rows, k // format.element.packing), dtype=torch.uint8).permute(1, 2, 0)
+    scales = empty_scales(rows, ceil_div(k, format.block), batch, torch.uint8, x.device)
+    return data, scales, x.new_empty(() if global_scale is None else global_scale.shape, dtype=torch.float32)
+
+
+def _quantize(x: torch.Tensor, name: str, global_scale: torch.Tensor | None) -> Parts:
+    parts = _empty_parts(x, name, global_scale)
+    for part, value in zip(parts, _quantize_in_torch(x.float(), block_format(name), global_scale), strict=True):
+        part.copy_(value)
+    return parts
+
+
+def _quantize_in_torch(x: torch.Tensor, format: BlockFormat, global_scale: torch.Tensor | None) -> Parts:
+    if global_scale is None:
+        global_scale = x.new_ones(())
+        if format.scale == E4M3 and x.numel():
+            peak = x.abs().nan_to_num(0.0, 0.0).amax()
+            scaled = (peak / (format.element.largest * format.scale.largest)).clamp(min=torch.finfo(x.dtype).tiny)
+            global_scale = torch.where(peak > 0, scaled, 1.0)
+    data, scales = format.encode(x * global_scale.reciprocal().reshape(-1, 1, 1))
+    return data.view(torch.uint8).permute(1, 2, 0), swizzle(scales).view(torch.uint8), global_scale
+
+
+_quantize_op = torch.library.custom_op("cudnn_srelu::quantize", _quantize, mutates_args=())
+_quantize_op.register_fake(_empty_parts)
