@@ -1,0 +1,62 @@
+"""The one way from graphs/*.yaml and a Problem to a `cudnn.pygraph`."""
+
+from typing import Any
+
+import cudnn
+
+from cudnn_srelu.formats import FP32
+from cudnn_srelu.graph.declarations import DATA_TYPE_NAMES, Declaration, declare
+from cudnn_srelu.graph.nodes import HOST_ALPHA, Node, fusion_of
+from cudnn_srelu.problem import Problem, Tensors
+
+UIDS = {name: uid for uid, name in enumerate((*Tensors._fields, HOST_ALPHA), start=1)}
+
+
+def build_graph(problem: Problem, **options: Any) -> cudnn.pygraph:
+    """Tensors carry their name in `Tensors` and their uid in `UIDS`. `options` are those of `cudnn.pygraph`."""
+    fp32 = cudnn.data_type.FLOAT
+    graph = cudnn.pygraph(intermediate_data_type=fp32, compute_data_type=fp32, **options)
+    fusion, declared = fusion_of(problem), declare(problem)
+    declared[HOST_ALPHA] = Declaration(FP32, (1, 1, 1), (1, 1, 1))
+
+    values: dict[str, cudnn.Tensor] = {}
+    for node in fusion.nodes:
+        for name in node.inputs:
+            if name not in values:
+                values[name] = graph.tensor(declared[name].dim, is_pass_by_value=name == HOST_ALPHA)
+                _describe(values[name], name, declared[name])
+        result = getattr(graph, node.op)(*map(values.get, node.inputs), name=node.name, **_attributes(node, problem))
+        if node.op == "block_scale_quantize":
+            result, scales = result
+            _describe(scales.set_output(True), "sfd", declared["sfd"])
+        values[node.name] = result
+
+    for name, source in fusion.outputs.items():
+        value = values[source]
+        # cuDNN never writes an output behind an identity that keeps the type, and without one
+        # it rounds the value that flows on. Neither raises an error.
+        if declared[name].element != FP32 and not (name == "d" and problem.sfd):
+            value = graph.identity(value, name=f"cast_{name}")
+        elif not value.is_virtual:
+            raise ValueError("cuDNN cannot write one fp32 value to both C and D")
+        _describe(value.set_output(True), name, declared[name])
+    return graph
+
+
+def _describe(tensor: cudnn.Tensor, name: str, declared: Declaration) -> None:
+    tensor.set_name(name).set_uid(UIDS[name]).set_dim(declared.dim).set_stride(declared.stride)
+    tensor.set_data_type(getattr(cudnn.data_type, DATA_TYPE_NAMES[declared.element]))
+    if declared.swizzled:
+        tensor.set_reordering_type(cudnn.tensor_reordering.F8_128x4)
+
+
+def _attributes(node: Node, problem: Problem) -> dict[str, Any]:
+    if node.op == "block_scale_dequantize":
+        scales = node.inputs[1]
+        block = getattr(problem, scales).block
+        return {"block_size": [1, block] if scales == "sfa" else [block, 1]}
+    if node.op == "block_scale_quantize" and problem.sfd:
+        return {"block_size": problem.sfd.block, "axis": 2, "transpose": False}
+    if node.op == "moe_grouped_matmul":
+        return {"mode": cudnn.moe_grouped_matmul_mode.NONE}
+    return {"mode": getattr(cudnn.reduction_mode, node.mode)} if node.mode else {}

@@ -1,0 +1,100 @@
+"""A Problem's tensors as cuDNN declares them: `(batch, rows, columns)`, counting values even where two share a byte."""
+
+from typing import NamedTuple
+
+from cudnn_srelu.formats import BF16, E2M1, E4M3, E5M2, E8M0, FP16, FP32, INT32, Element, ceil_div, round_up
+from cudnn_srelu.graph.nodes import tensor_names
+from cudnn_srelu.problem import Matrix, Problem, Scales, Vector
+
+Axes = tuple[int, int, int]
+
+DATA_TYPE_NAMES = {
+    E2M1: "FP4_E2M1",
+    E4M3: "FP8_E4M3",
+    E5M2: "FP8_E5M2",
+    E8M0: "FP8_E8M0",
+    BF16: "BFLOAT16",
+    FP16: "HALF",
+    FP32: "FLOAT",
+    INT32: "INT32",
+}
+
+
+class Declaration(NamedTuple):
+    element: Element
+    dim: Axes
+    stride: Axes
+    swizzled: bool = False
+
+    def transposed(self) -> "Declaration":
+        (batch, rows, columns), (batch_step, row_step, column_step) = self.dim, self.stride
+        return self._replace(dim=(batch, columns, rows), stride=(batch_step, column_step, row_step))
+
+    @property
+    def span(self) -> int:
+        """The bytes from its first value to the end of its last."""
+        last = sum((size - 1) * step for size, step in zip(self.dim, self.stride, strict=True))
+        return ceil_div((last + 1) * self.element.bits, 8)
+
+
+def extent(problem: Problem, name: str) -> Axes:
+    """The `(batch, rows, columns)` that a tensor covers. Scales cover their matrix."""
+    m, n, k, l, row_batches = problem.m, problem.n, problem.k, problem.l, problem.row_batches
+    match name:
+        case "a" | "sfa":
+            return row_batches, m, k
+        case "b" | "sfb":
+            return l, n, k
+        case "c" | "d" | "sfd" | "grad":
+            return row_batches, m, n
+        case "prob" | "a_scale" | "dprob":
+            return row_batches, m, 1
+        case "bias" | "b_scale":
+            return l, 1, n
+        case "alpha" | "amax" | "group_rows":
+            return l, 1, 1
+        case "norm_const" | "d_scale":
+            return 1, 1, 1
+    raise ValueError(f"the graph has no tensor {name}")
+
+
+def declare(problem: Problem) -> dict[str, Declaration]:
+    return {name: _declare(problem, name) for name in tensor_names(problem)}
+
+
+def _declare(problem: Problem, name: str) -> Declaration:
+    layout, dim = getattr(problem, name), extent(problem, name)
+    if isinstance(layout, Vector):
+        return _declare_vector(layout, dim)
+    declared = _declare_matrix(layout, dim) if isinstance(layout, Matrix) else _declare_scales(layout, dim)
+    return declared.transposed() if name in ("b", "sfb") else declared
+
+
+def _declare_matrix(matrix: Matrix, dim: Axes) -> Declaration:
+    row, column, batch = matrix.strides
+    packing = matrix.element.packing
+    steps = (row, column * packing) if matrix.column_major else (row * packing, column)
+    return Declaration(matrix.element, dim, (batch * packing, *steps))
+
+
+def _declare_scales(scales: Scales, dim: Axes) -> Declaration:
+    batch, rows, columns = dim
+    blocks = ceil_div(columns, scales.block)
+    row, _, _, block, _, batch_step = scales.strides
+    if scales.is_swizzled(rows, columns):
+        pitch = round_up(blocks, 4)
+        return Declaration(scales.element, (batch, round_up(rows, 128), pitch), (batch_step, pitch, 1), swizzled=True)
+    if scales.strides != (row, 32 * row, 128 * row, block, 4 * block, batch_step):
+        raise ValueError(f"cuDNN cannot describe scales with strides {scales.strides}")
+    return Declaration(scales.element, (batch, rows, blocks), (batch_step, row, block))
+
+
+def _declare_vector(vector: Vector, dim: Axes) -> Declaration:
+    """cuDNN broadcasts along an axis of size 1, never along a stride of 0."""
+    batch, rows, columns = dim
+    if not vector.stride:
+        rows = columns = 1
+    step = vector.stride or 1
+    batch_step = vector.batch_stride or rows * columns * step
+    steps = (columns * step, step) if columns > 1 else (step, 1)
+    return Declaration(vector.element, (batch if vector.batch_stride else 1, rows, columns), (batch_step, *steps))
