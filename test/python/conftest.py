@@ -1,0 +1,79 @@
+"""Markers, options, and the `engine` fixture, which forces each engine in turn and proves that it ran."""
+
+import os
+
+import pytest
+import torch
+
+pytest.register_assert_rewrite("oracle")
+
+GPU_ENGINES = ("triton", "hopper", "cudnn_expanded", "cudnn")
+LAUNCHES = pytest.StashKey[tuple]()
+
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)  # the workers already fill the cores
+
+
+def pytest_addoption(parser):
+    parser.addoption("--soak", action="store_true", help="also run the long tests, which need 40 GB of GPU memory")
+    parser.addoption(
+        "--activations",
+        metavar="FILE",
+        help="a safetensors file with a trained layer's `x` and `weight`, for offline use",
+    )
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "soak: long or memory-hungry, and run only with --soak")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("soak"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("soak")])
+        items[:] = [item for item in items if not item.get_closest_marker("soak")]
+    if not torch.cuda.is_available():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+
+
+@pytest.fixture(params=["reference", *(pytest.param(name, marks=pytest.mark.gpu) for name in GPU_ENGINES)])
+def engine(request):
+    """The name of the engine that every call of this test must run on."""
+    from cudnn_srelu.api.call import record
+    from cudnn_srelu.planning import pinned
+
+    name = request.param
+    if name != "reference":
+        major, minor = torch.cuda.get_device_capability()
+        if not {"hopper": major == 9, "cudnn": major >= 10}.get(name, major >= 8):
+            pytest.skip(f"sm{major}{minor} cannot host the {name} engine")
+    with pinned(name), record() as launches:
+        request.node.stash[LAUNCHES] = name, launches
+        yield name
+
+
+@pytest.fixture
+def device(engine):
+    """Where the tensors for `engine` belong."""
+    return torch.device("cpu") if engine == "reference" else torch.device("cuda", torch.cuda.current_device())
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    if LAUNCHES not in item.stash:
+        return (yield)
+    from cudnn_srelu.engines import Unsupported
+
+    name, launches = item.stash[LAUNCHES]
+    try:
+        result = yield
+    except ValueError as error:
+        # cuDNN may decline a problem, but it must be asked. Our own engines take everything.
+        declined = isinstance(error, Unsupported) or isinstance(error.__cause__, Unsupported)
+        if declined and name.startswith("cudnn") and "could not be asked" not in str(error):
+            pytest.skip(str(error))
+        raise
+    ran = {selection.engine for _, _, selection in launches}
+    assert ran == {name}, f"this test is for the {name} engine, but it ran {sorted(ran) or 'none'}"
+    return result
