@@ -1,0 +1,7 @@
+"""Which engine runs a problem, and with which knobs: pins, ranking and the plan cache."""
+
+from cudnn_srelu.planning.active import engine_config, pinned, settings
+from cudnn_srelu.planning.explanation import Explanation, explain_problem
+from cudnn_srelu.planning.selection import Selection, select
+
+__all__ = ["Explanation", "Selection", "engine_config", "explain_problem", "pinned", "select", "settings"]

@@ -1,0 +1,117 @@
+"""The user's wishes that are in force: the environment, and any enclosing `engine_config` block."""
+
+import functools
+import os
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from cudnn_srelu.engines import ENGINE_NAMES, Knobs, KnobValue
+from cudnn_srelu.planning.document import ConfigError, suggest
+from cudnn_srelu.planning.rules import Config, Rule
+from cudnn_srelu.planning.schema import read_config
+
+ENGINE_VARIABLE = "CUDNN_SRELU_ENGINE"
+CONFIG_VARIABLE = "CUDNN_SRELU_ENGINE_CONFIG"
+
+# Every call reads both variables, and `os.environ.get` takes a microsecond to miss one: use the dict behind it.
+_environment: dict[Any, Any] = os.environ._data  # type: ignore[attr-defined]
+_ENGINE_KEY, _CONFIG_KEY = map(os.environ.encodekey, (ENGINE_VARIABLE, CONFIG_VARIABLE))
+_SECONDS_BETWEEN_LOOKS = 0.01  # at the file that the environment names
+_NO_CONFIG = Config()
+
+
+class Settings(NamedTuple):
+    config: Config
+    forced_engine: str | None
+
+
+class _Blocks(threading.local):
+    def __init__(self) -> None:
+        self.open = _main_blocks if threading.current_thread() is threading.main_thread() else []
+
+
+# Other threads follow the main one unless they open a block of their own: autograd runs the backward pass in one.
+_main_blocks: list[tuple[Config, bool]] = []
+_blocks = _Blocks()
+_last_look: tuple[Any, float, Config] = (None, 0.0, _NO_CONFIG)  # the variable, when to look again, its config
+_last_read: tuple[Any, Config] = (None, _NO_CONFIG)  # the file's identity, its config
+
+
+def settings() -> Settings:
+    """Equal for two calls only if the same config and forced engine are in force."""
+    forced = _environment.get(_ENGINE_KEY)
+    if innermost := _blocks.open[-1:] or _main_blocks[-1:]:
+        config, overrides_engine = innermost[0]
+        return _settings(config, None if overrides_engine else forced)
+    path = _environment.get(_CONFIG_KEY)
+    return _settings(_watched_config(path) if path else _NO_CONFIG, forced)
+
+
+def engine_config(path: str | os.PathLike[str]) -> AbstractContextManager[None]:
+    """Inside the block, plan by the rules in the YAML file at `path` instead of `CUDNN_SRELU_ENGINE_CONFIG`'s.
+
+    The file is read now; a fault in it raises `ValueError` with the line. A block in the main thread also governs
+    the threads that have none of their own. A block in another thread governs that thread alone.
+    """
+    return _block(read_config(Path(path).expanduser()), overrides_engine=False)
+
+
+def pinned(engine: str, knobs: Knobs | None = None, exact: bool = False) -> AbstractContextManager[None]:
+    """Inside the block, run everything on `engine` or fail, whatever the environment says."""
+    config = _single_pin(engine_name(engine, "the engine"), tuple((knobs or {}).items()), exact)
+    return _block(config, overrides_engine=True)
+
+
+def engine_name(written: str, what: str) -> str:
+    name = written.strip().lower().replace("-", "_")
+    if name not in ENGINE_NAMES:
+        raise ConfigError(f"{what} is {written!r}, which is no engine; {suggest(name, ENGINE_NAMES)}")
+    return name
+
+
+@contextmanager
+def _block(config: Config, overrides_engine: bool) -> Iterator[None]:
+    blocks, entry = _blocks.open, (config, overrides_engine)
+    blocks.append(entry)
+    try:
+        yield
+    finally:
+        # Coroutines may leave their blocks in any order.
+        del blocks[max(index for index, each in enumerate(blocks) if each is entry)]
+
+
+@functools.lru_cache(maxsize=256)
+def _single_pin(engine: str, knobs: tuple[tuple[str, KnobValue], ...], exact: bool) -> Config:
+    return Config((Rule(engine, knobs=dict(knobs), origin="an explicit pin"),), exact)
+
+
+@functools.lru_cache(maxsize=256)
+def _settings(config: Config, forced: bytes | str | None) -> Settings:
+    written = os.fsdecode(forced or "").strip()
+    return Settings(config, engine_name(written, ENGINE_VARIABLE) if written else None)
+
+
+def _watched_config(variable: bytes | str) -> Config:
+    global _last_look, _last_read
+    seen, next_look, config = _last_look
+    now = time.monotonic()
+    if variable == seen and now < next_look:
+        return config
+    path = Path(os.fsdecode(variable)).expanduser()
+    try:
+        status = path.stat()
+    except OSError:
+        # A file that goes away under a running program keeps its say. One that was never there is an error.
+        config = config if variable == seen else read_config(path)
+    else:
+        identity = (variable, status.st_ino, status.st_size, status.st_mtime_ns)
+        known, config = _last_read
+        if identity != known:
+            config = read_config(path)
+            _last_read = (identity, config)
+    _last_look = (variable, now + _SECONDS_BETWEEN_LOOKS, config)
+    return config

@@ -1,0 +1,190 @@
+"""YAML as a tree of text that remembers its lines. Nothing is constructed from it, and its size is bounded."""
+
+import codecs
+import difflib
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NoReturn
+
+import yaml
+
+MAX_BYTES = 1 << 20
+MAX_DEPTH = 16
+MAX_VALUES = 250_000  # once aliases are expanded
+
+_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_PLAIN_TAGS = {None, "!", *(f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "map", "seq"))}
+_NULLS = ("", "~", "null", "Null", "NULL")
+# UTF-32 comes first: its little-endian mark begins with UTF-16's.
+_WIDE_ENCODINGS = ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")
+
+
+class ConfigError(ValueError):
+    """An engine config cannot be used. The message says where and why."""
+
+
+def suggest(word: str, valid: Collection[str]) -> str:
+    """The end of a message about a word that is not valid."""
+    if not valid:
+        return "there are none"
+    by_lower_case = {each.lower(): each for each in valid}
+    nearest = difflib.get_close_matches(word.lower()[:64], by_lower_case, n=1, cutoff=0)[0]
+    return f"did you mean {by_lower_case[nearest]!r}? (valid: {', '.join(valid)})"
+
+
+@dataclass(frozen=True)
+class Node:
+    value: "str | list[Node] | tuple[tuple[Node, Node], ...] | None"  # scalar, sequence, mapping or null
+    source: str
+    start: tuple[int, int]  # line and column, from 0
+    end: tuple[int, int]
+    size: int = 1
+    depth: int = 0
+
+    @property
+    def place(self) -> str:
+        return f"{self.source}:{self.start[0] + 1}"
+
+    def fail(self, message: str) -> NoReturn:
+        raise ConfigError(f"{self.place}: {message}")
+
+    def refuse(self, name: str, needed: str) -> NoReturn:
+        kinds = {list: "a list", tuple: "a mapping", type(None): "empty"}
+        self.fail(f"{name} is {kinds.get(type(self.value)) or repr(self.value[:64])}; it must be {needed}")  # type: ignore[index]
+
+    def text(self, name: str, needed: str) -> str:
+        if not isinstance(self.value, str):
+            self.refuse(name, needed)
+        return self.value.strip()
+
+    def items(self, name: str) -> "list[Node]":
+        if not isinstance(self.value, list | None):
+            self.refuse(name, "a list")
+        return self.value or []
+
+    def entries(self, name: str, keys: Collection[str], noun: str = "key") -> "dict[str, Node]":
+        """A mapping's values under the given spelling of their keys, with `<<` merged."""
+        if not isinstance(self.value, tuple | None):
+            self.refuse(name, "a mapping")
+        spellings = {key.lower(): key for key in (*keys, "<<")}
+        found: dict[str, Node] = {}
+        for key_node, value in self.value or ():
+            written = key_node.text(f"a {noun}", "a word")
+            key = spellings.get(written.lower())
+            if key is None:
+                key_node.fail(f"unknown {noun} {written[:64]!r} in {name}; {suggest(written, keys)}")
+            if key in found:
+                key_node.fail(f"duplicate {noun} {key!r} in {name}, first given on line {found[key].start[0] + 1}")
+            found[key] = value
+        if merged := found.pop("<<", None):
+            for base in merged.value if isinstance(merged.value, list) else [merged]:
+                found = base.entries(name, keys, noun) | found
+        return found
+
+
+def read_bytes(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise ConfigError(f"{path}: cannot read the engine config: {error.strerror}") from error
+    if len(data) > MAX_BYTES:
+        raise ConfigError(f"{path}: an engine config may have at most 1 MiB")
+    return data
+
+
+def encoding_of(data: bytes) -> str:
+    """A codec under which `data` decodes and encodes back to itself, byte order mark included."""
+    for encoding in _WIDE_ENCODINGS:
+        first = data[: len(" ".encode(encoding))].decode(encoding, errors="replace")
+        if first == "\ufeff" or (first and first.isascii()):
+            return encoding
+    try:
+        data.decode()
+    except UnicodeDecodeError:
+        # Every word with a meaning is ASCII, so a legacy code page can only affect comments.
+        return "utf-8" if data.startswith(codecs.BOM_UTF8) else "latin-1"
+    return "utf-8"
+
+
+def parse(data: bytes, source: str) -> Node:
+    encoding = encoding_of(data)
+    text = data.decode("cp1252" if encoding == "latin-1" else encoding, errors="replace")
+    text = text.removeprefix("\ufeff").replace("\N{NO-BREAK SPACE}", " ")
+    try:
+        return _Reader(yaml.parse(text, _LOADER), source).document()
+    except yaml.MarkedYAMLError as error:
+        line = min(error.problem_mark.line if error.problem_mark else 0, len(text.splitlines()) - 1)
+        hint = "; indent with spaces, not tabs" if text.splitlines()[line].lstrip(" ").startswith("\t") else ""
+        raise ConfigError(f"{source}:{line + 1}: not valid YAML: {error.problem}{hint}") from None
+    except yaml.YAMLError:
+        found = yaml.reader.Reader.NON_PRINTABLE.search(text)
+        line = text.count("\n", 0, found.start() if found else 0)
+        raise ConfigError(f"{source}:{line + 1}: not valid YAML: it holds a control character") from None
+
+
+class _Reader:
+    """Works on the parser's events, so that a limit stops the reading where it is passed."""
+
+    def __init__(self, events: Iterator[Any], source: str) -> None:
+        self._events = events
+        self._source = source
+        self._anchors: dict[str, Node] = {}
+        self._values = 0
+
+    def document(self) -> Node:
+        nodes = (self._node(event, 0) for event in self._events if isinstance(event, yaml.NodeEvent))
+        documents = (node for node in nodes if node.value is not None)
+        first = next(documents, Node(None, self._source, (0, 0), (0, 0)))
+        if second := next(documents, None):
+            second.fail("a second YAML document; an engine config is one")
+        return first
+
+    def _node(self, event: Any, depth: int) -> Node:
+        here = Node(None, self._source, _position(event.start_mark), _position(event.end_mark))
+        if isinstance(event, yaml.AliasEvent):
+            if event.anchor not in self._anchors:
+                here.fail(
+                    f"the alias *{event.anchor} follows no complete anchor; {suggest(event.anchor, self._anchors)}"
+                )
+            node = self._anchors[event.anchor]
+            self._count(here, node.size, depth + node.depth)
+            return node
+        self._count(here, 1, depth)
+        if event.tag not in _PLAIN_TAGS:
+            here.fail(f"the tag {event.tag} is not allowed")
+        if isinstance(event, yaml.ScalarEvent):
+            is_null = not event.style and event.value in _NULLS
+            node = here if is_null else Node(event.value, self._source, here.start, here.end)
+        else:
+            node = self._collection(event, here, depth)
+        if event.anchor:
+            self._anchors[event.anchor] = node
+        return node
+
+    def _collection(self, opening: Any, here: Node, depth: int) -> Node:
+        children = []
+        while not isinstance(event := next(self._events), yaml.CollectionEndEvent):
+            children.append(self._node(event, depth + 1))
+        is_list = isinstance(opening, yaml.SequenceStartEvent)
+        return Node(
+            children if is_list else tuple(zip(children[::2], children[1::2], strict=True)),
+            self._source,
+            here.start,
+            # A block ends only where the next thing begins, which is past any comments.
+            _position(event.end_mark) if opening.flow_style else children[-1].end,
+            size=1 + sum(child.size for child in children),
+            depth=1 + max((child.depth for child in children), default=0),
+        )
+
+    def _count(self, here: Node, values: int, depth: int) -> None:
+        self._values += values
+        if self._values > MAX_VALUES:
+            here.fail(f"more than {MAX_VALUES:,} values once aliases are expanded")
+        if depth > MAX_DEPTH:
+            here.fail(f"nested more than {MAX_DEPTH} levels deep")
+
+
+def _position(mark: Any) -> tuple[int, int]:
+    return mark.line, mark.column

@@ -1,0 +1,125 @@
+"""What would run, what chose it, and why nothing else would. Nothing is built."""
+
+from dataclasses import asdict, dataclass
+from typing import Any, NamedTuple
+
+from cudnn_srelu.device import Device
+from cudnn_srelu.engines import ENGINE_NAMES, Knobs, Unsupported
+from cudnn_srelu.planning.active import settings
+from cudnn_srelu.planning.ranking import Choice, choices, heuristic_choice, no_engine, under
+from cudnn_srelu.planning.rules import Traits, traits_of
+from cudnn_srelu.problem import Problem
+
+_LISTED_FOR_EACH_ENGINE = 5
+
+
+class Candidate(NamedTuple):
+    engine: str
+    knobs: Knobs
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """Print it to read it; `to_dict()` is what `cudnn-srelu explain --json` prints."""
+
+    engine: str
+    plan: Knobs
+    chosen_by: str
+    candidates: list[Candidate]  # best first, beginning with the chosen one
+    declined: dict[str, str]  # each engine that has no candidate, and why
+    passed_over: list[str]  # each rule that matched but fell back, and why
+    graph: list[str]
+    problem: Traits  # as a rule's `match` sees it
+    exact: bool
+    device: Device
+
+    def to_dict(self) -> dict[str, Any]:
+        candidates = [{"engine": engine, "knobs": dict(knobs)} for engine, knobs in self.candidates]
+        return {
+            "version": 1,
+            **vars(self),
+            "plan": dict(self.plan),
+            "candidates": candidates,
+            "device": asdict(self.device),
+        }
+
+    def __str__(self) -> str:
+        absent = ", not present" if self.device.is_gpu and self.device.index is None else ""
+        sections = {
+            "Problem": [spell(self.problem | {"exact": self.exact})],
+            "Device": [f"{self.device.name} ({self.device.arch_name}{absent})"],
+            "Graph": self.graph,
+            "Chosen": [f"{self.engine} {spell(self.plan)}", f"by {self.chosen_by}"],
+            "Passed over": self.passed_over,
+            "Candidates": self._candidate_lines(),
+            "Declined": [f"{engine}: {reason}" for engine, reason in self.declined.items()],
+        }
+        return "\n".join("\n  ".join([title, *lines]) for title, lines in sections.items() if lines)
+
+    def _candidate_lines(self) -> list[str]:
+        lines = []
+        for engine in dict.fromkeys(each.engine for each in self.candidates):
+            own = [
+                f"{rank}. {engine} {spell(each.knobs)}"
+                for rank, each in enumerate(self.candidates, 1)
+                if each.engine == engine
+            ]
+            lines += own[:_LISTED_FOR_EACH_ENGINE]
+            if rest := own[_LISTED_FOR_EACH_ENGINE:]:
+                lines.append(f"   and {len(rest)} more of {engine}")
+        return lines
+
+
+def spell(values: Knobs) -> str:
+    """As a YAML mapping, ready to paste into a rule."""
+    pairs = (f"{key}: {str(value).lower() if isinstance(value, bool) else value}" for key, value in values.items())
+    return "{" + ", ".join(pairs) + "}"
+
+
+def explain_problem(problem: Problem, device: Device) -> Explanation:
+    """Raises what a call would, if a user's pin cannot run or no engine can."""
+    from cudnn_srelu.graph import describe
+
+    in_force = settings()
+    problem = under(in_force, problem)
+    candidates: list[Candidate] = []
+    reasons: dict[str, str] = {}
+    passed_over = []
+
+    def ask(choice: Choice) -> bool:
+        engine = choice.rule.engine
+        try:
+            offered = [Candidate(engine, knobs) for knobs in choice.candidates(problem, device)]
+        except Unsupported as reason:
+            choice.give_up(reason, device)
+            reasons[engine] = str(reason)
+            return False
+        candidates.extend([each for each in offered if each not in candidates])
+        return True
+
+    for chosen in choices(problem, device, in_force):
+        if ask(chosen):
+            break
+        if chosen != heuristic_choice(chosen.rule.engine):
+            passed_over.append(f"{chosen.rule.origin}: {reasons[chosen.rule.engine]}")
+    else:
+        raise no_engine(device, reasons)
+
+    for engine in ENGINE_NAMES:
+        if engine == "reference" and device.is_gpu:
+            reasons[engine] = "on a GPU it runs only when it is asked for"
+        else:
+            ask(heuristic_choice(engine))
+    able = {each.engine for each in candidates}
+    return Explanation(
+        engine=candidates[0].engine,
+        plan=candidates[0].knobs,
+        chosen_by=chosen.rule.origin,
+        candidates=candidates,
+        declined={engine: reason for engine, reason in reasons.items() if engine not in able},
+        passed_over=passed_over,
+        graph=describe(problem),
+        problem=traits_of(problem, device),
+        exact=problem.exact,
+        device=device,
+    )
