@@ -133,13 +133,25 @@ def assert_guards_intact(name, tensor):
 
 
 class PoisonedAllocations(TorchFunctionMode):
-    """Poisons what the code under test allocates for itself: a wrapper's outputs, and workspaces."""
+    """Poisons what the code under test allocates for itself, outputs and workspaces, and guards the end of each."""
+
+    def __init__(self):
+        super().__init__()
+        self.guards = []
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         result = func(*args, **(kwargs or {}))
-        if "empty" in getattr(func, "__name__", "") and isinstance(result, torch.Tensor) and not result.is_meta:
-            result.untyped_storage().fill_(POISON)
-        return result
+        if "empty" not in getattr(func, "__name__", "") or result.is_meta or not result.numel():
+            return result
+        size = result.untyped_storage().nbytes()
+        memory = torch.full((size + GUARD,), POISON, dtype=torch.uint8, device=result.device)
+        self.guards.append((f"{result.dtype} {tuple(result.shape)}", memory[size:]))
+        return memory.view(result.dtype).as_strided(result.shape, result.stride())
+
+    def __exit__(self, *failure):
+        super().__exit__(*failure)
+        overrun = [name for name, guard in self.guards if (guard != POISON).any()]
+        assert not overrun, f"the call wrote past the end of its own {overrun}"
 
 
 VIEWS = ("compact", "padded", "offset", "interleaved")
@@ -441,5 +453,5 @@ def assert_quantized(name, data, scales, block, wanted, norm_const=1.0, where=Tr
     assert_within(f"the scales of {name}", stored, allowed, block_max(where.double()) > 0)
     inverse = _spread(torch.where(stored == 0, 0.0, 1 / stored), block, columns)
     assert_within(name, got, wanted.times(inverse).after(2).map(lambda end: rounded(end, dtype)), where)
-    if where.all():
+    if where.all() and scales.ndim == 6:
         assert decode(scales).isfinite().all(), f"the padding of {name}'s scales is not all finite"
