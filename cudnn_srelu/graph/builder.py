@@ -6,17 +6,16 @@ import cudnn
 
 from cudnn_srelu.formats import FP32
 from cudnn_srelu.graph.declarations import DATA_TYPE_NAMES, Declaration, declare
-from cudnn_srelu.graph.nodes import HOST_ALPHA, Node, fusion_of
-from cudnn_srelu.problem import Problem, Tensors
-
-UIDS = {name: uid for uid, name in enumerate((*Tensors._fields, HOST_ALPHA), start=1)}
+from cudnn_srelu.graph.nodes import HOST_ALPHA, UIDS, Node, fusion_of, tensor_names
+from cudnn_srelu.problem import Problem
 
 
 def build_graph(problem: Problem, **options: Any) -> cudnn.pygraph:
     """Tensors carry their name in `Tensors` and their uid in `UIDS`. `options` are those of `cudnn.pygraph`."""
     fp32 = cudnn.data_type.FLOAT
     graph = cudnn.pygraph(intermediate_data_type=fp32, compute_data_type=fp32, **options)
-    fusion, declared = fusion_of(problem), declare(problem)
+    fusion = fusion_of(problem)
+    declared = {name: declare(problem, name) for name in tensor_names(problem)}
     declared[HOST_ALPHA] = Declaration(FP32, (1, 1, 1), (1, 1, 1))
 
     values: dict[str, cudnn.Tensor] = {}

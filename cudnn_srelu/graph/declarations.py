@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 from cudnn_srelu.formats import BF16, E2M1, E4M3, E5M2, E8M0, FP16, FP32, INT32, Element, ceil_div, round_up
-from cudnn_srelu.graph.nodes import tensor_names
 from cudnn_srelu.problem import Matrix, Problem, Scales, Vector
 
 Axes = tuple[int, int, int]
@@ -58,11 +57,7 @@ def extent(problem: Problem, name: str) -> Axes:
     raise ValueError(f"the graph has no tensor {name}")
 
 
-def declare(problem: Problem) -> dict[str, Declaration]:
-    return {name: _declare(problem, name) for name in tensor_names(problem)}
-
-
-def _declare(problem: Problem, name: str) -> Declaration:
+def declare(problem: Problem, name: str) -> Declaration:
     layout, dim = getattr(problem, name), extent(problem, name)
     if isinstance(layout, Vector):
         return _declare_vector(layout, dim)

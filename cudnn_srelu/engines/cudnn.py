@@ -1,0 +1,23 @@
+"""The whole graph as one cuDNN execution plan, on GPUs with block-scaled tensor cores."""
+
+from cudnn_srelu.device import Device
+from cudnn_srelu.engines import cudnn_plan
+from cudnn_srelu.engines.cudnn_backend import backend_version
+from cudnn_srelu.engines.protocol import Knobs, Plan, Unsupported
+from cudnn_srelu.problem import Problem
+
+__all__ = ["KNOBS", "backend_version", "build", "candidates"]
+
+KNOBS = cudnn_plan.KnobTypes()
+
+
+def candidates(problem: Problem, device: Device, pinned: Knobs | None = None) -> list[Knobs]:
+    if device.arch < 100:
+        raise Unsupported(f"cuDNN has no block-scale engine before sm100, and this is {device.arch_name}")
+    if problem.sfb and not problem.sfa:
+        raise Unsupported("cuDNN's block-scale engines need scales for both operands")
+    return cudnn_plan.candidates(problem, device, pinned, expands=False)
+
+
+def build(problem: Problem, device: Device, knobs: Knobs) -> Plan:
+    return cudnn_plan.build(problem, device, knobs, expands=False)
