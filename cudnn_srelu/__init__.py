@@ -1,3 +1,33 @@
 """Block-scaled GEMM fused with probability-gated squared ReLU."""
 
+from cudnn_srelu.api import (
+    GemmDsreluSm100,
+    GemmSreluSm100,
+    explain,
+    gemm_dsrelu_wrapper_sm100,
+    gemm_srelu,
+    gemm_srelu_wrapper_sm100,
+    grouped_gemm_srelu_wrapper_sm100,
+    install,
+    uninstall,
+)
+from cudnn_srelu.api.quantize import quantize
+from cudnn_srelu.formats import BlockScaledTensor
+from cudnn_srelu.planning import engine_config
+
 __version__ = "0.1.0"
+
+__all__ = [
+    "BlockScaledTensor",
+    "GemmDsreluSm100",
+    "GemmSreluSm100",
+    "engine_config",
+    "explain",
+    "gemm_dsrelu_wrapper_sm100",
+    "gemm_srelu",
+    "gemm_srelu_wrapper_sm100",
+    "grouped_gemm_srelu_wrapper_sm100",
+    "install",
+    "quantize",
+    "uninstall",
+]

@@ -1,0 +1,234 @@
+"""The fusion as plain functions of ordinary and block-scaled tensors."""
+
+import numbers
+from typing import Any
+
+import torch
+
+from cudnn_srelu.api.call import Entry
+from cudnn_srelu.api.ops import Operation
+from cudnn_srelu.api.spellings import as_dtype, split_alpha
+from cudnn_srelu.api.validation import (
+    FLOATS,
+    FP4,
+    FP8,
+    HALF,
+    Contract,
+    Layouts,
+    check_choice,
+    check_dtype,
+    checked_expected_m,
+    refuse,
+)
+from cudnn_srelu.formats import E2M1, E4M3, FORMATS, BlockFormat, BlockScaledTensor, block_format
+
+Operand = BlockScaledTensor | torch.Tensor
+
+
+def gemm_srelu(
+    a: Operand,
+    b: Operand,
+    *,
+    prob: torch.Tensor | None = None,
+    alpha: float | torch.Tensor = 1.0,
+    bias: torch.Tensor | None = None,
+    activation: str | None = "srelu",
+    out_dtype: torch.dtype | None = None,
+    out_format: str | None = None,
+    out_global_scale: float | torch.Tensor | None = None,
+    a_scale: torch.Tensor | None = None,
+    b_scale: torch.Tensor | None = None,
+    offsets: torch.Tensor | None = None,
+    masked_m: torch.Tensor | None = None,
+    expected_m: int | None = None,
+    return_c: bool = False,
+) -> Any:
+    """`D = prob * relu(C)²`, where `C = alpha * a @ b.mT + bias`. Returns D, or `(C, D)` with `return_c`.
+
+    Args:
+        a: `(M, K)` or `(L, M, K)`: block-scaled, or a plain bf16, fp16 or FP8 tensor.
+        b: `(N, K)` or `(L, N, K)`: block-scaled, or plain FP8 if `a` is too.
+        prob: `(M,)` or `(L, M)`.
+        alpha: a number, or an fp32 tensor with one value or one for each batch.
+        bias: `(N,)` or `(L, N)`.
+        activation: `"srelu"`, or None for `D = prob * C`.
+        out_dtype: bf16, fp16 or fp32. By default that of a 16-bit `a`, and otherwise bf16.
+        out_format: a block format. D is quantized along N, and comes back as a `BlockScaledTensor`.
+        out_global_scale: that D's `global_scale`, which NVFP4 needs: a number, or an fp32 tensor with one value.
+        a_scale, b_scale: fp32 multipliers of plain FP8 operands: one value, or one for each row of the operand.
+        offsets: int32 `(L,)`. `a` is `(M, K)`, and its rows up to `offsets[l]` that no earlier batch took meet `b[l]`.
+        masked_m: int32 `(L,)`. Only the first `masked_m[l]` rows of batch `l` are computed.
+        expected_m: the usual value of `masked_m`, for choosing a kernel.
+    """
+    if activation not in ("srelu", None):
+        refuse("activation", repr(activation), "'srelu' or None")
+    dtype = d_dtype = _out_dtype(out_dtype, a)
+    format = scale_dtype = None
+    if out_format is not None:
+        if not isinstance(out_format, str) or out_format.lower() not in FORMATS:
+            refuse("out_format", repr(out_format), f"one of {', '.join(FORMATS)}")
+        format = block_format(out_format)
+        d_dtype, scale_dtype = format.element.dtype, format.scale.dtype
+    (a_parts, a_kind), (b_parts, b_kind) = _parts(a), _parts(b)
+    d_scale = _out_global_scale(out_global_scale, format, a)
+    alpha, alpha_tensor = split_alpha(alpha)
+    c, d, sfd = _FORWARD(
+        (*a_parts, *b_parts, prob, alpha_tensor, bias, a_scale, b_scale, d_scale, offsets, masked_m),
+        (dtype if return_c else None, d_dtype, scale_dtype),
+        (*a_kind, *b_kind, activation or "none", None if format is None else format.name, expected_m),
+        alpha,
+        None,
+    )
+    if format is not None:
+        global_scale = torch.ones((), dtype=torch.float32, device=d.device) if d_scale is None else d_scale
+        batched = a.batched if isinstance(a, BlockScaledTensor) else a.ndim == 3
+        d = BlockScaledTensor(d, sfd, global_scale, format.name, batched)
+    return (c, d) if return_c else d
+
+
+def gemm_dsrelu(
+    a: Operand,
+    b: Operand,
+    grad: torch.Tensor,
+    *,
+    prob: torch.Tensor | None = None,
+    alpha: float | torch.Tensor = 1.0,
+    bias: torch.Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The gradients of `gemm_srelu`'s C and `prob`, from that of its D. C is computed again, and not stored."""
+    (a_parts, a_kind), (b_parts, b_kind) = _parts(a), _parts(b)
+    alpha, alpha_tensor = split_alpha(alpha)
+    d, dprob = _BACKWARD(
+        (*a_parts, *b_parts, prob, alpha_tensor, bias, grad),
+        (_out_dtype(out_dtype, a), torch.float32),
+        (*a_kind, *b_kind, "dsrelu", None, None),
+        alpha,
+        None,
+    )
+    return d, dprob
+
+
+def _parts(operand: Operand) -> tuple[tuple[Any, ...], tuple[str | None, bool]]:
+    """An operand's tensors in the order of `_operand_names`; then its format and whether that is batched."""
+    if isinstance(operand, BlockScaledTensor):
+        return (None, operand.data, operand.scales, operand.global_scale), (operand.format, operand.batched)
+    return (operand, None, None, None), (None, False)
+
+
+def _operand_names(role: str) -> dict[str, str]:
+    return {role: role, f"{role}.data": role, f"{role}.scales": f"sf{role}", f"{role}.global_scale": f"{role}_scale"}
+
+
+def _out_dtype(out_dtype: Any, a: Operand) -> torch.dtype:
+    if out_dtype is None:
+        return a.dtype if isinstance(a, torch.Tensor) and a.dtype in HALF else torch.bfloat16
+    dtype = as_dtype("out_dtype", out_dtype)
+    check_choice("out_dtype", dtype, FLOATS, " (out_format gives a quantized D)")
+    return dtype
+
+
+def _out_global_scale(scale: Any, format: BlockFormat | None, a: Operand) -> torch.Tensor | None:
+    if format is None or format.scale != E4M3:
+        if scale is not None:
+            raise ValueError("out_global_scale was given, but only out_format='nvfp4' takes one")
+        return None
+    if isinstance(scale, torch.Tensor):
+        return scale
+    limits = torch.finfo(torch.float32)
+    if not isinstance(scale, numbers.Real) or not limits.tiny <= float(scale) <= limits.max:
+        refuse("out_global_scale", repr(scale), "a positive fp32 number or a float32 tensor, for out_format='nvfp4'")
+    device = a.device if isinstance(a, BlockScaledTensor | torch.Tensor) else None
+    return torch.full((), float(scale), dtype=torch.float32, device=device)
+
+
+def _rules(
+    layouts: Layouts,
+    a_format: str | None,
+    a_batched: bool,
+    b_format: str | None,
+    b_batched: bool,
+    activation: Any,
+    out_format: str | None,
+    expected_m: int | None,
+) -> Contract:
+    forms: dict[str, tuple[str, ...]] = {}
+    blocks: dict[str, int] = {}
+    group_rows = layouts.get("group_rows")
+    contiguous = group_rows is not None and group_rows.name == "offsets"
+    batch_axis = {}
+    for role, rows, format_name, batched in (("a", "M", a_format, a_batched), ("b", "N", b_format, b_batched)):
+        operand, scale = layouts[role], f"{role}_scale"
+        if format_name is None:
+            batched = len(operand.shape) > 2
+        if batched and contiguous and role == "a":
+            refuse("a", "batched", "(M, K) with offsets, which divide its rows among the batches of b")
+        l = batch_axis[role] = "L" if batched else ""
+        if format_name is None:
+            _check_plain_operand(role, layouts)
+            forms[role] = (f"{l}{rows}K",)
+            forms[scale] = ("", "1", "11", f"{l}{rows}", f"{l}{rows}1", f"{l}1{rows}", l, f"{l}1", f"{l}11")
+        else:
+            format = block_format(format_name)
+            why = f" for {format.name}"
+            check_dtype(operand, FP4 if format.element == E2M1 else (format.element.dtype,), why)
+            for part in (f"sf{role}", scale):
+                if part not in layouts:
+                    raise ValueError(f"{role} lacks its scales or its global_scale; both must be tensors")
+            check_dtype(layouts[f"sf{role}"], (format.scale.dtype,), why)
+            blocks[f"sf{role}"] = format.block
+            forms[role] = (f"{rows}K{l or 1}",)
+            forms[scale] = ("", "1", l)
+    l = batch_axis["a"]
+    forms |= {
+        "c": (f"{l}MN",),
+        "d": (f"{l}MN" if out_format is None else f"MN{l or 1}",),
+        "grad": (f"{l}MN",),
+        "prob": (f"{l}M",),
+        "dprob": (f"{l}M",),
+        "bias": ("N", "LN"),
+        "alpha": ("", "1", "L"),
+        "d_scale": ("", "1"),
+        "group_rows": ("L",),
+    }
+    if out_format is not None:
+        blocks["sfd"] = FORMATS[out_format].block
+    for role in ("prob", "bias", "grad"):
+        check_dtype(layouts.get(role), FLOATS)
+    for role in ("alpha", "a_scale", "b_scale", "d_scale"):
+        check_dtype(layouts.get(role), (torch.float32,))
+    check_dtype(group_rows, (torch.int32,))
+    masked = group_rows is not None and not contiguous
+    grouping: Any = "contiguous" if contiguous else "masked" if masked else "dense"
+    return Contract(forms, blocks, activation, grouping, checked_expected_m(expected_m, masked), packed_along_k=True)
+
+
+def _check_plain_operand(role: str, layouts: Layouts) -> None:
+    operand = layouts[role]
+    if role == "a":
+        check_dtype(operand, (*HALF, *FP8), ", or a BlockScaledTensor")
+    elif operand.dtype not in FP8 or layouts["a"].dtype not in FP8 or "sfa" in layouts:
+        refuse("b", f"a plain {operand.dtype} tensor", "a BlockScaledTensor, unless a and b are both plain FP8")
+    if f"{role}_scale" in layouts and operand.dtype not in FP8:
+        raise ValueError(f"{role}_scale was given, but {role} is {operand.dtype}; only plain FP8 takes one")
+
+
+_SHARED = _operand_names("a") | _operand_names("b") | {"prob": "prob", "alpha": "alpha", "bias": "bias"}
+_FORWARD_ONLY = {
+    "a_scale": "a_scale",
+    "b_scale": "b_scale",
+    "out_global_scale": "d_scale",
+    "offsets": "group_rows",
+    "masked_m": "group_rows",
+}
+_OPTIONS = (
+    "str? a_format, bool a_batched, str? b_format, bool b_batched, str activation, str? out_format, SymInt? expected_m"
+)
+_FORWARD = Operation(
+    "gemm_srelu",
+    Entry(_SHARED | _FORWARD_ONLY, {"C": "c", "out_format": "d", "D's scales": "sfd"}, ("a", "b"), _rules),
+    _OPTIONS,
+)
+_BACKWARD = Operation(
+    "gemm_dsrelu", Entry(_SHARED | {"grad": "grad"}, {"D": "d", "dprob": "dprob"}, ("a", "b", "grad"), _rules), _OPTIONS
+)

@@ -1,0 +1,67 @@
+"""The many ways in which callers spell a dtype, a stream, a number and a tensor."""
+
+import numbers
+from typing import Any
+
+import numpy as np
+import torch
+
+from cudnn_srelu.api.validation import refuse
+from cudnn_srelu.formats import ELEMENTS
+
+_LEGACY_DEFAULT_STREAM = 1
+
+
+def _plain_name(name: str) -> str:
+    return name.lower().removeprefix("torch.").removesuffix("_x2").replace("_", "")
+
+
+# CUTLASS's `Float8E4M3FN` and torch's `float8_e4m3fn` have the same plain name.
+_DTYPES = {_plain_name(str(dtype)): dtype for dtype in ELEMENTS} | {"half": torch.float16}
+
+
+def as_dtype(name: str, spelling: Any) -> torch.dtype:
+    """A torch dtype from itself, its name, or a NumPy or CUTLASS type."""
+    if isinstance(spelling, torch.dtype):
+        return spelling
+    text = str(spelling) if isinstance(spelling, str | np.dtype) else getattr(spelling, "__name__", "")
+    if _plain_name(text) not in _DTYPES:
+        refuse(name, repr(spelling), "a supported dtype: a torch, NumPy or CUTLASS type, or its name")
+    return _DTYPES[_plain_name(text)]
+
+
+def split_alpha(alpha: Any) -> tuple[float, torch.Tensor | None]:
+    """The factor that the host knows, and the one that only the device does."""
+    if isinstance(alpha, float):
+        return alpha, None
+    if isinstance(alpha, torch.Tensor):
+        return 1.0, alpha
+    if not isinstance(alpha, numbers.Real):
+        refuse("alpha", repr(alpha), "a number or a float32 tensor")
+    return float(alpha), None
+
+
+def stream_handle(stream: Any, device: torch.device) -> int:
+    """The raw handle of an int, a torch stream or a `CUstream`."""
+    if isinstance(stream, torch.Stream):
+        if device.type == "cuda" and stream.device != device:
+            refuse("the stream", f"on {stream.device}", f"on the same device as the tensors, {device}")
+        if not isinstance(stream, torch.cuda.Stream) and device.type == "cuda":
+            stream = torch.cuda.Stream(
+                stream_id=stream.stream_id, device_index=stream.device_index, device_type=stream.device_type
+            )
+        return getattr(stream, "cuda_stream", 0)
+    if isinstance(stream, bool | float | torch.Tensor) or not hasattr(stream, "__int__") or int(stream) < 0:
+        refuse("the stream", repr(stream), "None, a handle, a torch.cuda.Stream or a CUstream")
+    handle = int(stream)
+    return 0 if handle == _LEGACY_DEFAULT_STREAM else handle
+
+
+def check_tensor(name: str, value: Any) -> None:
+    kind = type(value)
+    if kind.__module__.partition(".")[0] in ("jax", "jaxlib"):
+        refuse(name, "a JAX array", "a torch tensor: JAX is not supported")
+    if not isinstance(value, torch.Tensor):
+        refuse(name, "None" if value is None else f"a {kind.__module__}.{kind.__qualname__}", "a torch tensor")
+    if value.layout != torch.strided or value.is_nested:
+        refuse(name, "a sparse or nested tensor", "an ordinary strided tensor")

@@ -1,0 +1,189 @@
+"""Every problem in plain torch: the engine for CPU tensors, and what the others are checked against."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from cudnn_srelu.device import Device
+from cudnn_srelu.engines.protocol import Knobs, KnobValue, Unsupported
+from cudnn_srelu.formats import ceil_div, swizzled_shape
+from cudnn_srelu.problem import Matrix, Problem, Scales, Tensors, Vector, format_of
+
+KNOBS: Mapping[str, tuple[KnobValue, ...] | type] = {}
+
+
+def candidates(problem: Problem, device: Device, pinned: Knobs | None = None) -> list[Knobs]:
+    if device.is_gpu and pinned is None:
+        raise Unsupported("it is far too slow for a GPU, so it runs there only on request")
+    return [{}]
+
+
+def build(problem: Problem, device: Device, knobs: Knobs) -> "ReferencePlan":
+    return ReferencePlan(problem)
+
+
+@dataclass(frozen=True)
+class ReferencePlan:
+    problem: Problem
+    workspace_size: int = 0
+
+    def launch(self, tensors: Tensors, alpha: float, workspace: torch.Tensor | None, stream: int) -> None:
+        _Evaluation(self.problem, tensors).run(alpha)
+
+
+class _Evaluation:
+    """One call. Values are fp32 `(batch, rows, columns)`; a GPU's are never read by the host."""
+
+    def __init__(self, problem: Problem, tensors: Tensors) -> None:
+        self.problem = problem
+        self.tensors = tensors
+        self.device = tensors.a.device
+
+    def run(self, alpha: float) -> None:
+        problem = self.problem
+        owners = self._owners()
+        valid = (owners < problem.l)[..., None]
+        x = self._product(owners, alpha)
+        if problem.c:
+            self._store("c", problem.c.element.encode(x), valid)
+        d = torch.where(valid, self._activate(x, valid), 0.0)
+        if problem.amax:
+            self._store_amax(d, owners, per_batch=problem.amax.batch_stride != 0)
+        if problem.sfd:
+            self._store_quantized(d, valid)
+        else:
+            self._store("d", problem.d.element.encode(d), valid)
+
+    def _owners(self) -> torch.Tensor:
+        """The batch of B that each row meets, `(row_batches, M)`; L for a row that belongs to none."""
+        m, l = self.problem.m, self.problem.l
+        batches = torch.arange(l, device=self.device)[:, None]
+        if self.problem.grouping == "dense":
+            return batches.expand(l, m)
+        rows = torch.arange(m, device=self.device)
+        limits = self._vector("group_rows", l, 1)
+        if self.problem.grouping == "masked":
+            return torch.where(rows < limits, batches, l)
+        return (rows >= limits.cummax(dim=0).values).sum(dim=0, keepdim=True)
+
+    def _product(self, owners: torch.Tensor, alpha: float) -> torch.Tensor:
+        problem = self.problem
+        m, n, l = problem.m, problem.n, problem.l
+        x = torch.zeros(problem.row_batches, m, n, dtype=torch.float32, device=self.device)
+        a = self._operand("a", "sfa", m, problem.row_batches, slice(None))
+        for batch in range(l):
+            row_batch = batch % problem.row_batches
+            owned = owners[row_batch] == batch
+            # Only the CPU can pick out the rows without synchronizing.
+            on_cpu = self.device.type == "cpu"
+            if on_cpu and not owned.any():
+                continue
+            rows = owned if on_cpu else slice(None)
+            b = self._operand("b", "sfb", n, l, slice(batch, batch + 1))[0]
+            # Neither TF32 nor autocast applies to float64.
+            value = (a[row_batch, rows].double() @ b.double().T).float() * alpha
+            if problem.alpha:
+                value *= self._vector("alpha", l, 1)[batch]
+            if problem.a_scale:
+                value *= self._vector("a_scale", l, m)[batch, rows, None]
+            if problem.b_scale:
+                value *= self._vector("b_scale", l, n)[batch]
+            if problem.bias:
+                value += self._vector("bias", l, n)[batch].float()
+            x[row_batch, rows] = torch.where(owned[rows, None], value, x[row_batch, rows])
+        return x
+
+    def _activate(self, x: torch.Tensor, valid: torch.Tensor) -> torch.Tensor:
+        problem = self.problem
+        batches, m, n = x.shape
+        prob = self._vector("prob", batches, m).float()[..., None] if problem.prob else 1.0
+        if problem.activation == "none":
+            return prob * x
+        positive = x.relu()
+        if problem.activation == "srelu":
+            return prob * positive.square()
+        grad = self._matrix("grad", batches, m, n).float()
+        if problem.dprob:
+            dprob = self._vector("dprob", batches, m)
+            dprob.copy_(torch.where(valid[..., 0], (grad * positive.square()).sum(dim=-1), dprob))
+        return 2 * grad * prob * positive
+
+    def _operand(self, name: str, scales_name: str, rows: int, batches: int, part: slice) -> torch.Tensor:
+        matrix: Matrix = getattr(self.problem, name)
+        scales: Scales | None = getattr(self.problem, scales_name)
+        k = self.problem.k
+        stored = self._matrix(name, batches, rows, k)[part]
+        values = matrix.element.decode(stored.mT).mT if matrix.column_major else matrix.element.decode(stored)
+        if scales is None:
+            return values
+        memory, places = self._scale_places(scales_name, batches, rows, ceil_div(k, scales.block), part)
+        return values * scales.element.decode(memory[places]).repeat_interleave(scales.block, dim=-1)[..., :k]
+
+    def _store_amax(self, d: torch.Tensor, owners: torch.Tensor, per_batch: bool) -> None:
+        l = self.problem.l
+        # The extra column and the extra batch give the empty and the ownerless somewhere to go.
+        row_peaks = torch.nn.functional.pad(d.abs().nan_to_num(0.0, math.inf), (0, 1)).amax(dim=-1)
+        peaks = d.new_zeros(l + 1).scatter_reduce(0, owners.flatten(), row_peaks.flatten(), "amax")
+        self._vector("amax", l if per_batch else 1, 1).copy_(peaks[:l, None] if per_batch else peaks.amax())
+
+    def _store_quantized(self, d: torch.Tensor, valid: torch.Tensor) -> None:
+        problem = self.problem
+        assert problem.sfd
+        if problem.norm_const:
+            d = d * self._vector("norm_const", 1, 1)
+        if problem.d_scale:
+            d = d * self._vector("d_scale", 1, 1).reciprocal()
+        data, scales = format_of(problem.d, problem.sfd).encode(d)
+        self._store("d", data, valid)
+        self._store_scales("sfd", scales, valid)
+        if problem.d_col and problem.sfd_col:
+            data, scales = format_of(problem.d_col, problem.sfd_col).encode(d.mT)
+            self._store("d_col", data.mT, valid)
+            self._store_scales("sfd_col", scales, valid.new_ones(()))
+
+    def _store(self, name: str, stored: torch.Tensor, valid: torch.Tensor) -> None:
+        out = self._matrix(name, self.problem.row_batches, self.problem.m, self.problem.n)
+        if out.itemsize == 1:
+            out, stored = out.view(torch.uint8), stored.view(torch.uint8)
+        out.copy_(torch.where(valid, stored, out))
+
+    def _store_scales(self, name: str, scales: torch.Tensor, valid: torch.Tensor) -> None:
+        batches, rows, blocks = scales.shape
+        memory, places = self._scale_places(name, batches, rows, blocks)
+        stored = torch.where(valid, scales.view(torch.uint8), memory[places])
+        layout: Scales = getattr(self.problem, name)
+        if layout.padded:
+            self._view(name, torch.uint8, swizzled_shape(rows, blocks, batches), layout.strides).zero_()
+        memory[places] = stored
+
+    def _matrix(self, name: str, batches: int, rows: int, columns: int) -> torch.Tensor:
+        matrix: Matrix = getattr(self.problem, name)
+        packing = matrix.element.packing
+        shape = (rows // packing, columns) if matrix.column_major else (rows, columns // packing)
+        return self._view(name, matrix.element.dtype, (*shape, batches), matrix.strides).permute(2, 0, 1)
+
+    def _vector(self, name: str, batches: int, length: int) -> torch.Tensor:
+        vector: Vector = getattr(self.problem, name)
+        return self._view(name, vector.element.dtype, (batches, length), (vector.batch_stride, vector.stride))
+
+    def _scale_places(
+        self, name: str, batches: int, rows: int, blocks: int, part: slice = slice(None)
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """The bytes from the tensor's address on, and where in them each `(batch, row, block)` is."""
+        batch, row, block = (torch.arange(size, device=self.device) for size in (batches, rows, blocks))
+        row = row[:, None]
+        indices = (row % 32, row // 32 % 4, row // 128, block % 4, block // 4, batch[part, None, None])
+        layout: Scales = getattr(self.problem, name)
+        places = sum(index * stride for index, stride in zip(indices, layout.strides, strict=True))
+        return self._memory(name, torch.uint8), torch.as_tensor(places)
+
+    def _view(self, name: str, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int]) -> torch.Tensor:
+        return self._memory(name, dtype).as_strided(shape, strides)
+
+    def _memory(self, name: str, dtype: torch.dtype) -> torch.Tensor:
+        """A tensor's storage from its address on, whatever its own shape and dtype."""
+        tensor: torch.Tensor = getattr(self.tensors, name)
+        storage = torch.empty(0, dtype=dtype, device=self.device).set_(tensor.untyped_storage())
+        return storage[tensor.storage_offset() * tensor.itemsize // dtype.itemsize :]
