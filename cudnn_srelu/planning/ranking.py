@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from cudnn_srelu.device import Device
@@ -68,6 +68,13 @@ def ranked_engines(device: Device) -> list[str]:
 
 def heuristic_choice(engine: str) -> Choice:
     return Choice(Rule(engine, fallback=True, origin=HEURISTICS))
+
+
+def engines_to_try(named: Sequence[str], device: Device) -> list[Choice]:
+    """The engines that the user named, or else those that the heuristics would ask."""
+    if named:
+        return [Choice(Rule(engine), by_user=True) for engine in named]
+    return [heuristic_choice(engine) for engine in ranked_engines(device)]
 
 
 def no_engine(device: Device, reasons: dict[str, str]) -> Unsupported:

@@ -1,0 +1,31 @@
+"""The `cudnn-srelu` command."""
+
+import sys
+from collections.abc import Sequence
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Returns the exit status: 1 for a failure, 2 for a command line that cannot be read, 130 for an interrupt."""
+    import torch
+    import typer
+
+    from cudnn_srelu.cli.commands import app
+    from cudnn_srelu.cli.output import one_line, plain_warnings
+
+    arguments = sys.argv[1:] if arguments is None else arguments
+    try:
+        with plain_warnings():
+            outcome = app(args=list(arguments) or ["--help"], prog_name="cudnn-srelu", standalone_mode=False)
+    except (KeyboardInterrupt, typer.Abort):
+        return 130
+    except (ValueError, OSError, MemoryError, torch.OutOfMemoryError) as error:
+        print(f"error: {one_line(error)}", file=sys.stderr)
+        return 1
+    except Exception as error:
+        # Typer has moved its usage errors between packages; this method is what they have in common.
+        if not hasattr(error, "format_message"):
+            raise
+        print(f"error: {one_line(error.format_message())}", file=sys.stderr)
+        return 2
+    # `run` hands back the user's program, whose warnings and tracebacks are its own.
+    return (outcome() if callable(outcome) else outcome) or 0

@@ -1,0 +1,3 @@
+from cudnn_srelu.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,195 @@
+"""The commands and their options. What each one does is in a module of its name."""
+
+import runpy
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import cudnn_srelu
+from cudnn_srelu.cli import check as checking
+from cudnn_srelu.cli import demo as demonstration
+from cudnn_srelu.cli import options
+from cudnn_srelu.cli import tune as tuning
+from cudnn_srelu.cli.bench import run as benchmark
+from cudnn_srelu.cli.bench.suites import SUITES
+from cudnn_srelu.cli.machine import local_device
+from cudnn_srelu.cli.output import note, to_json
+from cudnn_srelu.cli.problems import problem_of
+from cudnn_srelu.engines import ENGINE_NAMES
+from cudnn_srelu.formats import FORMATS
+from cudnn_srelu.planning import explain_problem
+from cudnn_srelu.planning.files import check_replaceable
+from cudnn_srelu.planning.schema import FORMAT_NAMES
+
+app = typer.Typer(
+    help="Block-scaled GEMM fused with probability-gated squared ReLU.",
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["--help", "-h"]},
+)
+
+
+def _show(report: dict[str, Any], as_json: bool, print_report: Callable[[dict[str, Any]], None]) -> None:
+    if as_json:
+        sys.stdout.write(to_json(report))
+    else:
+        print_report(report)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(cudnn_srelu.__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def demo(
+    source: Annotated[
+        Path | None, typer.Option("--input", metavar="FILE", help="Safetensors with x (..., K) and weight (N, K).")
+    ] = None,
+    format: Annotated[str, typer.Option(help=f"{', '.join(FORMATS)}.")] = "nvfp4",
+    config: options.Config = None,
+    as_json: options.Json = False,
+) -> None:
+    """Quantize, run the fusion on the GPU or else the CPU, and print the engine, the error and the time."""
+    with options.planning_by(config):
+        report = demonstration.demo(options.word(format, "--format", FORMATS), source)
+    _show(report, as_json, demonstration.print_report)
+
+
+@app.command(context_settings={"allow_interspersed_args": False, "ignore_unknown_options": True})
+def run(
+    script: Annotated[Path, typer.Argument(exists=True, help="A Python program.")],
+    arguments: Annotated[list[str] | None, typer.Argument(help="Passed on to it.")] = None,
+    config: options.Config = None,
+) -> Callable[[], None]:
+    """Run an unmodified program with our GemmSreluSm100 and its relatives in the cudnn namespace."""
+    with options.planning_by(config):
+        cudnn_srelu.install()
+
+    def program() -> None:
+        sys.argv = [str(script), *(arguments or [])]
+        sys.path.insert(0, str(script.resolve().parent))
+        with options.planning_by(config):
+            runpy.run_path(str(script), run_name="__main__")
+
+    return program
+
+
+@app.command()
+def explain(
+    context: typer.Context,
+    shape: Annotated[str, typer.Option(metavar="M,N,K[,L]", help="The sizes.")],
+    format: Annotated[str, typer.Option(help=f"{', '.join(FORMAT_NAMES)}.")] = "nvfp4",
+    arch: Annotated[str | None, typer.Option(help="Plan for a GPU that need not be present, such as sm100.")] = None,
+    config: options.Config = None,
+    as_json: options.Json = False,
+    backward: options.Backward = False,
+    grouping: options.GroupingName = "dense",
+    expected_m: options.ExpectedM = None,
+    a_dtype: options.ADtype = None,
+    d_dtype: options.DDtype = "bf16",
+    activation: options.Activation = "srelu",
+    bias: options.Bias = False,
+    per_channel: options.PerChannel = False,
+) -> None:
+    """Print the graph, the ranked candidates, what chose the first, and why other engines declined."""
+    (workload,) = options.workloads([options.word(format, "--format", FORMAT_NAMES)], [shape], context.params)
+    with options.planning_by(config):
+        explanation = explain_problem(problem_of(workload), options.device_of(arch))
+    _show(explanation.to_dict(), as_json, lambda _: print(explanation))
+
+
+@app.command()
+def tune(
+    context: typer.Context,
+    shapes: Annotated[list[str], typer.Option("--shape", metavar="M,N,K[,L]", help="May be repeated.")],
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The config to write or extend.")],
+    formats: options.Formats = None,
+    engines: options.Engines = None,
+    candidates: Annotated[int, typer.Option(min=1, help="Try at most this many of each engine, best first.")] = 16,
+    jobs: options.Jobs = 1,
+    config: options.Config = None,
+    as_json: options.Json = False,
+    backward: options.Backward = False,
+    grouping: options.GroupingName = "dense",
+    expected_m: options.ExpectedM = None,
+    a_dtype: options.ADtype = None,
+    d_dtype: options.DDtype = "bf16",
+    activation: options.Activation = "srelu",
+    bias: options.Bias = False,
+    per_channel: options.PerChannel = False,
+) -> None:
+    """Time every engine's candidates, drop any that is wrong, and pin the fastest in a config."""
+    workloads = options.workloads(formats or ["nvfp4"], shapes, context.params)
+    with options.planning_by(config):
+        report = tuning.tune(workloads, output, options.words(engines, "--engine", ENGINE_NAMES), candidates, jobs)
+    _show(report, as_json, tuning.print_report)
+
+
+@app.command()
+def check(
+    formats: options.Formats = None,
+    engines: options.Engines = None,
+    jobs: options.Jobs = 1,
+    config: options.Config = None,
+    as_json: options.Json = False,
+) -> int:
+    """Run every available engine against float64 on this machine, and print a table fit for a bug report."""
+    wanted = options.words(formats, "--format", FORMAT_NAMES) or FORMAT_NAMES
+    workloads = [each for each in checking.WORKLOADS if each.format in wanted]
+    with options.planning_by(config):
+        report = checking.check(workloads, options.words(engines, "--engine", ENGINE_NAMES), jobs)
+    _show(report, as_json, checking.print_report)
+    if not report["ok"]:
+        failed = sum(result["status"] == "failed" for result in report["results"])
+        note(
+            f"error: {failed} of the checks failed"
+            if failed
+            else "error: every engine declined, so nothing was checked"
+        )
+    return int(not report["ok"])
+
+
+@app.command()
+def bench(
+    suites: Annotated[
+        list[str] | None, typer.Option("--suite", help=f"{', '.join(SUITES)}, or all. The default is the first.")
+    ] = None,
+    formats: options.Formats = None,
+    shapes: options.Shapes = None,
+    engine: Annotated[str | None, typer.Option(help="Force this engine.")] = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write JSON here, after every row.")
+    ] = None,
+    seconds: Annotated[float, typer.Option(min=0, max=60, help="How long to time each row.")] = 0.3,
+    jobs: options.Jobs = 1,
+    config: options.Config = None,
+    as_json: options.Json = False,
+) -> int:
+    """Time whole calls against their peers and this machine's limits, and check every result."""
+    names = options.words(suites, "--suite", [*SUITES, "all"]) or ["table"]
+    wanted = options.words(formats, "--format", FORMAT_NAMES), [options.shape(each) for each in shapes or ()]
+    cases = [(name, case) for name in (SUITES if "all" in names else names) for case in SUITES[name](*wanted)]
+    if not cases:
+        raise ValueError("these suites have no row in these formats")
+    if local_device().type == "cpu" and not shapes:
+        raise ValueError("there is no GPU, and the suites' shapes are too large for a CPU; give a small --shape")
+    if output:
+        check_replaceable(output)
+    with options.planning_by(config, engine and options.word(engine, "--engine", ENGINE_NAMES)):
+        report = benchmark.run_cases(cases, seconds, jobs, output)
+    _show(report, as_json, benchmark.print_report)
+    if failed := sum(bool(row["failed"]) for row in report["rows"]):
+        note(f"error: {failed} of {len(cases)} rows had a failure")
+    return int(bool(failed))

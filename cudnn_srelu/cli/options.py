@@ -1,0 +1,107 @@
+"""The options that commands share, and how their words are read."""
+
+import os
+import re
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any, get_args
+
+import typer
+
+from cudnn_srelu.cli.machine import local_device
+from cudnn_srelu.cli.workload import PLAIN_ELEMENTS, QUANTIZED_OUTPUTS, Workload
+from cudnn_srelu.device import CPU, KNOWN_GPUS, Device, describe_device
+from cudnn_srelu.planning import settings
+from cudnn_srelu.planning.active import CONFIG_VARIABLE, ENGINE_VARIABLE
+from cudnn_srelu.planning.document import suggest
+from cudnn_srelu.planning.schema import FORMAT_NAMES, parse_arch, read_config
+from cudnn_srelu.problem import Grouping
+
+_LARGEST_SIZE = 2**31 - 1
+_FORMATS = ", ".join(FORMAT_NAMES)
+_OUTPUTS = (*PLAIN_ELEMENTS, *QUANTIZED_OUTPUTS)
+
+
+def _variant(name: str, help: str, **more: Any) -> Any:
+    return typer.Option(name, help=help, rich_help_panel="Variants", **more)
+
+
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Config = Annotated[Path | None, typer.Option("--config", metavar="FILE", help="An engine config: YAML pins.")]
+Jobs = Annotated[int, typer.Option("--jobs", "-j", min=1, help="Compile in this many processes first.")]
+Formats = Annotated[list[str] | None, typer.Option("--format", help=f"{_FORMATS}. May be repeated.")]
+Shapes = Annotated[list[str] | None, typer.Option("--shape", metavar="M,N,K[,L]", help="May be repeated.")]
+Engines = Annotated[list[str] | None, typer.Option("--engine", help="Only this engine. May be repeated.")]
+
+Backward = Annotated[bool, _variant("--backward", "The backward pass.")]
+GroupingName = Annotated[str, _variant("--grouping", "dense, masked, or contiguous: M rows over L experts.")]
+ExpectedM = Annotated[int | None, _variant("--expected-m", "The usual row count of a masked batch.", min=1)]
+ADtype = Annotated[str | None, _variant("--a-dtype", "bf16 or fp16: leave A unquantized.")]
+DDtype = Annotated[str, _variant("--d-dtype", f"{', '.join(_OUTPUTS)}.")]
+Activation = Annotated[str, _variant("--activation", "srelu or none.")]
+Bias = Annotated[bool, _variant("--bias", "Add a bias.")]
+PerChannel = Annotated[bool, _variant("--per-channel", "With --format fp8: a scale for each row and channel.")]
+
+
+def word(written: str, option: str, valid: Collection[str]) -> str:
+    name = written.strip().lower().replace("-", "_")
+    if name not in valid:
+        raise typer.BadParameter(f"{written!r} is unknown; {suggest(name, valid)}", param_hint=option)
+    return name
+
+
+def words(written: Sequence[str] | None, option: str, valid: Collection[str]) -> list[str]:
+    """Given by repeating the option, or with commas."""
+    return list(dict.fromkeys(word(each, option, valid) for group in written or () for each in group.split(",")))
+
+
+def shape(written: str) -> tuple[int, ...]:
+    parts = re.split(r"\s*[,x×]\s*", written.strip().strip("()[]").lower())
+    if len(parts) not in (3, 4) or not all(re.fullmatch("[0-9]{1,10}", part) for part in parts):
+        raise typer.BadParameter(f"{written!r} is not M,N,K or M,N,K,L in whole numbers", param_hint="--shape")
+    sizes = tuple(map(int, parts))
+    if not all(1 <= size <= _LARGEST_SIZE for size in sizes):
+        raise typer.BadParameter(f"each size in {written!r} must be from 1 to {_LARGEST_SIZE}", param_hint="--shape")
+    return sizes
+
+
+def workloads(formats: Sequence[str], shapes: Sequence[str], given: dict[str, Any]) -> list[Workload]:
+    """`given` holds a command's parameters, of which those named like a field of Workload are the variant."""
+    variant = {name: given[name] for name in ("backward", "expected_m", "bias", "per_channel")}
+    variant["grouping"] = word(given["grouping"], "--grouping", get_args(Grouping))
+    variant["activation"] = word(given["activation"], "--activation", ("srelu", "none"))
+    variant["a_dtype"] = given["a_dtype"] and word(given["a_dtype"], "--a-dtype", ("bf16", "fp16"))
+    variant["d_dtype"] = word(given["d_dtype"], "--d-dtype", _OUTPUTS)
+    names = words(formats, "--format", FORMAT_NAMES)
+    return [Workload(name, *shape(each), **variant) for each in shapes for name in names]  # type: ignore[arg-type]
+
+
+def device_of(arch: str | None) -> Device:
+    """This machine's, unless `arch` names another kind."""
+    present = describe_device(local_device())
+    if arch is None or (number := parse_arch(arch.strip())) == present.arch:
+        return present
+    known = {device.arch: device for device in (CPU, *KNOWN_GPUS.values())}
+    if number not in known:
+        names = [device.arch_name for device in known.values()]
+        raise typer.BadParameter(f"{arch!r} is unknown; {suggest(arch, names)}", param_hint="--arch")
+    return known[number]
+
+
+@contextmanager
+def planning_by(config: Path | None, engine: str | None = None) -> Iterator[None]:
+    """Through the environment, which child processes inherit."""
+    if config:
+        read_config(config.expanduser())
+    wanted = {CONFIG_VARIABLE: config and str(config.expanduser().absolute()), ENGINE_VARIABLE: engine}
+    before = {name: os.environ.get(name) for name, value in wanted.items() if value}
+    os.environ.update({name: str(wanted[name]) for name in before})
+    try:
+        settings()  # raises now for a bad variable
+        yield
+    finally:
+        for name, value in before.items():
+            os.environ.pop(name, None)
+            if value is not None:
+                os.environ[name] = value

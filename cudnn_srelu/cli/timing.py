@@ -1,0 +1,105 @@
+"""Timing that leaves the host out: calls are captured in CUDA graphs, and rivals are replayed in turn."""
+
+import functools
+import itertools
+import math
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+
+Name = TypeVar("Name")
+
+_MICROSECONDS_IN_A_GRAPH = 2000  # enough to hide the graph's own launch
+_MOST_REPEATS = 32
+_MOST_COPIES = 512
+_FEWEST_ROUNDS = 7
+
+
+def cold_copies(bytes_read: int, device: torch.device) -> int:
+    """How many copies of some weights add up to twice the L2 cache, so that no call finds its copy there."""
+    if device.type != "cuda":
+        return 1
+    cache = torch.cuda.get_device_properties(device).L2_cache_size
+    return min(math.ceil(2 * cache / max(bytes_read, 1)), _MOST_COPIES)
+
+
+class Recording:
+    """`calls`, one for each copy of the weights, ready to replay. `result` is what the last of them returns."""
+
+    def __init__(self, calls: Sequence[Callable[[], Any]], device: torch.device, capture: bool = True) -> None:
+        self.device = device
+        self.result: Any = None
+        self.graph: torch.cuda.CUDAGraph | None = None
+        self._calls = list(calls)  # also keeps alive whatever the graph reads
+        if capture and device.type == "cuda":
+            self._capture()
+        self.replay()
+
+    def __len__(self) -> int:
+        return len(self._calls)
+
+    def replay(self) -> None:
+        if self.graph is None:
+            self._call_all()
+        else:
+            self.graph.replay()
+
+    def _call_all(self) -> None:
+        for call in self._calls:
+            self.result = None  # frees the last outputs first, as a model would
+            self.result = call()
+
+    def _capture(self) -> None:
+        torch.cuda.synchronize(self.device)
+        with torch.cuda.stream(_capture_stream(self.device)):
+            self._call_all()  # compiles, and makes whatever a library keeps for this stream
+            (once,) = _microseconds_of(self._calls[:1], self.device)
+            wanted = min(_MICROSECONDS_IN_A_GRAPH / max(once, 1.0), _MOST_REPEATS)
+            self._calls *= math.ceil(wanted / len(self._calls))
+            graph = torch.cuda.CUDAGraph()
+            # `torch.cuda.graph` would also empty the allocator's cache, which takes longer than the timing itself.
+            graph.capture_begin()
+            try:
+                self._call_all()
+            finally:
+                graph.capture_end()
+        self.graph = graph
+
+
+def time_in_turn(recordings: Mapping[Name, Recording], seconds: float = 0.3) -> dict[Name, float]:
+    """The median microseconds of one call in each recording. Taking turns gives all of them the same clocks."""
+    if not recordings:
+        return {}
+    device = next(iter(recordings.values())).device
+    replays = [each.replay for each in recordings.values()]
+    one_round = sum(_microseconds_of(replays, device))
+    rounds = max(round(1e6 * seconds / max(one_round, 100.0)), _FEWEST_ROUNDS)
+    times = _microseconds_of(replays * rounds, device)
+    return {
+        name: statistics.median(times[turn :: len(replays)]) / len(recording)
+        for turn, (name, recording) in enumerate(recordings.items())
+    }
+
+
+def _microseconds_of(steps: Sequence[Callable[[], Any]], device: torch.device) -> list[float]:
+    if device.type != "cuda":
+        marks = [time.perf_counter()]
+        for step in steps:
+            step()
+            marks.append(time.perf_counter())
+        return [1e6 * (end - start) for start, end in itertools.pairwise(marks)]
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(len(steps) + 1)]
+    events[0].record()
+    for step, event in zip(steps, events[1:], strict=True):
+        step()
+        event.record()
+    events[-1].synchronize()
+    return [1e3 * start.elapsed_time(end) for start, end in itertools.pairwise(events)]
+
+
+@functools.cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
