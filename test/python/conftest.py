@@ -9,13 +9,16 @@ pytest.register_assert_rewrite("oracle")
 
 GPU_ENGINES = ("triton", "hopper", "cudnn_expanded", "cudnn")
 LAUNCHES = pytest.StashKey[tuple]()
+IS_WORKER = "PYTEST_XDIST_WORKER" in os.environ
 
-if "PYTEST_XDIST_WORKER" in os.environ:
+if IS_WORKER:
     torch.set_num_threads(1)  # the workers already fill the cores
 
 
 def pytest_addoption(parser):
-    parser.addoption("--soak", action="store_true", help="also run the long tests, which need 40 GB of GPU memory")
+    parser.addoption(
+        "--soak", action="store_true", help="also run the long tests, each of which needs up to 10 GB of GPU memory"
+    )
     parser.addoption(
         "--activations",
         metavar="FILE",
@@ -59,6 +62,24 @@ def device(engine):
     return torch.device("cpu") if engine == "reference" else torch.device("cuda", torch.cuda.current_device())
 
 
+@pytest.fixture
+def launches(request, engine):
+    """`(problem, device, selection)` for each call so far."""
+    return request.node.stash[LAUNCHES][1]
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_teardown(item):
+    """A faulting kernel ruins its process's CUDA context. End there, so that no other test takes the blame."""
+    if item.get_closest_marker("gpu") and torch.cuda.is_initialized():
+        try:
+            torch.cuda.synchronize()
+        except RuntimeError as error:
+            if IS_WORKER:
+                os._exit(1)  # xdist names this test, and starts another worker
+            item.session.shouldfail = f"{item.nodeid} left the GPU unusable: {error}"
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item):
     if LAUNCHES not in item.stash:
@@ -68,10 +89,9 @@ def pytest_runtest_call(item):
     name, launches = item.stash[LAUNCHES]
     try:
         result = yield
-    except ValueError as error:
+    except Unsupported as error:
         # cuDNN may decline a problem, but it must be asked. Our own engines take everything.
-        declined = isinstance(error, Unsupported) or isinstance(error.__cause__, Unsupported)
-        if declined and name.startswith("cudnn") and "could not be asked" not in str(error):
+        if name.startswith("cudnn") and "could not be asked" not in str(error):
             pytest.skip(str(error))
         raise
     ran = {selection.engine for _, _, selection in launches}

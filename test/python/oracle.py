@@ -345,8 +345,8 @@ def _fp8_core_error(a, b):
 def product(a, b, fp8_cores=False):
     """Σₖ a·b with exact operands, summed in fp32 in any order, by adders that round or truncate."""
     exact, total = a @ b.mT, a.abs() @ b.abs().mT
-    # Each of K additions loses at most an ulp of a partial sum, and none of those exceeds Σ|a||b|.
-    error = a.shape[-1] * ULP * total
+    # Each of K additions loses at most an ulp of a partial sum, and none of those exceeds all products of one sign.
+    error = a.shape[-1] * ULP * (total + exact.abs()) / 2
     # Nothing is lost if every partial sum is a small enough multiple of one power of two.
     error = error.masked_fill(total <= 2.0**22 * _quantum(a) * _quantum(b).mT, 0.0)
     if fp8_cores:
@@ -355,7 +355,7 @@ def product(a, b, fp8_cores=False):
 
 
 def may_use_fp8_cores(engine, format, *output_dtypes):
-    """The one exception to fp32 accumulation. `format` is "fp8" for unscaled operands, and None for a 16-bit A."""
+    """The one exception to fp32 accumulation. `format` is "fp8" for unscaled operands, and None if A's and B's differ."""
     return engine == "hopper" and format in ("mxfp4", "mxfp4_16", "fp8") and FP32 not in output_dtypes
 
 
