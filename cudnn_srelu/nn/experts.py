@@ -1,0 +1,118 @@
+"""Squared-ReLU experts under top-k routing."""
+
+from typing import Any
+
+import torch
+
+from cudnn_srelu.nn.feed_forward import FeedForward, random_layer
+from cudnn_srelu.nn.passes import Routes, project
+from cudnn_srelu.nn.projection import Weight
+
+
+class SquaredReluExperts(FeedForward):
+    """The weighted sum of each token's chosen MLPs, on the grouped kernels. For inference.
+
+    The constructor draws random weights; `from_weights` and `from_checkpoint` take existing ones. The arguments mean
+    what they do for `SquaredReluMLP`.
+    """
+
+    _weight_axes = ("experts", "intermediate_size", "hidden_size")
+
+    def __init__(
+        self,
+        num_experts: int,
+        hidden_size: int,
+        intermediate_size: int,
+        *,
+        format: str = "nvfp4",
+        bias: bool = False,
+        quantize_activations: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype = torch.bfloat16,
+    ) -> None:
+        up, up_bias = random_layer((num_experts, intermediate_size, hidden_size), bias, device, dtype)
+        down, down_bias = random_layer((num_experts, hidden_size, intermediate_size), bias, device, dtype)
+        super().__init__(up, down, up_bias, down_bias, format, quantize_activations)
+
+    @classmethod
+    def from_weights(
+        cls,
+        up: Weight,
+        down: Weight,
+        *,
+        up_bias: torch.Tensor | None = None,
+        down_bias: torch.Tensor | None = None,
+        format: str = "nvfp4",
+        quantize_activations: bool = False,
+    ) -> "SquaredReluExperts":
+        """As `SquaredReluMLP.from_weights`, with a leading axis of experts on every tensor."""
+        return cls._assemble(up, down, up_bias, down_bias, format, quantize_activations)
+
+    @property
+    def num_experts(self) -> int:
+        return self.up_proj.shape[0]
+
+    def forward(
+        self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
+    ) -> torch.Tensor:
+        """`hidden_states` is `(..., hidden_size)` and the others are `(..., top_k)`.
+
+        An index outside `[0, num_experts)` adds nothing: expert parallelism marks another rank's experts that way.
+        """
+        rows, dtype = self._rows(hidden_states)
+        _check_routing(hidden_states, top_k_index, top_k_weights)
+        inputs = (rows, top_k_weights, self.up_proj.bias, self.down_proj.bias)
+        with torch.no_grad():
+            y = self._route(rows, top_k_index, top_k_weights, dtype).view(hidden_states.shape)
+        trained = [each for each in inputs if each is not None and each.requires_grad]
+        return _NoBackward.apply(y, *trained) if trained and torch.is_grad_enabled() else y
+
+    def _route(self, x: torch.Tensor, index: torch.Tensor, weights: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        # A slot is one choice of one token. Nothing here reads the device or adds with atomics.
+        top_k, choices = index.shape[-1], index.reshape(-1)
+        experts, slots = choices.sort(stable=True)
+        every_expert = torch.arange(self.num_experts, dtype=experts.dtype, device=x.device)
+        ends = torch.searchsorted(experts, every_expert, right=True, out_int32=True)
+        # Weighted after the down projection: calibrated input scales and the bias expect that.
+        routes = Routes(experts, ends, weights.reshape(-1).index_select(0, slots))
+
+        up, down = self.up_proj.weights(), self.down_proj.weights()
+        rows = x.index_select(0, slots // top_k)
+        y = project(rows, up, down, self.quantize_activations, dtype, routes=routes)[2]
+
+        by_slot = torch.empty_like(y).index_copy_(0, slots, y)
+        by_slot.masked_fill_((choices.clamp(0, self.num_experts - 1) != choices)[:, None], 0)
+        return by_slot.view(-1, top_k, self.hidden_size).sum(1, dtype=dtype)
+
+
+def _check_routing(x: torch.Tensor, index: torch.Tensor, weights: torch.Tensor) -> None:
+    if index.dtype not in (torch.int32, torch.int64):
+        raise ValueError(f"top_k_index is {index.dtype}; it must be int32 or int64")
+    if index.ndim != x.ndim or index.shape[:-1] != x.shape[:-1] or index.shape[-1] == 0:
+        raise ValueError(f"top_k_index has shape {tuple(index.shape)}; it must be {tuple(x.shape[:-1])} + (top_k,)")
+    if weights.shape != index.shape:
+        raise ValueError(f"top_k_weights has shape {tuple(weights.shape)}; it must be {tuple(index.shape)}")
+    if index.device != x.device or weights.device != x.device:
+        raise ValueError(f"the routing is on {index.device} and {weights.device}; it must be on {x.device}")
+
+
+class _NoBackward(torch.autograd.Function):
+    """Lets a model run outside `torch.no_grad()`, and makes training it fail rather than drop a gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, y: torch.Tensor, *inputs: torch.Tensor) -> torch.Tensor:
+        ctx.save_for_backward(*inputs)
+        return y.clone()
+
+    @staticmethod
+    def backward(ctx: Any, dy: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        return None, *(_refuse_gradient(dy, each) for each in ctx.saved_tensors)
+
+
+@torch.library.custom_op("cudnn_srelu::refuse_gradient", mutates_args=())
+def _refuse_gradient(dy: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    """An operator, so that it fails when a backward pass runs and not when `torch.compile` traces one."""
+    raise NotImplementedError("SquaredReluExperts has no backward pass; only SquaredReluMLP can be trained")
+
+
+_refuse_gradient.register_fake(lambda dy, like: torch.empty_like(like))

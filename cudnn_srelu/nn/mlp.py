@@ -1,0 +1,104 @@
+"""The dense squared-ReLU MLP."""
+
+import torch
+import torch.distributed as dist
+
+from cudnn_srelu.formats import FORMATS, ceil_div
+from cudnn_srelu.nn.feed_forward import FeedForward, random_layer
+from cudnn_srelu.nn.passes import Dense, DenseFunction, Shard
+from cudnn_srelu.nn.projection import Weight
+
+# Whole blocks of every format, and for FP4 whole 16-byte rows, which the fast loads need.
+_SHARD_UNIT = max(format.block for format in FORMATS.values())
+
+
+class SquaredReluMLP(FeedForward):
+    """`down(prob * relu(up(x))²)` on block-scaled weights.
+
+    The constructor draws random weights; `from_weights` and `from_checkpoint` take existing ones.
+
+    Args:
+        format: `"nvfp4"`, `"mxfp4"` or `"mxfp8"`.
+        quantize_activations: quantize each GEMM's input to the weights' format, rather than keep it in 16 bits.
+        master_weights: keep trainable weights in `dtype` and quantize them on every call, rather than keep them packed.
+    """
+
+    _weight_axes = ("intermediate_size", "hidden_size")
+    _shard: Shard | None = None
+
+    def __init__(
+        self,
+        hidden_size: int,
+        intermediate_size: int,
+        *,
+        format: str = "nvfp4",
+        bias: bool = False,
+        quantize_activations: bool = False,
+        master_weights: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype = torch.bfloat16,
+    ) -> None:
+        up, up_bias = random_layer((intermediate_size, hidden_size), bias, device, dtype)
+        down, down_bias = random_layer((hidden_size, intermediate_size), bias, device, dtype)
+        super().__init__(up, down, up_bias, down_bias, format, quantize_activations, master_weights)
+
+    @classmethod
+    def from_weights(
+        cls,
+        up: Weight,
+        down: Weight,
+        *,
+        up_bias: torch.Tensor | None = None,
+        down_bias: torch.Tensor | None = None,
+        format: str = "nvfp4",
+        quantize_activations: bool = False,
+        master_weights: bool = False,
+    ) -> "SquaredReluMLP":
+        """From weights laid out as `torch.nn.Linear`'s: `up` is `(intermediate_size, hidden_size)`.
+
+        An ordinary tensor is quantized to `format`. A `BlockScaledTensor`, or torchao's `NVFP4Tensor` or `MXTensor`,
+        keeps its own format and values.
+        """
+        return cls._assemble(up, down, up_bias, down_bias, format, quantize_activations, master_weights)
+
+    def forward(self, x: torch.Tensor, prob: torch.Tensor | None = None) -> torch.Tensor:
+        """`x` is `(..., hidden_size)`, and `prob` has a value for each of its rows: `(...)` or `(..., 1)`."""
+        rows, dtype = self._rows(x)
+        if prob is not None:
+            if prob.shape not in (x.shape[:-1], (*x.shape[:-1], 1)):
+                raise ValueError(f"prob has shape {tuple(prob.shape)}; it must be {tuple(x.shape[:-1])}, as x's rows")
+            prob = prob.reshape(-1)
+        up, down = self.up_proj, self.down_proj
+        call = Dense(up.weights(), down.weights(), self.quantize_activations, dtype, self._shard)
+        inputs = (rows, prob, up.weight, up.bias, down.weight, down.bias)
+        if torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in inputs):
+            return DenseFunction.apply(call, *inputs).view(x.shape)
+        return call.run(rows, prob)[2].view(x.shape)
+
+    def pack(self) -> "SquaredReluMLP":
+        """Replace master weights by their packed form, in place: the same results, for inference."""
+        self.up_proj.pack()
+        self.down_proj.pack()
+        return self
+
+    def shard(self, group: dist.ProcessGroup | None = None) -> "SquaredReluMLP":
+        """Keep only this rank's part of the intermediate axis, in place. Every rank must start from the same weights.
+
+        From then on every rank of `group` calls the module with the same input, and gets the whole result.
+        """
+        if self._shard is not None:
+            raise ValueError(f"the module is already sharded: it is part {self.up_proj.part}")
+        rank, ranks = dist.get_rank(group), dist.get_world_size(group)
+        if rank < 0:
+            raise ValueError("this process is not a member of group")
+        units = ceil_div(self.intermediate_size, _SHARD_UNIT)
+        if units < ranks:
+            raise ValueError(
+                f"intermediate_size is {self.intermediate_size}; "
+                f"{ranks} ranks need more than {(ranks - 1) * _SHARD_UNIT}, as parts start on multiples of {_SHARD_UNIT}"
+            )
+        own = slice(units * rank // ranks * _SHARD_UNIT, units * (rank + 1) // ranks * _SHARD_UNIT)
+        whole, part = slice(None), f"{rank + 1} of {ranks}"
+        self.up_proj, self.down_proj = self.up_proj.cut(own, whole, part), self.down_proj.cut(whole, own, part)
+        self.intermediate_size, self._shard = self.up_proj.shape[0], Shard(group, rank)
+        return self

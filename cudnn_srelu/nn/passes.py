@@ -1,0 +1,184 @@
+"""The forward and backward passes of an up projection, squared ReLU and a down projection, as plain functions."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from cudnn_srelu.api import gemm_dsrelu, gemm_srelu
+from cudnn_srelu.api.quantize import quantize
+from cudnn_srelu.formats import E4M3, BlockScaledTensor, block_format
+from cudnn_srelu.nn.weights import Weights, from_storage, to_storage
+
+Operand = torch.Tensor | BlockScaledTensor
+
+
+class Routes(NamedTuple):
+    """Rows sorted by expert."""
+
+    experts: torch.Tensor  # each row's; past the last expert for a row that has none
+    ends: torch.Tensor  # each expert's end row
+    weights: torch.Tensor  # each row's routing weight
+
+
+@dataclass(frozen=True)
+class Shard:
+    """A module's place in a tensor-parallel group."""
+
+    group: dist.ProcessGroup | None
+    rank: int
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Shard":
+        return self  # a process group cannot be copied
+
+
+def project(
+    x: torch.Tensor,
+    up: Weights,
+    down: Weights,
+    quantize_activations: bool,
+    out_dtype: torch.dtype,
+    prob: torch.Tensor | None = None,
+    routes: Routes | None = None,
+) -> tuple[Operand, Operand, torch.Tensor]:
+    """The first operands of the two GEMMs, and the result, for 16-bit `(M, K)` rows."""
+    offsets, row_weights = (None, None) if routes is None else (routes.ends, routes.weights)
+    a = _operand(x, up, quantize_activations, routes)
+    hidden: Operand
+    if quantize_activations and down.pre_quant_scale is None and not _needs_peak(down):
+        hidden = gemm_srelu(
+            a,
+            up.matrix,
+            prob=prob,
+            bias=up.bias,
+            offsets=offsets,
+            out_format=down.matrix.format,
+            out_global_scale=down.input_scale,
+        )
+    else:
+        plain = gemm_srelu(a, up.matrix, prob=prob, bias=up.bias, offsets=offsets, out_dtype=x.dtype)
+        if routes is not None and quantize_activations and _needs_peak(down):
+            # Rows with no expert are never written, and what they hold must not set the scale of the rest.
+            plain.masked_fill_((routes.experts >= len(routes.ends))[:, None], 0)
+        hidden = _operand(plain, down, quantize_activations, routes)
+    y = gemm_srelu(
+        hidden, down.matrix, prob=row_weights, bias=down.bias, activation=None, offsets=offsets, out_dtype=out_dtype
+    )
+    return a, hidden, y
+
+
+def _needs_peak(weights: Weights) -> bool:
+    """Whether an input's global scale must come from its largest value, which no epilogue knows in time."""
+    return block_format(weights.matrix.format).scale == E4M3 and weights.input_scale is None
+
+
+def _operand(x: torch.Tensor, weights: Weights, quantized: bool, routes: Routes | None) -> Operand:
+    if (factors := weights.pre_quant_scale) is not None:
+        if routes is not None:
+            factors = factors[routes.experts.clamp(0, len(factors) - 1)]
+        x = (x * factors).to(x.dtype)
+    return quantize(x, weights.matrix.format, global_scale=weights.input_scale) if quantized else x
+
+
+class Dense(NamedTuple):
+    """Everything about a call of the dense MLP that takes no gradient itself."""
+
+    up: Weights
+    down: Weights
+    quantize_activations: bool
+    out_dtype: torch.dtype
+    shard: Shard | None
+
+    def run(self, x: torch.Tensor, prob: torch.Tensor | None) -> tuple[Operand, Operand, torch.Tensor]:
+        down = self.down
+        if self.shard is not None and self.shard.rank > 0:
+            down = Weights(down.matrix, None, down.input_scale, down.pre_quant_scale)  # the sum takes one bias
+        a, hidden, y = project(x, self.up, down, self.quantize_activations, self.out_dtype, prob)
+        return a, hidden, _summed(y, self.shard)
+
+
+class DenseFunction(torch.autograd.Function):
+    """The exact gradient of `Dense.run`, with the derivative of every quantization taken as 1."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        call: Dense,
+        x: torch.Tensor,
+        prob: torch.Tensor | None,
+        up_master: torch.Tensor | None,
+        up_bias: torch.Tensor | None,
+        down_master: torch.Tensor | None,
+        down_bias: torch.Tensor | None,
+    ) -> torch.Tensor:
+        a, hidden, y = call.run(x, prob)
+        # Only the down projection's master weight needs the wide activations; the rest recomputes them.
+        operands = (a, None if down_master is None else hidden, call.up.matrix, call.down.matrix)
+        ctx.formats = [each.format if isinstance(each, BlockScaledTensor) else None for each in operands]
+        ctx.dtype, ctx.shard = x.dtype, call.shard
+        parts = [
+            part
+            for each in operands
+            for part in (to_storage(each) if isinstance(each, BlockScaledTensor) else (each, None, None))
+        ]
+        ctx.save_for_backward(*parts, prob, up_bias, call.up.pre_quant_scale, call.down.pre_quant_scale)
+        return y
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, dy: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        *parts, prob, up_bias, up_factors, down_factors = ctx.saved_tensors
+        a, hidden, up, down = (
+            parts[3 * i] if format is None else from_storage(parts[3 * i], parts[3 * i + 1], parts[3 * i + 2], format)
+            for i, format in enumerate(ctx.formats)
+        )
+        _, for_x, for_prob, for_up, for_up_bias, for_down, for_down_bias = ctx.needs_input_grad
+        dtype = ctx.dtype
+
+        with torch.autocast(dy.device.type, enabled=False):
+            d_down_bias = dy.sum(0, dtype=torch.float32) if for_down_bias else None
+            dy = dy.to(dtype)
+            d_down = dy.T @ _values(hidden, dtype) if for_down else None
+            d_hidden = _scaled(dy @ _values(down, dtype), down_factors)
+            d_linear, d_prob = gemm_dsrelu(a, up, d_hidden, prob=prob, bias=up_bias, out_dtype=dtype)
+            return (
+                None,
+                _summed(_scaled(d_linear @ _values(up, dtype), up_factors), ctx.shard) if for_x else None,
+                _summed(d_prob, ctx.shard) if for_prob else None,
+                d_linear.T @ _values(a, dtype) if for_up else None,
+                d_linear.sum(0, dtype=torch.float32) if for_up_bias else None,
+                d_down,
+                d_down_bias,
+            )
+
+
+def _values(operand: Operand, dtype: torch.dtype) -> torch.Tensor:
+    if not isinstance(operand, BlockScaledTensor):
+        return operand
+    return _dequantize(*to_storage(operand), operand.format, dtype)
+
+
+@torch.library.custom_op("cudnn_srelu::dequantize", mutates_args=())
+def _dequantize(
+    data: torch.Tensor, scales: torch.Tensor, global_scale: torch.Tensor, format: str, dtype: torch.dtype
+) -> torch.Tensor:
+    """An operator, since torch's compiler cannot generate code that reads FP4 or E8M0."""
+    return from_storage(data, scales, global_scale, format).dequantize(dtype).contiguous()
+
+
+@_dequantize.register_fake
+def _(
+    data: torch.Tensor, scales: torch.Tensor, global_scale: torch.Tensor, format: str, dtype: torch.dtype
+) -> torch.Tensor:
+    return data.new_empty((data.shape[1], data.shape[2] * block_format(format).element.packing), dtype=dtype)
+
+
+def _scaled(gradient: torch.Tensor, factors: torch.Tensor | None) -> torch.Tensor:
+    return gradient if factors is None else (gradient * factors).to(gradient.dtype)
+
+
+def _summed(partial: torch.Tensor, shard: Shard | None) -> torch.Tensor:
+    if shard is not None:
+        dist.all_reduce(partial, group=shard.group)
+    return partial

@@ -1,0 +1,166 @@
+"""The module that keeps one projection's weights, and its versioned state."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from cudnn_srelu.api.quantize import quantize
+from cudnn_srelu.formats import BlockScaledTensor, block_format
+from cudnn_srelu.nn.torchao_tensors import from_torchao, is_torchao
+from cudnn_srelu.nn.weights import Weights, cut, from_storage, quantize_weight, to_storage
+
+STATE_VERSION = 1
+
+_PACKED = ("data", "scales", "global_scale")
+_CALIBRATION = ("input_scale", "pre_quant_scale")
+
+Weight = torch.Tensor | BlockScaledTensor
+
+
+class Projection(torch.nn.Module):
+    """Holds either packed buffers, or a master `weight` that is quantized on every use."""
+
+    weight: torch.nn.Parameter | None
+    bias: torch.nn.Parameter | None
+    data: torch.Tensor
+    scales: torch.Tensor
+    global_scale: torch.Tensor
+    input_scale: torch.Tensor | None
+    pre_quant_scale: torch.Tensor | None
+
+    def __init__(self, weight: Weight | Weights, bias: torch.Tensor | None, format: str, master: bool = False) -> None:
+        super().__init__()
+        self.part = "1 of 1"
+        self.register_parameter("weight", None)
+        for name in _PACKED + _CALIBRATION:
+            self.register_buffer(name, None)
+
+        source = from_torchao(weight) if is_torchao(weight) else weight
+        if isinstance(source, BlockScaledTensor):
+            source = Weights(source)
+        if isinstance(source, Weights):
+            if master:
+                raise ValueError("the weight is already quantized; master weights need an ordinary tensor")
+            self._store(source)
+        else:
+            _check_ordinary(source)
+            self.format, self.shape = block_format(format).name, tuple(source.shape)
+            if master:
+                quantize_weight(source.to("meta"), format)  # refuses now what the first call would
+                self.weight = _as_parameter(source)
+            else:
+                self._store(Weights(quantize_weight(source.detach(), format)))
+
+        if bias is not None and (bias.shape != self.shape[:-1] or bias.device != self.device):
+            raise ValueError(
+                f"the bias is {tuple(bias.shape)} on {bias.device}; it must be {self.shape[:-1]} on {self.device}"
+            )
+        self.register_parameter("bias", None if bias is None else _as_parameter(bias))
+
+    def _store(self, weights: Weights) -> None:
+        self.format, self.shape = weights.matrix.format, tuple(weights.matrix.shape)
+        self.data, self.scales, global_scale = to_storage(weights.matrix)
+        # One for each expert, so that the state's shapes do not depend on where the weights came from.
+        self.global_scale = global_scale.flatten().expand(len(self.data)).reshape(self.shape[:-2]).clone()
+        self.input_scale, self.pre_quant_scale = weights.input_scale, weights.pre_quant_scale
+
+    @property
+    def device(self) -> torch.device:
+        return (self.data if self.weight is None else self.weight).device
+
+    def weights(self) -> Weights:
+        if self.weight is None:
+            matrix = from_storage(self.data, self.scales, self.global_scale, self.format, len(self.shape) == 3)
+        else:
+            matrix = quantize(self.weight, self.format)
+        return Weights(matrix, self.bias, self.input_scale, self.pre_quant_scale)
+
+    def pack(self) -> None:
+        """Replace a master weight by its packed form."""
+        if self.weight is not None:
+            self._store(self.weights())
+            self.weight = None
+
+    def cut(self, rows: slice, columns: slice, part: str) -> "Projection":
+        """A copy of some output rows and input columns, whose state is labelled as that `part`."""
+        bias = None if self.bias is None else _copy_of(self.bias, rows)
+        if self.weight is not None:
+            piece = Projection(_copy_of(self.weight, rows, columns), bias, self.format, master=True)
+        else:
+            piece = Projection(cut(self.weights().matrix, rows, columns), bias, self.format)
+        piece.part = part
+        piece.input_scale = None if self.input_scale is None else self.input_scale.clone()
+        piece.pre_quant_scale = None if self.pre_quant_scale is None else self.pre_quant_scale[columns].clone()
+        return piece
+
+    def extra_repr(self) -> str:
+        return f"{self.shape}, format={self.format}, bias={self.bias is not None}, master={self.weight is not None}"
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> "Projection":
+        """Buffers follow the module to another device but never to another dtype: fp16 would flush a global scale."""
+        buffers = [id(buffer) for buffer in self.buffers()]
+
+        def keeping_dtype(tensor: torch.Tensor) -> torch.Tensor:
+            result = fn(tensor)
+            return tensor.to(result.device) if result.dtype != tensor.dtype and id(tensor) in buffers else result
+
+        return super()._apply(keeping_dtype, recurse)
+
+    def _header(self) -> dict[str, Any]:
+        return {"version": STATE_VERSION, "format": self.format, "shape": list(self.shape), "part": self.part}
+
+    def get_extra_state(self) -> torch.Tensor:
+        """JSON as a tensor of bytes, since safetensors stores nothing else."""
+        return torch.tensor(list(json.dumps(self._header()).encode()), dtype=torch.uint8, device="cpu")
+
+    def set_extra_state(self, state: torch.Tensor) -> None:
+        """Nothing to set: `check_state` has found it equal to this module's."""
+
+    def check_state(self, state: dict[str, torch.Tensor], prefix: str) -> None:
+        """Refuse a state that `load_state_dict` would copy without complaint and this module would misread."""
+        if (header := state.get(f"{prefix}_extra_state")) is not None:
+            saved = json.loads(bytes(header.tolist()))
+            for key, needed in self._header().items():
+                if saved.get(key) != needed:
+                    raise ValueError(f"{prefix[:-1]} was saved with {key} {saved.get(key)}; this module has {needed}")
+        elif f"{prefix}data" in state:
+            raise ValueError(f"{prefix}_extra_state is missing; it says how to read {prefix}data")
+        for name in _PACKED:
+            tensor, own = state.get(prefix + name), getattr(self, name)
+            if tensor is not None and own is not None and tensor.dtype != own.dtype:
+                raise ValueError(f"{prefix}{name} is {tensor.dtype}; it must stay {own.dtype}")
+
+    def _load_from_state_dict(self, state: dict[str, torch.Tensor], prefix: str, *args: Any, **kwargs: Any) -> None:
+        if f"{prefix}data" in state and self.weight is None:
+            # Only calibrated checkpoints have these, and a freshly built module cannot know.
+            shapes = ((), (*self.shape[:-2], self.shape[-1]))
+            for name, shape in zip(_CALIBRATION, shapes, strict=True):
+                if prefix + name not in state:
+                    setattr(self, name, None)
+                elif getattr(self, name) is None:
+                    setattr(self, name, self.global_scale.new_empty(shape))
+        super()._load_from_state_dict(state, prefix, *args, **kwargs)
+
+
+def _check_ordinary(weight: object) -> None:
+    if type(weight) not in (torch.Tensor, torch.nn.Parameter):
+        raise ValueError(
+            f"the weight is a {type(weight).__name__}; it must be a tensor, a BlockScaledTensor, "
+            "or torchao's NVFP4Tensor or MXTensor"
+        )
+    assert isinstance(weight, torch.Tensor)
+    if weight.dtype not in (torch.bfloat16, torch.float16, torch.float32) or weight.ndim < 2 or not weight.numel():
+        raise ValueError(
+            f"the weight is {weight.dtype} {tuple(weight.shape)}; it must be a bfloat16, float16 or float32 matrix"
+        )
+
+
+def _as_parameter(tensor: torch.Tensor) -> torch.nn.Parameter:
+    """A parameter is shared, so that ties and optimizers that already hold it keep working."""
+    return tensor if isinstance(tensor, torch.nn.Parameter) else torch.nn.Parameter(tensor.detach())
+
+
+def _copy_of(parameter: torch.Tensor, *index: slice) -> torch.nn.Parameter:
+    return torch.nn.Parameter(parameter.detach()[index].clone(), parameter.requires_grad)

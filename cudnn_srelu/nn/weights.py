@@ -1,0 +1,112 @@
+"""The packed weights of one projection, as a value: how they are made, stacked and cut."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+
+from cudnn_srelu.api.quantize import quantize
+from cudnn_srelu.formats import BlockScaledTensor, block_format, ceil_div, swizzle, unswizzle
+
+
+class Weights(NamedTuple):
+    """`y = (x * pre_quant_scale) @ matrix.T + bias`. For experts, all but `input_scale` have a leading axis."""
+
+    matrix: BlockScaledTensor
+    bias: torch.Tensor | None = None
+    input_scale: torch.Tensor | None = None  # the calibrated global scale of NVFP4 inputs
+    pre_quant_scale: torch.Tensor | None = None  # AWQ's factor for each input channel
+
+
+def from_row_major(
+    data: torch.Tensor, scales: torch.Tensor, global_scale: torch.Tensor, format: str
+) -> BlockScaledTensor:
+    """A matrix from `(rows, K)` or `(L, rows, K)` elements and unswizzled scales, given as any one-byte dtype."""
+    blocks, batched = block_format(format), data.ndim == 3
+    if not batched:
+        data, scales = data[None], scales[None]
+    data = data.view(torch.uint8).contiguous().permute(1, 2, 0).view(blocks.element.dtype)
+    return BlockScaledTensor(data, swizzle(scales).view(blocks.scale.dtype), global_scale, blocks.name, batched)
+
+
+def quantize_weight(weight: torch.Tensor, format: str) -> BlockScaledTensor:
+    """Experts are quantized one at a time: each gets its own global scale, and temporaries stay small."""
+    if weight.is_meta:
+        blocks, (*rows, k) = block_format(format), weight.shape
+        if k % blocks.element.packing:
+            raise ValueError(f"the weight has K = {k}; {blocks.name} packs two values in a byte, so K must be even")
+        data, scales = (
+            weight.new_empty((*rows, ceil_div(k, size)), dtype=torch.uint8)
+            for size in (blocks.element.packing, blocks.block)
+        )
+        return from_row_major(data, scales, weight.new_empty(rows[:-1], dtype=torch.float32), format)
+    if weight.ndim == 3:
+        return stack((Weights(quantize_weight(each, format)) for each in weight), len(weight)).matrix
+    matrix = quantize(weight, format)
+    if not weight.isfinite().all():
+        raise ValueError("the weight holds NaN or infinity")
+    return matrix
+
+
+def stack(experts: Iterable[Weights], count: int) -> Weights:
+    """Gather `count` like projections into one, holding no more than one of them beside the result."""
+    stacked: list[torch.Tensor | None] = []
+    for index, expert in enumerate(experts):
+        matrix = expert.matrix
+        # Atoms of scales in their order in memory, so that a batch axis in front gives the usual layout.
+        parts = (matrix.data[..., 0].view(torch.uint8), atoms(matrix.scales)[0], matrix.global_scale, *expert[1:])
+        if index == 0:
+            stacked = [None if part is None else part.new_empty((count, *part.shape)) for part in parts]
+        for whole, part in zip(stacked, parts, strict=True):
+            if whole is not None and part is not None:
+                whole[index] = part
+    data, scales, global_scale, bias, input_scales, pre_quant_scale = stacked
+    assert data is not None and scales is not None and global_scale is not None
+    # The rows of all experts are quantized together, so under a scale that clips none of them.
+    input_scale = None if input_scales is None else input_scales.max()
+    return Weights(from_storage(data, scales, global_scale, matrix.format, True), bias, input_scale, pre_quant_scale)
+
+
+def atoms(scales: torch.Tensor) -> torch.Tensor:
+    """Six-axis scales as `(L, rows / 128, blocks / 4, 32, 4, 4)` bytes, their usual order in memory."""
+    return scales.view(torch.uint8).permute(5, 2, 4, 0, 1, 3)
+
+
+def to_storage(matrix: BlockScaledTensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Data and scales as contiguous bytes, which every serializer and copy takes, and the global scale."""
+    data = matrix.data.view(torch.uint8).permute(2, 0, 1)
+    return data.contiguous(), atoms(matrix.scales).contiguous(), matrix.global_scale
+
+
+def from_storage(
+    data: torch.Tensor, scales: torch.Tensor, global_scale: torch.Tensor, format: str, batched: bool = False
+) -> BlockScaledTensor:
+    blocks = block_format(format)
+    data, scales = data.permute(1, 2, 0), scales.permute(3, 4, 1, 5, 2, 0)
+    return BlockScaledTensor(
+        data.view(blocks.element.dtype), scales.view(blocks.scale.dtype), global_scale, format, batched
+    )
+
+
+def cut(matrix: BlockScaledTensor, rows: slice, columns: slice) -> BlockScaledTensor:
+    """A copy of part of a `(rows, K)` matrix, with the same values. `columns` must start on a block."""
+    blocks, (all_rows, k) = block_format(matrix.format), matrix.shape
+    start, stop, _ = columns.indices(k)
+    packing, block = blocks.element.packing, blocks.block
+    data = matrix.data.view(torch.uint8)[rows, start // packing : stop // packing, 0]
+    scales = unswizzle(matrix.scales, all_rows, ceil_div(k, block))[0, rows, start // block : ceil_div(stop, block)]
+    return from_row_major(data.clone(), scales, matrix.global_scale.clone(), matrix.format)
+
+
+def check_block_scales(scales: torch.Tensor, name: str) -> None:
+    """Refuse E4M3 or E8M0 scales from another library that are NaN or negative."""
+    codes = scales.view(torch.uint8)
+    bad = codes >= (0x7F if scales.dtype == torch.float8_e4m3fn else 0xFF)
+    if bad.any():
+        raise ValueError(f"{name} has a NaN or negative scale at {tuple(bad.nonzero()[0].tolist())}")
+
+
+def check_global_scale(scale: torch.Tensor, name: str) -> None:
+    bad = ~(scale.isfinite() & (scale > 0))
+    if bad.any():
+        raise ValueError(f"{name} holds {scale[bad][0].item()}; a scale must be positive and finite")
