@@ -11,6 +11,7 @@ from cudnn_srelu.api import (
     install,
     uninstall,
 )
+from cudnn_srelu.api.plan_graph import plan_graph
 from cudnn_srelu.api.quantize import quantize
 from cudnn_srelu.formats import BlockScaledTensor
 from cudnn_srelu.planning import engine_config
@@ -28,6 +29,7 @@ __all__ = [
     "gemm_srelu_wrapper_sm100",
     "grouped_gemm_srelu_wrapper_sm100",
     "install",
+    "plan_graph",
     "quantize",
     "uninstall",
 ]

@@ -14,27 +14,30 @@ from typing import Any, NamedTuple
 import torch
 
 from cudnn_srelu import planning
-from cudnn_srelu.api.overlap import OverlapCheck
+from cudnn_srelu.api.overlap import overlap_check
 from cudnn_srelu.api.spellings import check_tensor, stream_handle
 from cudnn_srelu.api.validation import Contract, Geometry, Layout, Layouts, describe, refuse
 from cudnn_srelu.device import Device, describe_device
-from cudnn_srelu.engines import Plan
 from cudnn_srelu.planning import Selection, settings
 from cudnn_srelu.problem import Problem, Tensors
 
 CACHE_SIZE = 4096
+_VARIANTS = 16
 
 Given = Sequence[Any]  # a tensor or None for each of an entry's `given`
 Wanted = tuple[torch.dtype | None, ...]  # a dtype or None for each of an entry's `allocated`
 Signature = tuple[Any, ...]  # for each given tensor, its Layout less the name
+Matcher = Callable[..., bool]
 Launch = tuple[Problem, Device, Selection]
 
 _OUTPUTS = ("c", "d", "d_col", "sfd", "sfd_col", "amax", "dprob")
+_address_of = torch.Tensor.data_ptr
 
 
 @dataclass(frozen=True, eq=False)
 class Entry:
-    """A public entry point. `given` and `allocated` map the names that its errors use to fields of `Tensors`.
+    """A public entry point. `given` and `allocated` map the names that its errors use to fields of `Tensors`;
+    the operands come first.
 
     `rules(layouts, *options)` checks dtypes and options, and returns the Contract. The layouts of allocated
     outputs have no shape yet.
@@ -81,9 +84,9 @@ class Described(NamedTuple):
     problem: Problem
     device: Device
     torch_device: torch.device
-    outputs: list[tuple[Any, Any, torch.dtype] | None]  # the shape, strides and dtype of each `allocated`
-    check_overlap: OverlapCheck | None
-    arrange: Callable[[tuple[Any, ...]], tuple[Any, ...]]  # from (*given, *allocated, None) to Tensors' order
+    outputs: list[Any]  # the shape, strides and dtype of each `allocated`, or None
+    check_overlap: Callable[[Sequence[int]], None] | None  # of the addresses of the tensors that are present
+    arrange: Callable[[list[Any]], tuple[Any, ...]]  # from [*present, *allocated, None] to Tensors' order
 
 
 class Intercepted(Exception):
@@ -109,11 +112,7 @@ def record() -> Iterator[list[Launch]]:
 
 
 def signature_of(given: Given) -> Signature:
-    return tuple([t if t is None else (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() & 15) for t in given])
-
-
-def addresses_of(given: Given) -> list[int]:
-    return [0 if t is None else t.data_ptr() for t in given]
+    return tuple(t if t is None else (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() % 16) for t in given)
 
 
 def validate(entry: Entry, signature: Signature, wanted: Wanted, options: Sequence[Any]) -> Described:
@@ -121,28 +120,18 @@ def validate(entry: Entry, signature: Signature, wanted: Wanted, options: Sequen
     torch_device = given["a"].device
     geometry, outputs = entry.lay_out(given, wanted, options)
     problem = describe(geometry, {**given, **outputs})
-    slots = [
-        role if present is not None and getattr(problem, role) else None
-        for role, present in zip([*entry.given.values(), *entry.allocated.values()], [*signature, *wanted], strict=True)
-    ]
-    given_slots = slots[: len(signature)]
-    written = [i for i, role in enumerate(given_slots) if role in _OUTPUTS]
+    used = {role: i for i, role in enumerate(given) if getattr(problem, role) is not None}
+    checked = [layout if role in used else None for role, layout in given.items()]
+    written = [used[role] for role in _OUTPUTS if role in used]
+    used |= {role: len(given) + i for i, role in enumerate(entry.allocated.values()) if role in outputs}
     return Described(
         problem,
         describe_device(torch_device),
         torch_device,
         [outputs[role][1:4] if role in outputs else None for role in entry.allocated.values()],
-        OverlapCheck([given[role] if role else None for role in given_slots], written) if written else None,
-        operator.itemgetter(*(slots.index(role) if role in slots else -1 for role in Tensors._fields)),
+        overlap_check(checked, written),
+        operator.itemgetter(*(used.get(role, -1) for role in Tensors._fields)),
     )
-
-
-@functools.lru_cache(maxsize=CACHE_SIZE)
-def _prepared(
-    entry: Entry, signature: Signature, wanted: Wanted, options: tuple[Any, ...], settings: Hashable
-) -> tuple[Described, Selection]:
-    call = validate(entry, signature, wanted, options)
-    return call, select(call.problem, call.device)
 
 
 def select(problem: Problem, device: Device) -> Selection:
@@ -152,35 +141,63 @@ def select(problem: Problem, device: Device) -> Selection:
         return planning.select(problem, device)
 
 
+@functools.lru_cache(maxsize=CACHE_SIZE)
+def _variants(*key: Hashable) -> list[tuple[Matcher, Described, Selection]]:
+    """The prepared calls that agree in all that is quick to hash. Their matchers tell them apart."""
+    return []
+
+
+def _matcher(tensors: Sequence[torch.Tensor]) -> Matcher:
+    """Tests whether other tensors have the same shapes, strides, dtypes and devices. It keeps no tensor."""
+    # torch's own test is four times as fast as Python's, but private.
+    if guards := getattr(torch._C._dynamo.guards, "TensorGuards", None):
+        return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    signature = signature_of(tensors)
+    return lambda *others: signature_of(others) == signature
+
+
 def run(entry: Entry, given: Given, wanted: Wanted, options: tuple[Any, ...], alpha: float, stream: Any) -> list[Any]:
     """Launch one call, and return the outputs that it allocated."""
+    present = [tensor for tensor in given if tensor is not None]
     try:
-        signature = signature_of(given)
-    except (AttributeError, TypeError, RuntimeError):
+        addresses = list(map(_address_of, present))
+        misaligned = functools.reduce(operator.or_, addresses) % 16 and tuple(each % 16 for each in addresses)
+        kinds = tuple(map(type, given))
+        variants = _variants(entry, wanted, options, settings(), kinds, misaligned, present[0].shape, present[1].shape)
+    except (TypeError, IndexError, RuntimeError):
         entry.check_tensors(given)
-        raise
+        validate(entry, signature_of(given), wanted, options)
+        # A valid call gets here only with a list for a tuple, which cannot be hashed.
+        if frozen(options) == options:
+            raise
+        return run(entry, given, wanted, frozen(options), alpha, stream)
     if intercepting.get():
-        raise Intercepted(*validate(entry, signature, wanted, options)[:2])
-    try:
-        call, selection = _prepared(entry, signature, wanted, options, settings())
-    except TypeError:
-        # An option that cannot be hashed: a list stands for a tuple, and validation refuses the rest.
-        validate(entry, signature, wanted, options)
-        options = tuple(tuple(option) if isinstance(option, list) else option for option in options)
-        call, selection = _prepared(entry, signature, wanted, options, settings())
-    problem, device, torch_device, layouts, check_overlap, arrange = call
+        raise Intercepted(*validate(entry, signature_of(given), wanted, options)[:2])
+    for variant in variants:
+        if variant[0](*present):
+            break
+    else:
+        entry.check_tensors(given)
+        call = validate(entry, signature_of(given), wanted, options)
+        variant = (_matcher(present), call, select(call.problem, call.device))
+        variants[:] = [variant, *variants[: _VARIANTS - 1]]
+    _, (problem, device, torch_device, layouts, check_overlap, arrange), selection = variant
     if check_overlap is not None:
-        check_overlap(addresses_of(given))
+        check_overlap(addresses)
     handle = _current_handle(device.index, torch_device, stream)
     if handle is None:
         with _switched_to(torch_device, stream):
             return run(entry, given, wanted, options, alpha, None)
-    outputs = [
+    outputs: list[Any] = layouts and [
         layout and torch.empty_strided(layout[0], layout[1], dtype=layout[2], device=torch_device) for layout in layouts
     ]
-    tensors = tuple.__new__(Tensors, arrange((*given, *outputs, None)))
+    tensors = tuple.__new__(Tensors, arrange([*present, *outputs, None]))
     _enqueue(problem, device, torch_device, selection, tensors, alpha, handle)
     return outputs
+
+
+def frozen(options: Sequence[Any]) -> tuple[Any, ...]:
+    return tuple(tuple(option) if isinstance(option, list) else option for option in options)
 
 
 def launch(problem: Problem, tensors: Tensors, alpha: float = 1.0, stream: Any = None) -> None:
@@ -233,7 +250,7 @@ def _switched_to(device: torch.device, stream: Any) -> Iterator[None]:
         yield
 
 
-class _EmptyPlan(Plan):
+class _EmptyPlan:
     """An empty D leaves only the reductions over it to write."""
 
     workspace_size = 0

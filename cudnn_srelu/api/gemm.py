@@ -69,13 +69,13 @@ def gemm_srelu(
             refuse("out_format", repr(out_format), f"one of {', '.join(FORMATS)}")
         format = block_format(out_format)
         d_dtype, scale_dtype = format.element.dtype, format.scale.dtype
-    (a_parts, a_kind), (b_parts, b_kind) = _parts(a), _parts(b)
+    operands, formats = _parts(a, b)
     d_scale = _out_global_scale(out_global_scale, format, a)
     alpha, alpha_tensor = split_alpha(alpha)
     c, d, sfd = _FORWARD(
-        (*a_parts, *b_parts, prob, alpha_tensor, bias, a_scale, b_scale, d_scale, offsets, masked_m),
+        (*operands, prob, alpha_tensor, bias, a_scale, b_scale, d_scale, offsets, masked_m),
         (dtype if return_c else None, d_dtype, scale_dtype),
-        (*a_kind, *b_kind, activation or "none", None if format is None else format.name, expected_m),
+        (*formats, activation or "none", None if format is None else format.name, expected_m),
         alpha,
         None,
     )
@@ -97,27 +97,29 @@ def gemm_dsrelu(
     out_dtype: torch.dtype | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The gradients of `gemm_srelu`'s C and `prob`, from that of its D. C is computed again, and not stored."""
-    (a_parts, a_kind), (b_parts, b_kind) = _parts(a), _parts(b)
+    operands, formats = _parts(a, b)
     alpha, alpha_tensor = split_alpha(alpha)
     d, dprob = _BACKWARD(
-        (*a_parts, *b_parts, prob, alpha_tensor, bias, grad),
+        (*operands, prob, alpha_tensor, bias, grad),
         (_out_dtype(out_dtype, a), torch.float32),
-        (*a_kind, *b_kind, "dsrelu", None, None),
+        (*formats, "dsrelu", None, None),
         alpha,
         None,
     )
     return d, dprob
 
 
-def _parts(operand: Operand) -> tuple[tuple[Any, ...], tuple[str | None, bool]]:
-    """An operand's tensors in the order of `_operand_names`; then its format and whether that is batched."""
+def _parts(a: Operand, b: Operand) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    """The operands' tensors in the order of `_OPERANDS`, and their options."""
+    plain_a, a_data, sfa, a_global, a_format, a_batched = _split(a)
+    plain_b, b_data, sfb, b_global, b_format, b_batched = _split(b)
+    return (plain_a, a_data, plain_b, b_data, sfa, sfb, a_global, b_global), (a_format, a_batched, b_format, b_batched)
+
+
+def _split(operand: Operand) -> tuple[Any, ...]:
     if isinstance(operand, BlockScaledTensor):
-        return (None, operand.data, operand.scales, operand.global_scale), (operand.format, operand.batched)
-    return (operand, None, None, None), (None, False)
-
-
-def _operand_names(role: str) -> dict[str, str]:
-    return {role: role, f"{role}.data": role, f"{role}.scales": f"sf{role}", f"{role}.global_scale": f"{role}_scale"}
+        return None, operand.data, operand.scales, operand.global_scale, operand.format, operand.batched
+    return operand, None, None, None, None, False
 
 
 def _out_dtype(out_dtype: Any, a: Operand) -> torch.dtype:
@@ -213,7 +215,17 @@ def _check_plain_operand(role: str, layouts: Layouts) -> None:
         raise ValueError(f"{role}_scale was given, but {role} is {operand.dtype}; only plain FP8 takes one")
 
 
-_SHARED = _operand_names("a") | _operand_names("b") | {"prob": "prob", "alpha": "alpha", "bias": "bias"}
+_OPERANDS = {
+    "a": "a",
+    "a.data": "a",
+    "b": "b",
+    "b.data": "b",
+    "a.scales": "sfa",
+    "b.scales": "sfb",
+    "a.global_scale": "a_scale",
+    "b.global_scale": "b_scale",
+}
+_SHARED = _OPERANDS | {"prob": "prob", "alpha": "alpha", "bias": "bias"}
 _FORWARD_ONLY = {
     "a_scale": "a_scale",
     "b_scale": "b_scale",

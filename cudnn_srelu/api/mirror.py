@@ -153,7 +153,7 @@ class MirroredOp:
 
     def __init__(self, samples: Given, alpha: float | torch.Tensor, hints: tuple[Any, ...]) -> None:
         self.alpha = alpha
-        self._options = ("n", *(tuple(hint) if isinstance(hint, list) else hint for hint in hints))
+        self._options = ("n", *call.frozen(hints))
         self._refusal: str | None = None
         self._dtypes: tuple[torch.dtype | None, ...] = ()
         try:
@@ -162,7 +162,8 @@ class MirroredOp:
         except ValueError as error:
             self._refusal = str(error)
         else:
-            self._signature, self._addresses = call.signature_of(given), call.addresses_of(given)
+            self._signature = call.signature_of(given)
+            self._addresses = [tensor.data_ptr() for tensor in given if tensor is not None]
 
     def check_support(self) -> bool:
         """True, or a `ValueError` that names the argument at fault."""

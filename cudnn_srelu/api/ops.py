@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from cudnn_srelu.api.call import Entry, Given, Wanted, run
+from cudnn_srelu.api.call import Entry, Given, Wanted, frozen, run
 
 _NONE = "none"
 
@@ -40,8 +40,7 @@ class Operation:
         return _fill(tensors, dtypes[:count]), dtypes[count:]
 
     def _run(self, tensors: Sequence[torch.Tensor], dtypes: str, alpha: float, *options: Any) -> list[torch.Tensor]:
-        hashable = tuple(tuple(option) if isinstance(option, list) else option for option in options)
-        outputs = run(self.entry, *self._unpack(tensors, dtypes), hashable, alpha, None)
+        outputs = run(self.entry, *self._unpack(tensors, dtypes), frozen(options), alpha, None)
         return [_as(output, _carrier(output.dtype)) for output in outputs if output is not None]
 
     def _allocate(

@@ -1,6 +1,6 @@
 """Refusing outputs that share memory, exactly: views that interleave without touching are fine."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 
 import numpy as np
@@ -8,24 +8,26 @@ import numpy as np
 from cudnn_srelu.api.validation import Layout
 
 
-class OverlapCheck:
-    """What can be worked out from layouts alone, so that a call only compares addresses."""
+def overlap_check(layouts: Sequence[Layout | None], outputs: Sequence[int]) -> Callable[[Sequence[int]], None] | None:
+    """A check of the addresses of tensors with these layouts, of which `outputs` are the positions to be written.
 
-    def __init__(self, layouts: Sequence[Layout | None], outputs: Sequence[int]) -> None:
-        """`outputs` are the positions in `layouts` of what is written. Refuses one that overlaps itself."""
-        self._layouts = {i: layout for i, layout in enumerate(layouts) if layout and 0 not in layout.shape}
-        written = [i for i in outputs if i in self._layouts]
-        for i in written:
-            _check_distinct_elements(self._layouts[i])
-        spans = {i: _span(layout) for i, layout in self._layouts.items()}
-        self._pairs = [(i, j, -spans[j], spans[i]) for i in written for j in spans if j < i or j not in written]
+    All that layouts alone decide is done now: an output that overlaps itself is refused at once.
+    """
+    occupied = {i: layout for i, layout in enumerate(layouts) if layout and 0 not in layout.shape}
+    written = [i for i in outputs if i in occupied]
+    for i in written:
+        _check_distinct_elements(occupied[i])
+    spans = {i: _span(layout) for i, layout in occupied.items()}
+    pairs = [(i, j, -spans[j], spans[i]) for i in written for j in spans if j < i or j not in written]
 
-    def __call__(self, addresses: Sequence[int]) -> None:
-        for i, j, low, high in self._pairs:
+    def check(addresses: Sequence[int]) -> None:
+        for i, j, low, high in pairs:
             if low < addresses[j] - addresses[i] < high:
-                output, other = self._layouts[i], self._layouts[j]
+                output, other = occupied[i], occupied[j]
                 if np.shares_memory(_phantom(output, addresses[i]), _phantom(other, addresses[j])):
                     raise ValueError(f"{output.name} overlaps {other.name}; an output needs memory of its own")
+
+    return check if pairs else None
 
 
 def _check_distinct_elements(layout: Layout) -> None:

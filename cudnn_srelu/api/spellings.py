@@ -65,3 +65,6 @@ def check_tensor(name: str, value: Any) -> None:
         refuse(name, "None" if value is None else f"a {kind.__module__}.{kind.__qualname__}", "a torch tensor")
     if value.layout != torch.strided or value.is_nested:
         refuse(name, "a sparse or nested tensor", "an ordinary strided tensor")
+    # Such a subclass, a DTensor for one, need have no memory at its address.
+    if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        refuse(name, f"a {kind.__name__}", "an ordinary tensor, with memory of its own")

@@ -6,6 +6,7 @@ Nothing here sees a tensor, so that the outcome can be cached by layout.
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -20,7 +21,7 @@ FLOATS = (*HALF, torch.float32)
 
 _MATRICES = ("a", "b", "c", "d", "d_col", "grad")
 # The axes of each scale tensor's rows and blocks.
-_SCALES = {"sfa": "MK", "sfb": "NK", "sfd": "MN", "sfd_col": "NM"}
+_SCALES = {"sfa": ("M", "K"), "sfb": ("N", "K"), "sfd": ("M", "N"), "sfd_col": ("N", "M")}
 _UNPERMUTED_TO_SIX_AXES = (3, 4, 1, 5, 2, 0)
 _ROW_MAJOR_PADDING = 16
 
@@ -85,11 +86,11 @@ def check_dtype(layout: Layout | None, allowed: Sequence[torch.dtype], why: str 
 def checked_expected_m(expected_m: Any, masked: bool) -> int | None:
     if expected_m is None:
         return None
-    if isinstance(expected_m, bool) or not isinstance(expected_m, int | torch.SymInt) or expected_m < 0:
+    if isinstance(expected_m, bool) or not isinstance(expected_m, Integral | torch.SymInt) or expected_m < 0:
         refuse("expected_m", repr(expected_m), "a count of rows")
     if not masked:
         raise ValueError("expected_m was given without masked_m, whose usual value it is")
-    return torch.sym_max(expected_m, 1)
+    return torch.sym_max(torch.sym_int(expected_m), 1)
 
 
 class _Reading(NamedTuple):
@@ -193,20 +194,14 @@ def describe(geometry: Geometry, layouts: Layouts) -> Problem:
         )
     if "L" not in contract.forms["a"][0] and geometry.batches("a") != 1:
         raise ValueError(f"{b.name} has L = {sizes['L']} batches; it must have one, as {a.name} does")
-    fields: dict[str, Any] = {}
+    fields: dict[str, Any] = {axis.lower(): sizes[axis] for axis in "MNKL"}
     for role, layout in layouts.items():
         read = _matrix if role in _MATRICES else _scales if role in _SCALES else _vector
         description = read(geometry, role, layout)
         if role not in contract.ignored:
             fields[role] = description
     _check_same_major(fields, layouts, sizes)
-    return Problem(
-        *(sizes[axis] for axis in "MNKL"),
-        activation=contract.activation,
-        grouping=contract.grouping,
-        expected_m=contract.expected_m,
-        **fields,
-    )
+    return Problem(activation=contract.activation, grouping=contract.grouping, expected_m=contract.expected_m, **fields)
 
 
 def _check_same_major(fields: Mapping[str, Any], layouts: Layouts, sizes: Sizes) -> None:
@@ -217,7 +212,7 @@ def _check_same_major(fields: Mapping[str, Any], layouts: Layouts, sizes: Sizes)
 
 def _matrix(geometry: Geometry, role: str, layout: Layout) -> Matrix:
     forms = geometry.contract.forms[role]
-    row_axis, column_axis = {"a": "MK", "b": "NK"}.get(role, "MN")
+    row_axis, column_axis = {"a": ("M", "K"), "b": ("N", "K")}.get(role, ("M", "N"))
     if role in geometry.readings:
         column_major = geometry.readings[role].column_major
         sizes = geometry.stored_sizes(layout.dtype, row_axis if column_major else column_axis)
@@ -279,7 +274,8 @@ def _vector(geometry: Geometry, role: str, layout: Layout) -> Vector:
         batch_stride = strides.get("L", 0) if geometry.sizes["L"] > 1 else int("L" in strides)
         return Vector(ELEMENTS[layout.dtype], 0, batch_stride)
     strides = _trusted(strides, geometry.sizes, (along, "L"))
-    return Vector(ELEMENTS[layout.dtype], strides[along], 0 if geometry.shares_batches(role) else strides["L"])
+    shared = along == "M" and geometry.contract.grouping == "contiguous"
+    return Vector(ELEMENTS[layout.dtype], strides[along], 0 if shared else strides["L"])
 
 
 def _strides_by_axis(layout: Layout, forms: Sequence[str], sizes: Sizes) -> dict[str, int]:

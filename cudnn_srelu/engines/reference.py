@@ -176,8 +176,8 @@ class _Evaluation:
         row = row[:, None]
         indices = (row % 32, row // 32 % 4, row // 128, block % 4, block // 4, batch[part, None, None])
         layout: Scales = getattr(self.problem, name)
-        places = sum(index * stride for index, stride in zip(indices, layout.strides, strict=True))
-        return self._memory(name, torch.uint8), torch.as_tensor(places)
+        terms = [index * stride for index, stride in zip(indices, layout.strides, strict=True)]
+        return self._memory(name, torch.uint8), sum(terms[1:], terms[0])
 
     def _view(self, name: str, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int]) -> torch.Tensor:
         return self._memory(name, dtype).as_strided(shape, strides)

@@ -1,0 +1,188 @@
+"""What a warm call reuses, what it must not, and where it launches."""
+
+import contextlib
+import gc
+import weakref
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from cudnn_srelu import GemmSreluSm100, explain, gemm_srelu, gemm_srelu_wrapper_sm100, planning, quantize
+from cudnn_srelu.api import call
+from cudnn_srelu.engines import Unsupported, reference
+from cudnn_srelu.problem import Tensors
+
+
+def operands(m=4, n=24, k=64):
+    generator = torch.Generator().manual_seed(0)
+    return [quantize(torch.randn(rows, k, generator=generator), "mxfp4") for rows in (m, n)]
+
+
+def class_arguments():
+    a, b = operands()
+    c, d = torch.full((2, 4, 24, 1), torch.nan)
+    return a.data, b.data, c, d, a.scales, b.scales, torch.ones(4, 1, 1)
+
+
+def counted(monkeypatch, owner, name):
+    calls, function = [], getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *args: calls.append(args) or function(*args))
+    return calls
+
+
+@pytest.fixture(autouse=True, params=["torch's matcher", "Python's matcher"])
+def cold_cache(request, monkeypatch):
+    if request.param == "Python's matcher":
+        monkeypatch.delattr(torch._C._dynamo.guards, "TensorGuards")
+    call._variants.cache_clear()
+
+
+def test_new_tensors_and_alphas_in_a_known_layout_are_not_validated_again(monkeypatch):
+    validations = counted(monkeypatch, call, "validate")
+    results = [gemm_srelu(*operands(), alpha=alpha, out_dtype=torch.float32) for alpha in (1.0, 2, 4.0)]
+    assert len(validations) == 1
+    assert torch.equal(results[2], 16 * results[0])
+
+
+def test_layouts_that_share_their_shapes_are_told_apart_and_all_kept(monkeypatch):
+    _, b = operands()
+    memory = torch.randn(1024).bfloat16()
+    views = [
+        memory.as_strided((4, 64), strides, offset) for strides in ((64, 1), (128, 1), (1, 4)) for offset in (0, 1)
+    ]
+    views.append(views[0].half())
+    validations = counted(monkeypatch, call, "validate")
+    for a in views * 2:
+        with call.record() as launches:
+            d = gemm_srelu(a, b, activation=None, out_dtype=torch.float32)
+        torch.testing.assert_close(d, (a.double() @ b.dequantize(torch.float64).T).float())
+        assert launches[0][0].a.alignment == (2 if a.storage_offset() else 16)
+    assert len(validations) == len(views)
+
+
+def test_a_warm_call_still_refuses_a_wrong_tensor():
+    a, b = operands()
+    gemm_srelu(a, b, prob=torch.ones(4))
+    for prob in (torch.ones(5), torch.ones(4, dtype=torch.int32), torch.ones(4, device="meta"), [1.0] * 4):
+        with pytest.raises(ValueError, match=r"^prob "):
+            gemm_srelu(a, b, prob=prob)
+
+
+def test_a_warm_call_still_refuses_an_overlap():
+    a, b, c, d, *others = class_arguments()
+    op = GemmSreluSm100(a, b, c, d, *others, sf_vec_size=32)
+    op.execute(a, b, c, d, *others)
+    with pytest.raises(ValueError, match="d_tensor overlaps c_tensor"):
+        op.execute(a, b, c, c, *others)
+
+
+def test_the_cache_is_bounded(monkeypatch):
+    monkeypatch.setattr(call, "_VARIANTS", 2)
+    _, b = operands()
+    views = [torch.ones(4, pitch, dtype=torch.bfloat16)[:, :64] for pitch in (64, 72, 80)]
+    validations = counted(monkeypatch, call, "validate")
+    for a in (*views, views[0]):
+        gemm_srelu(a, b)
+    assert len(validations) == 4
+    assert call._variants.cache_info().maxsize == call.CACHE_SIZE
+
+
+def test_neither_the_cache_nor_an_op_keeps_a_tensor_alive():
+    arguments = class_arguments()
+    op = GemmSreluSm100(*arguments, sf_vec_size=32)
+    op.execute(*arguments)
+    references = [weakref.ref(tensor) for tensor in arguments]
+    del arguments
+    gc.collect()
+    assert [each() for each in references] == [None] * 7
+
+
+def test_a_warm_call_follows_a_change_of_engine():
+    a, b = operands()
+    gemm_srelu(a, b)
+    with planning.pinned("triton"), pytest.raises(Unsupported, match="triton"):
+        gemm_srelu(a, b)
+
+
+def test_compile_builds_the_plan_that_execute_uses(monkeypatch):
+    planning.selection._select.cache_clear()
+    planning.selection._build.cache_clear()
+    builds = counted(monkeypatch, reference, "build")
+    arguments = class_arguments()
+    op = GemmSreluSm100(*arguments, sf_vec_size=32, mma_tiler_mn=[128, 128])
+    assert op.check_support()
+    assert len(builds) == 0
+    op.compile()
+    assert len(builds) == 1
+    op(*arguments, alpha=3.0)
+    assert len(builds) == 1
+    assert not arguments[3].isnan().any()
+
+
+def test_explain_launches_nothing_cold_or_warm():
+    a, b, c, d, *others = class_arguments()
+    op = GemmSreluSm100(a, b, c, d, *others, sf_vec_size=32)
+    for _ in range(2):
+        d.fill_(torch.nan)
+        explanation = explain(op.execute, a, b, c, d, *others)
+        assert d.isnan().all()
+        op.execute(a, b, c, d, *others)
+        assert not d.isnan().any()
+    assert explanation.engine == "reference"
+    assert explain(gemm_srelu_wrapper_sm100, a, b, *others, sf_vec_size=32).problem["n"] == 24
+    with pytest.raises(ValueError, match="sf_vec_size"):
+        explain(gemm_srelu_wrapper_sm100, a, b, *others, sf_vec_size=8)
+    with pytest.raises(ValueError, match="len ran no GEMM"):
+        explain(len, [])
+
+
+def test_launch_reads_memory_only_as_the_problem_says():
+    a, b = operands()
+    with call.record() as launches:
+        expected = gemm_srelu(a, b)
+    d = torch.full_like(expected, torch.nan)
+    parts = {"a": a.data, "b": b.data, "sfa": a.scales, "sfb": b.scales, "d": d}
+    first_bytes = {name: part.as_strided((1,), (1,)).view(torch.uint8) for name, part in parts.items()}
+    call.launch(launches[0][0], Tensors(**first_bytes, a_scale=a.global_scale, b_scale=b.global_scale))
+    assert torch.equal(d, expected)
+
+
+@pytest.mark.parametrize(
+    ("current_device", "current_stream", "stream", "launched_on", "switches"),
+    [
+        (1, 64, None, 64, False),
+        (1, 64, 64, 64, False),
+        (1, 64, 128, 128, True),
+        (1, 64, 0, 0, True),
+        (1, 0, 1, 0, False),  # CUDA's other name for the default stream
+        (0, 64, None, 64, True),
+    ],
+)
+def test_a_launch_switches_only_when_it_must(
+    monkeypatch, current_device, current_stream, stream, launched_on, switches
+):
+    now = {"device": current_device, "stream": current_stream}
+    entered, launched = [], []
+
+    @contextlib.contextmanager
+    def switch(what, value):
+        entered.append(what)
+        before, now[what] = now[what], now[what] if value is None else value
+        yield
+        now[what] = before
+
+    monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: now["device"], raising=False)
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda index: now["stream"], raising=False)
+    monkeypatch.setattr(torch.cuda, "device", lambda device: switch("device", device.index))
+    monkeypatch.setattr(torch.cuda, "stream", lambda handle: switch("stream", handle))
+    monkeypatch.setattr(torch.cuda, "ExternalStream", lambda handle, device: handle)
+    monkeypatch.setattr(torch.cuda, "default_stream", lambda device: 0)
+    plan = SimpleNamespace(workspace_size=0, launch=lambda *args: launched.append((args[-1], dict(now))))
+    monkeypatch.setattr(call, "describe_device", lambda device: device)
+    monkeypatch.setattr(call, "select", lambda *_: SimpleNamespace(plan=plan))
+
+    call.launch(None, Tensors(SimpleNamespace(device=torch.device("cuda", 1)), None, None), stream=stream)
+    assert launched == [(launched_on, {"device": 1, "stream": launched_on})]
+    assert bool(entered) == switches
+    assert now == {"device": current_device, "stream": current_stream}
