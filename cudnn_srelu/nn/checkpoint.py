@@ -76,7 +76,9 @@ class Checkpoint:
         self._check_present(prefix)
         children = self._children[prefix]
         if other := sorted(child for child in children if not child.isdecimal()):
-            raise ValueError(f"{_join(prefix, other[0])} is not an expert; experts must be named {_join(prefix, '0')} on")
+            raise ValueError(
+                f"{_join(prefix, other[0])} is not an expert; experts must be named {_join(prefix, '0')} on"
+            )
         count = max(map(int, children)) + 1
         up_names, down_names = zip(*(self._layers(_join(prefix, str(each))) for each in range(count)), strict=True)
         up = stack(self._read_alike(up_names, device), count)

@@ -1,0 +1,120 @@
+"""torch.compile and CUDA graphs."""
+
+import mlp_oracle as judge
+import pytest
+import torch
+from mlp_oracle import (
+    EXPERTS,
+    GPU_VARIANTS,
+    HIDDEN,
+    assert_close,
+    mlp_weights,
+    probabilities,
+    routing,
+    sample,
+    variants,
+)
+
+from cudnn_srelu.nn import SquaredReluExperts, SquaredReluMLP
+
+
+def build(kind, place, format, quantized, **options):
+    weights = mlp_weights() if kind is SquaredReluMLP else mlp_weights(EXPERTS)
+    return kind.from_weights(**weights, format=format, quantize_activations=quantized, **options).to(place)
+
+
+def inputs(kind, place, tokens, seed=0):
+    others = (probabilities(tokens, seed=seed),) if kind is SquaredReluMLP else routing(tokens, seed=seed)
+    return [each.to(place) for each in (sample(tokens, HIDDEN, seed=seed), *others)]
+
+
+def compiled(module, place):
+    torch.compiler.reset()
+    # Inductor's C++ takes many seconds to build, and adds nothing that is ours.
+    return torch.compile(module, fullgraph=True, dynamic=True, backend="aot_eager" if place == "cpu" else "inductor")
+
+
+def token_counts(place):
+    """After the first, compiling again is an error. The GPU's are few, so that they share their kernels."""
+    first, *others = (300, 129, 700) if place == "cpu" else (33, 21, 40)
+    yield first, "default"
+    yield from ((tokens, "fail_on_recompile") for tokens in others)
+
+
+def result_and_gradients(mlp, x, prob):
+    leaves = [x.detach().requires_grad_(), prob.detach().requires_grad_()]
+    y = mlp(*leaves)
+    return [y, *torch.autograd.grad(y, [*leaves, *mlp.parameters()], x)]
+
+
+@pytest.mark.parametrize("kind", [SquaredReluMLP, SquaredReluExperts])
+@variants(cpu=[("nvfp4", True)])
+def test_one_graph_serves_any_number_of_tokens(kind, place, format, quantized):
+    module = build(kind, place, format, quantized)
+    fast = compiled(module, place)
+    for tokens, stance in token_counts(place):
+        arguments = inputs(kind, place, tokens)
+        with torch.no_grad(), torch.compiler.set_stance(stance):
+            assert_close(fast(*arguments), module(*arguments))
+
+
+@variants(cpu=[("mxfp8", True)])
+def test_compiled_training(place, format, quantized):
+    mlp = build(SquaredReluMLP, place, format, quantized, master_weights=True)
+    fast = compiled(mlp, place)
+    for tokens, stance in token_counts(place):
+        arguments = inputs(SquaredReluMLP, place, tokens)
+        with torch.compiler.set_stance(stance):
+            results = result_and_gradients(fast, *arguments)
+        for got, wanted in zip(results, result_and_gradients(mlp, *arguments), strict=True):
+            assert_close(got, wanted)
+
+
+def test_compiled_experts_run_with_gradients_enabled_and_refuse_only_a_backward_pass():
+    experts, arguments = build(SquaredReluExperts, "cpu", "mxfp4", False), inputs(SquaredReluExperts, "cpu", 7)
+    y = compiled(experts, "cpu")(*arguments)
+    assert torch.equal(y, experts(*arguments))
+    with pytest.raises(NotImplementedError, match="no backward pass"):
+        y.sum().backward()
+
+
+def test_the_dequantizing_operator_passes_opcheck():
+    layer = build(SquaredReluMLP, "cpu", "nvfp4", False).up_proj
+    arguments = (layer.data, layer.scales, layer.global_scale, "nvfp4", torch.bfloat16)
+    assert set(torch.library.opcheck(torch.ops.cudnn_srelu.dequantize, arguments).values()) == {"SUCCESS"}
+
+
+def replayed(step, first, second):
+    """What `step` gives for `second`, from a graph captured on `first`. Capture fails on any synchronization."""
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        step(*first)
+    with torch.cuda.graph(graph, stream=stream):
+        result = step(*first)
+    for static, new in zip(first, second, strict=True):
+        static.copy_(new)
+    graph.replay()
+    torch.cuda.synchronize()
+    return result
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("format", "quantized"), GPU_VARIANTS)
+def test_a_cuda_graph_follows_new_routing(format, quantized):
+    experts = build(SquaredReluExperts, "cuda", format, quantized)
+    first, second = (inputs(SquaredReluExperts, "cuda", 21, seed) for seed in (1, 2))
+    with torch.no_grad():
+        y = replayed(experts, first, second)
+        assert torch.equal(y, experts(*second))
+    assert_close(y, judge.mixture(*second, *judge.layers_of(experts), quantized))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("format", "quantized"), GPU_VARIANTS)
+def test_a_cuda_graph_holds_the_forward_and_backward_passes(format, quantized):
+    captured, eager = (build(SquaredReluMLP, "cuda", format, quantized, master_weights=True) for _ in range(2))
+    first, second = (inputs(SquaredReluMLP, "cuda", 33, seed) for seed in (1, 2))
+    results = replayed(lambda *arguments: result_and_gradients(captured, *arguments), first, second)
+    for got, wanted in zip(results, result_and_gradients(eager, *second), strict=True):
+        assert_close(got, wanted)

@@ -1,0 +1,94 @@
+"""Two CPU processes on gloo, against one."""
+
+import copy
+import datetime
+import os
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+from mlp_oracle import HIDDEN, assert_close, mlp_weights, probabilities, sample, stored_values
+
+from cudnn_srelu.nn import SquaredReluMLP
+
+pytestmark = pytest.mark.skipif(not dist.is_available() or not dist.is_gloo_available(), reason="needs gloo")
+
+# Five units of 32 with a partial last block: the parts are unequal.
+WIDTH, PARTS = 138, (slice(0, 64), slice(64, 138))
+CASES = {
+    "nvfp4": {"format": "nvfp4"},
+    "calibrated": {"format": "nvfp4", "quantize_activations": True},
+    "mxfp4": {"format": "mxfp4", "quantize_activations": True},
+    "master": {"format": "mxfp8", "quantize_activations": True, "master_weights": True},
+}
+
+
+def build(case):
+    mlp = SquaredReluMLP.from_weights(**mlp_weights(intermediate=WIDTH), **CASES[case])
+    if case == "calibrated":
+        mlp.down_proj.input_scale, mlp.down_proj.pre_quant_scale = torch.tensor(0.05), probabilities(WIDTH)
+    return mlp
+
+
+def observe(mlp):
+    x, prob = sample(2, 9, HIDDEN, seed=0).requires_grad_(), probabilities(2, 9).requires_grad_()
+    y = mlp(x, prob)
+    y.backward(sample(2, 9, HIDDEN, seed=7))
+    seen = {"y": y.detach(), "x": x.grad, "prob": prob.grad}
+    seen |= {"up_proj": stored_values(mlp.up_proj), "down_proj": stored_values(mlp.down_proj)}
+    return seen | {name: each.grad for name, each in mlp.named_parameters()}
+
+
+def refusal(call):
+    with pytest.raises(ValueError) as error:
+        call()
+    return str(error.value)
+
+
+def one_rank(rank, folder):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    torch.set_num_threads(1)
+    store = dist.FileStore(str(folder / "store"), 2)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=datetime.timedelta(seconds=120))
+    group = dist.new_group([0, 1])
+    seen = {case: observe(copy.deepcopy(build(case).shard(group))) for case in CASES}
+    sharded = build("nvfp4").shard()
+    seen["state"] = sharded.state_dict()
+    seen["refusals"] = [refusal(sharded.shard), refusal(SquaredReluMLP(HIDDEN, 32).shard)]
+    torch.save(seen, folder / f"{rank}.pt")
+    dist.destroy_process_group()
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    torch.multiprocessing.spawn(one_rank, (folder,), nprocs=2)
+    return [torch.load(folder / f"{rank}.pt") for rank in range(2)]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_two_ranks_give_the_results_and_gradients_of_one(ranks, case):
+    whole = observe(build(case))
+    for seen, own in zip(ranks, PARTS, strict=True):
+        parts = {"up_proj": own, "up_proj.weight": own, "up_proj.bias": own}
+        parts |= dict.fromkeys(("down_proj", "down_proj.weight"), (slice(None), own))
+        assert seen[case].keys() == whole.keys()
+        for name, got in seen[case].items():
+            wanted = whole[name][parts.get(name, ...)]
+            if name.endswith("_proj"):
+                assert torch.equal(got, wanted), f"{name} was requantized"
+            else:
+                assert_close(got, wanted, name)
+    assert torch.equal(ranks[0][case]["y"], ranks[1][case]["y"])
+
+
+def test_a_part_is_not_mistaken_for_a_whole(ranks):
+    with pytest.raises(ValueError, match="saved with part 1 of 2; this module has 1 of 1"):
+        SquaredReluMLP(HIDDEN, 64, bias=True).load_state_dict(ranks[0]["state"])
+
+
+def test_impossible_splits_are_named(ranks):
+    twice, narrow = ranks[1]["refusals"]
+    assert "already sharded: it is part 2 of 2" in twice
+    assert "intermediate_size is 32" in narrow

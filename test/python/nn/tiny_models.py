@@ -1,0 +1,30 @@
+"""Randomly initialized transformers models with every squared-ReLU module class."""
+
+import pytest
+import torch
+
+_SIZES = {"vocab_size": 64, "hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 2, "use_cache": False}
+_DENSE = {"num_hidden_layers": 2, "num_key_value_heads": 2, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
+_HYBRID = {
+    "layers_block_type": ["mlp", "moe"],
+    "n_routed_experts": 12,  # more than ten, so that their names do not sort as their numbers do
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 160,
+    "moe_shared_expert_intermediate_size": 32,
+}
+FAMILIES = ("Nemotron", "NemotronH", "Arcee", "Jais2", "NanoChat", "Persimmon")
+HYBRID_MODULES = ("model.layers.0.mixer", "model.layers.1.mixer.experts", "model.layers.1.mixer.shared_experts")
+TOKENS = torch.randint(64, (2, 24), generator=torch.Generator().manual_seed(0))
+
+
+def tiny_model(family, dtype=torch.bfloat16, **options):
+    transformers = pytest.importorskip("transformers", minversion="5")
+    torch.manual_seed(0)
+    name = f"{family}ForCausalLM"
+    options = _SIZES | (_HYBRID if family == "NemotronH" else _DENSE) | options
+    config = getattr(transformers, f"{family}Config")(architectures=[name], **options)
+    model = getattr(transformers, name)(config)
+    # The usual initialization has zero biases, and MLPs too small to matter.
+    for parameter in model.parameters():
+        parameter.data.add_(0.1 * torch.randn_like(parameter))
+    return model.to(dtype).eval()
