@@ -355,7 +355,7 @@ def product(a, b, fp8_cores=False):
 
 
 def may_use_fp8_cores(engine, format, *output_dtypes):
-    """The one exception to fp32 accumulation. `format` is "fp8" for unscaled operands, and None if A's and B's differ."""
+    """The one exception to fp32 accumulation. `format` is "fp8" for unscaled operands; None for mixed ones."""
     return engine == "hopper" and format in ("mxfp4", "mxfp4_16", "fp8") and FP32 not in output_dtypes
 
 

@@ -102,5 +102,5 @@ def test_a_few_variants(engine, device, seed):
 @pytest.mark.soak
 @pytest.mark.parametrize("seed", range(100, 140))
 def test_many_variants(engine, device, seed):
-    """With three engines on a GPU, 120 variants and 2,400 inputs, less what cuDNN declines."""
-    run_variant(engine, device, seed, inputs=20, longest=640)
+    """On Hopper, 2,000 inputs over 80 variants on our own two engines, and whatever cuDNN takes of 1,000 more."""
+    run_variant(engine, device, seed, inputs=25, longest=640)

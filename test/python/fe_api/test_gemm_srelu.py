@@ -26,6 +26,7 @@ from test_gemm_srelu_utils import (
 )
 
 import cudnn_srelu
+from cudnn_srelu.api.call import record
 
 FEW_EVEN_ROWS = (14, 560, 1312, 1)  # m-major FP4 packs rows in pairs
 
@@ -36,6 +37,23 @@ def test_wrapper(engine, device, format, size):
     fp4 = format not in ("mxfp8", "mxfp8_e5m2")
     call = Call(Case(format, size), device).wrap().check(engine)
     assert set(call.outputs) == {"c_tensor", "d_tensor"} | ({"amax_tensor"} if fp4 else set())
+
+
+@pytest.mark.parametrize("place", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_engine_that_runs_when_none_is_named(place, monkeypatch):
+    for variable in ("CUDNN_SRELU_ENGINE", "CUDNN_SRELU_ENGINE_CONFIG"):
+        monkeypatch.delenv(variable, raising=False)
+    with record() as launches:
+        call = Call(Case(), place).wrap()
+    [(_, device, selection)] = launches
+    assert selection.engine == {0: "reference", 8: "triton", 9: "hopper"}.get(device.arch // 10, "cudnn")
+    call.check(selection.engine)
+
+
+@pytest.mark.gpu
+@on_engines("reference")
+def test_the_reference_runs_on_a_gpu_too(engine):
+    Call(Case("mxfp8", d_dtype=E4M3), "cuda").execute().check(engine)
 
 
 @on_engines("cudnn_expanded")
@@ -123,8 +141,8 @@ def test_every_height_of_tile(engine, device, m):
 @pytest.mark.parametrize(
     "case",
     [
-        Case("nvfp4", (2200, 2608, 320, 1)),
-        Case("mxfp4", (2200, 2608, 320, 1)),
+        Case("nvfp4", (1700, 2608, 320, 1)),
+        Case("mxfp4", (1700, 2608, 320, 1)),
         Case("nvfp4", (13, 40016, 288, 1)),
         Case("mxfp8", (13, 272, 16416, 1)),
     ],

@@ -1,5 +1,7 @@
 """Inputs that have broken libraries like this one, each with its exact answer."""
 
+from dataclasses import replace
+
 import oracle
 import pytest
 import torch
@@ -18,6 +20,9 @@ from test_gemm_srelu_utils import (
     ones,
     same_bits,
 )
+
+from cudnn_srelu.device import KNOWN_GPUS
+from cudnn_srelu.planning import select
 
 
 def in_fp32(format, size, **changes):
@@ -166,6 +171,15 @@ def test_tensors_on_another_gpu(engine):
             call = Call(Case(), torch.device("cuda", index)).wrap().check(engine)
             assert call.outputs["d_tensor"].device.index == index
             assert torch.cuda.current_device() == 0
+
+
+@on_engines("reference")
+def test_plans_are_cached_for_each_device(engine, device, launches):
+    ones(Case(size=(8, 128, 128, 1)), device).wrap()
+    problem = launches[0][0]
+    first, second, first_again = (select(problem, replace(KNOWN_GPUS[90], index=index)).plan for index in (0, 1, 0))
+    assert first is first_again
+    assert first is not second
 
 
 @both_regimes
