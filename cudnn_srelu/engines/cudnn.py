@@ -16,6 +16,8 @@ def candidates(problem: Problem, device: Device, pinned: Knobs | None = None) ->
         raise Unsupported(f"cuDNN has no block-scale engine before sm100, and this is {device.arch_name}")
     if problem.sfb and not problem.sfa:
         raise Unsupported("cuDNN's block-scale engines need scales for both operands")
+    if device.arch >= 120 and problem.format_name == "mxfp4_16":
+        raise Unsupported(f"cuDNN plans E8M0 scales at 16 for {device.arch_name}, but its kernel does not compile")
     return cudnn_plan.candidates(problem, device, pinned, expands=False)
 
 

@@ -171,8 +171,8 @@ def _refusals(subject: str) -> Iterator[None]:
     try:
         yield
     except (frontend().cudnnGraphNotSupportedError, RuntimeError, ValueError) as error:
-        # cuDNN unwinds a stack of reasons for each of its engines. The first is the likeliest engine's innermost.
-        first = re.search(r"CUDNN_STATUS_\w+; Reason: .*", str(error))
+        # cuDNN unwinds a stack of reasons for each of its engines. The first that is meant for this GPU says most.
+        first = re.search(r"CUDNN_STATUS_NOT_SUPPORTED_(?!ARCH)\w+; Reason: .*", str(error))
         reason = first.group() if first else " ".join(str(error).split())
         raise Unsupported(f"cuDNN {backend_version()} refuses {subject}: {reason[:300]}") from error
 

@@ -10,7 +10,7 @@ import torch
 from cudnn_srelu.device import Device
 from cudnn_srelu.engines import cudnn_backend as backend
 from cudnn_srelu.engines.cudnn_backend import Config, Request
-from cudnn_srelu.engines.cudnn_staging import Allocator, Box, Staging, fit, reduction_boxes
+from cudnn_srelu.engines.cudnn_staging import Allocator, Box, Staging, fit
 from cudnn_srelu.engines.protocol import Knobs, Plan, Unsupported
 from cudnn_srelu.formats import BF16, E8M0, ceil_div, round_up
 from cudnn_srelu.graph.declarations import declare
@@ -51,8 +51,6 @@ def candidates(problem: Problem, device: Device, pinned: Knobs | None, expands: 
     _check_promises(problem, requested=pinned is not None)
     wanted = dict(pinned or {})
     exact_shape = bool(wanted.pop("exact_shape", False))
-    if _is_empty(problem):
-        return [{**wanted, "exact_shape": exact_shape}]
     request = _arrange(problem, device, exact_shape, expands).request
     ranked = [_as_knobs(config) for config in backend.heuristic_configs(request)]
     agreeing = [knobs for knobs in ranked if wanted.items() <= knobs.items()]
@@ -63,8 +61,6 @@ def candidates(problem: Problem, device: Device, pinned: Knobs | None, expands: 
 
 
 def build(problem: Problem, device: Device, knobs: Knobs, expands: bool) -> Plan:
-    if _is_empty(problem):
-        return EmptyPlan(problem)
     fitted, request = _arrange(problem, device, bool(knobs.get("exact_shape")), expands)
     graph = backend.compile_graph(request, _as_config(knobs))
     overrides = backend.shape_overrides(fitted) if request.overridable else {}
@@ -73,7 +69,7 @@ def build(problem: Problem, device: Device, knobs: Knobs, expands: bool) -> Plan
         from cudnn_srelu.engines.expansion import expand_operands
 
         expansion = expand_operands(fitted, device)
-    return GraphPlan(problem, fitted, backend.Executable(graph, device, overrides), expansion)
+    return CudnnPlan(problem, fitted, backend.Executable(graph, device, overrides), expansion)
 
 
 def bucket(m: int) -> int:
@@ -86,6 +82,8 @@ def bucket(m: int) -> int:
 def _check_promises(problem: Problem, requested: bool) -> None:
     """Declines what cuDNN might accept, but would compute otherwise than we promise."""
     grouped = problem.grouping == "contiguous"
+    if 0 in (problem.m, problem.n, problem.l):
+        raise Unsupported("an empty D needs no engine")
     if problem.grouping == "masked":
         raise Unsupported("cuDNN's graph cannot mask rows")
     if problem.d_col:
@@ -102,10 +100,6 @@ def _check_promises(problem: Problem, requested: bool) -> None:
         raise Unsupported("cuDNN sums dprob with float atomics, so its bits vary; it runs by pin only")
     if grouped and not requested:
         raise Unsupported("cuDNN needs experts aligned to 128 rows, which planning cannot see; it runs by pin only")
-
-
-def _is_empty(problem: Problem) -> bool:
-    return problem.m * problem.n * problem.l == 0
 
 
 def _arrange(problem: Problem, device: Device, exact_shape: bool, expands: bool) -> Arrangement:
@@ -146,21 +140,7 @@ def _as_config(knobs: Knobs) -> Config:
     return Config(theirs.pop("engine_id"), tuple(sorted(theirs.items())))
 
 
-class EmptyPlan:
-    """cuDNN has no tensor of size 0."""
-
-    workspace_size = 0
-
-    def __init__(self, problem: Problem) -> None:
-        self._reductions = reduction_boxes(problem)
-
-    @torch.inference_mode()
-    def launch(self, tensors: Tensors, alpha: float, workspace: torch.Tensor | None, stream: int) -> None:
-        for name, box in self._reductions.items():
-            box.of(getattr(tensors, name)).zero_()
-
-
-class GraphPlan:
+class CudnnPlan:
     def __init__(
         self, problem: Problem, fitted: Problem, executable: backend.Executable, expansion: "Expansion | None"
     ) -> None:

@@ -8,16 +8,14 @@ from typing import Any, NamedTuple
 import torch
 
 from cudnn_srelu.formats import ceil_div, round_up, swizzled_shape, swizzled_strides
-from cudnn_srelu.graph.declarations import Axes, declare, extent
-from cudnn_srelu.graph.nodes import tensor_names
+from cudnn_srelu.graph.declarations import POINTER_ALIGNMENT, Axes, declare, extent
+from cudnn_srelu.graph.nodes import OUTPUTS, tensor_names
 from cudnn_srelu.problem import Matrix, Problem, Scales, Tensors, Vector
 
 Layout = Matrix | Scales | Vector
 
 OPERANDS = ("a", "sfa", "b", "sfb")
-OUTPUTS = ("c", "d", "sfd", "amax", "dprob")
 REDUCTIONS = ("amax", "dprob")
-POINTER_ALIGNMENT = 16  # what cuDNN assumes of every tensor
 SLOT_ALIGNMENT = 256
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
@@ -128,7 +126,8 @@ class Staging:
         self._stages = [stage(name) for name in padded]
         self._padded = Slot(start, memory.end - start)
         self._stages += [stage(name) for name in others]
-        self._reductions = reduction_boxes(fitted)
+        accumulated = {name: declare(fitted, name) for name in REDUCTIONS if name in moves}
+        self._reductions = {name: Box(each.dim, each.stride) for name, each in accumulated.items()}
         self._sfd_padding = _whole_atoms(problem) if moves.get("sfd") == "pad" else None
 
     def enter(self, tensors: Tensors, workspace: torch.Tensor) -> Tensors:
@@ -156,12 +155,6 @@ class Staging:
             if stage.name in OUTPUTS and copy is not original:
                 for outer, inner in stage.boxes:
                     outer.of(original).copy_(inner.of(copy))
-
-
-def reduction_boxes(problem: Problem) -> dict[str, Box]:
-    """The outputs that cuDNN accumulates into."""
-    declared = {name: declare(problem, name) for name in REDUCTIONS if getattr(problem, name)}
-    return {name: Box(each.dim, each.stride) for name, each in declared.items()}
 
 
 def _move(problem: Problem, fitted: Problem, name: str, any_operands: bool) -> str:

@@ -7,6 +7,7 @@ from cudnn_srelu.problem import Matrix, Problem, Scales, Vector
 
 Axes = tuple[int, int, int]
 
+POINTER_ALIGNMENT = 16  # what cuDNN assumes of every tensor
 DATA_TYPE_NAMES = {
     E2M1: "FP4_E2M1",
     E4M3: "FP8_E4M3",

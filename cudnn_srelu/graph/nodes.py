@@ -9,6 +9,7 @@ from cudnn_srelu.problem import Problem, Tensors
 from cudnn_srelu.resources import data_folder
 
 HOST_ALPHA = "host_alpha"  # the float that every launch is given; the only input that is not in `Tensors`
+OUTPUTS = ("c", "d", "sfd", "amax", "dprob")
 UIDS = {name: uid for uid, name in enumerate((*Tensors._fields, HOST_ALPHA), start=1)}
 
 

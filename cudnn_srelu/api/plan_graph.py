@@ -1,0 +1,182 @@
+"""Runs someone's own `cudnn.pygraph` on our engines."""
+
+import contextlib
+import ctypes
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from cudnn_srelu.api.call import select
+from cudnn_srelu.device import describe_device
+from cudnn_srelu.graph.declarations import POINTER_ALIGNMENT, declare
+from cudnn_srelu.graph.layouts import element_of
+from cudnn_srelu.graph.nodes import OUTPUTS
+from cudnn_srelu.graph.recognizer import Recognized, recognize
+from cudnn_srelu.planning import Selection
+from cudnn_srelu.problem import Tensors, Vector
+
+WORKSPACE_ALIGNMENT = 256
+
+_SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32}
+
+
+def plan_graph(graph: Any) -> "GraphPlan":
+    """Plan a `cudnn.pygraph` that holds the fusion or a leading part of it, for any GPU or the CPU.
+
+    The graph need not be validated or built, and is left as it is. Any other graph raises `ValueError`, naming the
+    first node that does not fit.
+    """
+    if not hasattr(graph, "nodes") or not hasattr(graph, "find_tensor"):
+        raise ValueError(f"graph is a {type(graph).__name__}; it must be a cudnn.pygraph")
+    return GraphPlan(graph, recognize(graph))
+
+
+class GraphPlan:
+    """Stands in for the built graph. Threads and streams can share it."""
+
+    def __init__(self, graph: Any, recognized: Recognized) -> None:
+        self._graph, self._recognized = graph, recognized
+        self._declared = {name: declare(recognized.problem, name) for name in recognized.tensors}
+
+    @property
+    def engine(self) -> str:
+        """The engine that runs it on the current device."""
+        return self._select(self._device(None)).engine
+
+    def get_workspace_size(self, handle: Any = None) -> int:
+        return _with_slack(self._select(self._device(handle)).plan.workspace_size)
+
+    def execute(self, variant_pack: Mapping[Any, Any], workspace: Any = None, handle: Any = None) -> None:
+        """Keys are the graph's tensors, uids or names; values and `workspace` are torch tensors or addresses.
+
+        The work goes to the handle's stream, or with no handle here or on the graph, to torch's current stream.
+        """
+        recognized = self._recognized
+        handle = handle or self._graph._handle
+        given = {**self._graph._data_bindings, **{self._uid(key): value for key, value in variant_pack.items() if key}}
+        alpha = math.prod((_host_value(each, given) for each in recognized.host_factors), start=1.0)
+        for exponent in recognized.exponents:
+            if (value := _host_value(exponent, given)) != 2:
+                raise ValueError(f"the exponent {exponent.name!r} is {value}; it must be 2")
+
+        buffers = {name: _buffer_of(tensor, given) for name, tensor in recognized.tensors.items()}
+        devices = {each.device for each in buffers.values() if isinstance(each, torch.Tensor)}
+        if handle is not None or not devices:
+            devices.add(self._device(handle))
+        if len(devices) > 1:
+            raise ValueError(f"the tensors and the handle are on {sorted(map(str, devices))}; they must share a device")
+        (device,) = devices
+        views = {name: self._view(name, buffer, device) for name, buffer in buffers.items()}
+        self._refuse_overlaps(views)
+        plan = self._select(device).plan
+        scratch = _aligned_workspace(workspace, plan.workspace_size, device)
+
+        tensors = Tensors(**views)
+        with _on_stream_of(handle, device) as stream:
+            plan.launch(tensors, alpha, scratch, stream)
+            if recognized.rectify:
+                # Read as an integer, a float keeps its sign.
+                d, bits = self._declared["d"], tensors.d.view(_SIGNED[tensors.d.element_size()])
+                bits.as_strided(d.dim, d.stride).clamp_(min=0)
+
+    def _select(self, device: torch.device) -> Selection:
+        return select(self._recognized.problem, describe_device(device))
+
+    def _device(self, handle: Any) -> torch.device:
+        if handle := handle or self._graph._handle:
+            return torch.device("cuda", handle.device.ordinal)
+        return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+
+    def _uid(self, key: Any) -> int:
+        if not isinstance(key, str):
+            return key if isinstance(key, int) else key.get_uid()
+        if (tensor := self._graph.find_tensor(key)) is None:
+            raise ValueError(f"the graph has no tensor, or more than one, called {key!r}")
+        return tensor.uid
+
+    def _view(self, name: str, buffer: torch.Tensor | int, device: torch.device) -> torch.Tensor:
+        """As in cuDNN, a buffer gives only an address: the graph says what the bytes mean."""
+        declared, label = self._declared[name], repr(self._recognized.tensors[name].name)
+        dtype = declared.element.dtype
+        address = _address_of(label, buffer, declared.span)
+        is_vector = isinstance(getattr(self._recognized.problem, name), Vector)
+        alignment = dtype.itemsize if is_vector else POINTER_ALIGNMENT
+        if address % alignment:
+            raise ValueError(f"the buffer of {label} is at {address:#x}; it must be aligned to {alignment} bytes")
+        return _memory_at(address, declared.span, dtype, device)
+
+    def _refuse_overlaps(self, views: Mapping[str, torch.Tensor]) -> None:
+        """Catches what cannot be two tensors interleaved in each other's gaps."""
+        for output in views.keys() & OUTPUTS:
+            for other in views.keys() - {output}:
+                if views[other].data_ptr() == views[output].data_ptr():
+                    first, second = (self._recognized.tensors[name].name for name in (output, other))
+                    raise ValueError(f"the output {first!r} shares its buffer with {second!r}")
+
+
+def _buffer_of(tensor: Any, given: Mapping[int, Any]) -> torch.Tensor | int:
+    buffer = given.get(tensor.uid)
+    if buffer is None:
+        raise ValueError(f"the variant pack has no buffer for {tensor.name!r} (uid {tensor.uid})")
+    if isinstance(buffer, torch.Tensor | int):
+        return buffer
+    if not hasattr(buffer, "__dlpack__"):
+        raise ValueError(f"the buffer of {tensor.name!r} is a {type(buffer).__name__}; it must be a tensor or address")
+    return torch.from_dlpack(buffer)
+
+
+def _host_value(tensor: Any, given: Mapping[int, Any]) -> float:
+    if tensor.pass_by_value is not None and tensor.uid not in given:
+        return float(tensor.pass_by_value)
+    buffer = _buffer_of(tensor, given)
+    if isinstance(buffer, torch.Tensor):
+        if not buffer.is_cpu:
+            raise ValueError(f"{tensor.name!r} is passed by value, so its buffer must be on the CPU")
+        return float(buffer.detach())
+    dtype = element_of(tensor).dtype
+    return float(torch.frombuffer(bytearray(ctypes.string_at(buffer, dtype.itemsize)), dtype=dtype))
+
+
+def _address_of(label: str, buffer: torch.Tensor | int | None, size: int) -> int:
+    if isinstance(buffer, torch.Tensor):
+        held = buffer.untyped_storage().nbytes() - int(buffer.storage_offset()) * buffer.element_size()
+        if held < size:
+            raise ValueError(f"the buffer of {label} holds {held} bytes; it needs {size}")
+        return buffer.data_ptr()
+    if not buffer:
+        raise ValueError(f"the buffer of {label} is null; it needs {size} bytes")
+    return buffer
+
+
+def _memory_at(address: int, size: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    storage = torch._C._construct_storage_from_data_pointer(address, device, size)
+    return torch.empty(0, dtype=torch.uint8, device=device).set_(storage).view(dtype)
+
+
+def _with_slack(size: int) -> int:
+    return size and size + WORKSPACE_ALIGNMENT
+
+
+def _aligned_workspace(workspace: torch.Tensor | int | None, size: int, device: torch.device) -> torch.Tensor | None:
+    if not size:
+        return None
+    if isinstance(workspace, torch.Tensor) and workspace.device != device:
+        raise ValueError(f"the workspace is on {workspace.device}; it must be on {device}")
+    address = _address_of("the workspace", workspace, _with_slack(size))
+    return _memory_at(address + -address % WORKSPACE_ALIGNMENT, size, torch.uint8, device)
+
+
+@contextlib.contextmanager
+def _on_stream_of(handle: Any, device: torch.device) -> Iterator[int]:
+    if device.type == "cpu":
+        yield 0
+        return
+    stream = torch.cuda.current_stream(device)
+    if handle is not None:
+        stream = (
+            torch.cuda.ExternalStream(handle.stream, device) if handle.stream else torch.cuda.default_stream(device)
+        )
+    with torch.cuda.device(device), torch.cuda.stream(stream):
+        yield stream.cuda_stream
