@@ -2,6 +2,7 @@
 
 import math
 
+import numpy
 import torch
 from torch.nn.functional import pad
 
@@ -93,8 +94,7 @@ def _compare(name: str, got: torch.Tensor, expected: torch.Tensor, slack: torch.
     bound = slack + torch.finfo(got.dtype).eps / 2 * (expected.abs() + slack) + _SMALLEST_FP16
     wrong = ~((got.double() - expected).abs() <= bound)
     if wrong.any():
-        first = tuple(int(index) for index in torch.unravel_index(wrong.flatten().byte().argmax(), wrong.shape or (1,)))
-        first = first[: wrong.ndim]
+        first = tuple(map(int, numpy.unravel_index(int(wrong.byte().argmax()), wrong.shape)))
         raise Mismatch(
             f"{name} is wrong in {int(wrong.sum())} of {wrong.numel()} places; "
             f"at {list(first)} it is {float(got[first]):.6g}, not {float(expected[first]):.6g}"

@@ -3,6 +3,7 @@
 import runpy
 import sys
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -74,13 +75,15 @@ def run(
     config: options.Config = None,
 ) -> Callable[[], None]:
     """Run an unmodified program with our GemmSreluSm100 and its relatives in the cudnn namespace."""
-    with options.planning_by(config):
+    with ExitStack() as stack:
+        stack.enter_context(options.planning_by(config))
         cudnn_srelu.install()
+        planning = stack.pop_all()
 
     def program() -> None:
         sys.argv = [str(script), *(arguments or [])]
         sys.path.insert(0, str(script.resolve().parent))
-        with options.planning_by(config):
+        with planning:
             runpy.run_path(str(script), run_name="__main__")
 
     return program

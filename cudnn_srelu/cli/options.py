@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Annotated, Any, get_args
 
@@ -12,10 +12,10 @@ import typer
 from cudnn_srelu.cli.machine import local_device
 from cudnn_srelu.cli.workload import PLAIN_ELEMENTS, QUANTIZED_OUTPUTS, Workload
 from cudnn_srelu.device import CPU, KNOWN_GPUS, Device, describe_device
-from cudnn_srelu.planning import settings
+from cudnn_srelu.planning import engine_config, settings
 from cudnn_srelu.planning.active import CONFIG_VARIABLE, ENGINE_VARIABLE
-from cudnn_srelu.planning.document import suggest
-from cudnn_srelu.planning.schema import FORMAT_NAMES, parse_arch, read_config
+from cudnn_srelu.planning.document import unknown
+from cudnn_srelu.planning.schema import FORMAT_NAMES, parse_arch
 from cudnn_srelu.problem import Grouping
 
 _LARGEST_SIZE = 2**31 - 1
@@ -47,7 +47,7 @@ PerChannel = Annotated[bool, _variant("--per-channel", "With --format fp8: a sca
 def word(written: str, option: str, valid: Collection[str]) -> str:
     name = written.strip().lower().replace("-", "_")
     if name not in valid:
-        raise typer.BadParameter(f"{written!r} is unknown; {suggest(name, valid)}", param_hint=option)
+        raise typer.BadParameter(unknown(option.lstrip("-"), written, valid), param_hint=option)
     return name
 
 
@@ -67,7 +67,7 @@ def shape(written: str) -> tuple[int, ...]:
 
 
 def workloads(formats: Sequence[str], shapes: Sequence[str], given: dict[str, Any]) -> list[Workload]:
-    """`given` holds a command's parameters, of which those named like a field of Workload are the variant."""
+    """`given` holds a command's parameters by name, the variants among them."""
     variant = {name: given[name] for name in ("backward", "expected_m", "bias", "per_channel")}
     variant["grouping"] = word(given["grouping"], "--grouping", get_args(Grouping))
     variant["activation"] = word(given["activation"], "--activation", ("srelu", "none"))
@@ -85,21 +85,20 @@ def device_of(arch: str | None) -> Device:
     known = {device.arch: device for device in (CPU, *KNOWN_GPUS.values())}
     if number not in known:
         names = [device.arch_name for device in known.values()]
-        raise typer.BadParameter(f"{arch!r} is unknown; {suggest(arch, names)}", param_hint="--arch")
+        raise typer.BadParameter(unknown("arch", arch, names), param_hint="--arch")
     return known[number]
 
 
 @contextmanager
 def planning_by(config: Path | None, engine: str | None = None) -> Iterator[None]:
-    """Through the environment, which child processes inherit."""
-    if config:
-        read_config(config.expanduser())
+    """In the environment too, which child processes inherit."""
     wanted = {CONFIG_VARIABLE: config and str(config.expanduser().absolute()), ENGINE_VARIABLE: engine}
     before = {name: os.environ.get(name) for name, value in wanted.items() if value}
     os.environ.update({name: str(wanted[name]) for name in before})
     try:
-        settings()  # raises now for a bad variable
-        yield
+        with engine_config(config) if config else nullcontext():
+            settings()  # raises now for a bad variable
+            yield
     finally:
         for name, value in before.items():
             os.environ.pop(name, None)

@@ -50,7 +50,8 @@ def _outputs(workload: Workload) -> dict[str, Any]:
     plain = Matrix.compact(PLAIN_ELEMENTS.get(workload.d_dtype, BF16), m, n, workload.transposed)
     fields: dict[str, Any] = {"d": plain}
     if workload.backward:
-        fields |= {"grad": Matrix.compact(BF16, m, n), "dprob": Vector(FP32, 1, m)}
+        fields["grad"] = Matrix.compact(BF16, m, n)
+        fields["dprob"] = Vector(FP32, workload.l, 1 if workload.l > 1 else m)  # a contiguous (M, 1, L)
     else:
         fields["c"] = plain
     if d_format:

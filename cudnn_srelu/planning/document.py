@@ -15,6 +15,7 @@ MAX_VALUES = 250_000  # once aliases are expanded
 
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _PLAIN_TAGS = {None, "!", *(f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "map", "seq"))}
+_LONGEST_QUOTE = 64
 _NULLS = ("", "~", "null", "Null", "NULL")
 # UTF-32 comes first: its little-endian mark begins with UTF-16's.
 _WIDE_ENCODINGS = ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")
@@ -24,12 +25,16 @@ class ConfigError(ValueError):
     """An engine config cannot be used. The message says where and why."""
 
 
+def unknown(noun: str, word: str, valid: Collection[str]) -> str:
+    return f"unknown {noun} {word[:_LONGEST_QUOTE]!r}; {suggest(word, valid)}"
+
+
 def suggest(word: str, valid: Collection[str]) -> str:
     """The end of a message about a word that is not valid."""
     if not valid:
         return "there are none"
     by_lower_case = {each.lower(): each for each in valid}
-    nearest = difflib.get_close_matches(word.lower()[:64], by_lower_case, n=1, cutoff=0)[0]
+    nearest = difflib.get_close_matches(word.lower()[:_LONGEST_QUOTE], by_lower_case, n=1, cutoff=0)[0]
     return f"did you mean {by_lower_case[nearest]!r}? (valid: {', '.join(valid)})"
 
 
@@ -50,8 +55,11 @@ class Node:
         raise ConfigError(f"{self.place}: {message}")
 
     def refuse(self, name: str, needed: str) -> NoReturn:
-        kinds = {list: "a list", tuple: "a mapping", type(None): "empty"}
-        self.fail(f"{name} is {kinds.get(type(self.value)) or repr(self.value[:64])}; it must be {needed}")  # type: ignore[index]
+        if isinstance(self.value, str):
+            found = repr(self.value[:_LONGEST_QUOTE])
+        else:
+            found = "empty" if self.value is None else "a list" if isinstance(self.value, list) else "a mapping"
+        self.fail(f"{name} is {found}; it must be {needed}")
 
     def text(self, name: str, needed: str) -> str:
         if not isinstance(self.value, str):
@@ -69,14 +77,15 @@ class Node:
             self.refuse(name, "a mapping")
         spellings = {key.lower(): key for key in (*keys, "<<")}
         found: dict[str, Node] = {}
+        lines: dict[str, int] = {}
         for key_node, value in self.value or ():
             written = key_node.text(f"a {noun}", "a word")
             key = spellings.get(written.lower())
             if key is None:
-                key_node.fail(f"unknown {noun} {written[:64]!r} in {name}; {suggest(written, keys)}")
+                key_node.fail(f"in {name}, {unknown(noun, written, keys)}")
             if key in found:
-                key_node.fail(f"duplicate {noun} {key!r} in {name}, first given on line {found[key].start[0] + 1}")
-            found[key] = value
+                key_node.fail(f"duplicate {noun} {key!r} in {name}, first given on line {lines[key]}")
+            found[key], lines[key] = value, key_node.start[0] + 1
         if merged := found.pop("<<", None):
             for base in merged.value if isinstance(merged.value, list) else [merged]:
                 found = base.entries(name, keys, noun) | found
@@ -146,7 +155,7 @@ class _Reader:
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self._anchors:
                 here.fail(
-                    f"the alias *{event.anchor} follows no complete anchor; {suggest(event.anchor, self._anchors)}"
+                    f"the alias *{event.anchor} follows no complete anchor; {suggest(str(event.anchor), self._anchors)}"
                 )
             node = self._anchors[event.anchor]
             self._count(here, node.size, depth + node.depth)

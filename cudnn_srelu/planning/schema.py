@@ -9,7 +9,7 @@ from typing import get_args
 from cudnn_srelu.device import KNOWN_GPUS
 from cudnn_srelu.engines import ENGINE_NAMES, Knobs, KnobValue, load_engine
 from cudnn_srelu.formats import BF16, E2M1, E4M3, E5M2, FORMATS, FP16, FP32
-from cudnn_srelu.planning.document import Node, parse, read_bytes, suggest
+from cudnn_srelu.planning.document import Node, parse, read_bytes, unknown
 from cudnn_srelu.planning.rules import Config, Rule
 from cudnn_srelu.problem import Grouping
 
@@ -76,7 +76,10 @@ def _rule(node: Node) -> Rule:
 
 
 def _knobs(node: Node, engine: str) -> Knobs:
-    kinds = load_engine(engine).KNOBS
+    try:
+        kinds = load_engine(engine).KNOBS
+    except ImportError:
+        return {}  # as with Triton on a Mac: the engine declines with that reason if the rule ever matches
     entries = node.entries(f"the knobs of {engine}", kinds, "knob")
     return {name: _knob(value, name, kinds[name]) for name, value in entries.items()}
 
@@ -116,7 +119,7 @@ def _word(node: Node, name: str, valid: Collection[str]) -> str:
     written = node.text(name, f"one of {', '.join(valid)}")
     word = written.lower().replace("-", "_")
     word = _TORCH_SPELLINGS.get(word.removeprefix("torch."), word) if name.endswith("_dtype") else word
-    return word if word in valid else node.fail(f"unknown {name} {written[:64]!r}; {suggest(written, valid)}")
+    return word if word in valid else node.fail(unknown(name, written, valid))
 
 
 def _arch(node: Node, name: str) -> str:

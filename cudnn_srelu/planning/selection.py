@@ -52,6 +52,7 @@ def _build_best(choice: Choice, problem: Problem, device: Device) -> Selection:
             return Selection(engine, knobs, _build(engine, problem, device, tuple(sorted(knobs.items()))))
         except Unsupported as failure:
             failures.append(failure)
+            choice.candidates(problem, device)  # raises if the engine has switched itself off, with its own warning
     if choice.rule.fallback:
         warnings.warn(f"the engine {engine} failed to build, so a slower one may run: {failures[0]}", stacklevel=1)
     raise failures[0]

@@ -96,8 +96,11 @@ def print_report(report: Report) -> None:
     print(f"{describe_limits(report)} In brackets: that time over ours.\n")
     for suite, rows in by_suite(report["rows"]).items():
         print_table(*tabulate(rows), title=suite)
-    for name, reason in dict.fromkeys(each for row in report["rows"] for each in row["skipped"].items()):
-        print(f"Skipped {name}: {reason}")
-    for row in report["rows"]:
-        for name, reason in row["failed"].items():
-            print(f"FAILED {row['name']}, {name}: {reason}")
+    for remark in remarks(report):
+        print(remark)
+
+
+def remarks(report: Report) -> list[str]:
+    rows = report["rows"]
+    skips = dict.fromkeys(f"Skipped {name}: {reason}" for row in rows for name, reason in row["skipped"].items())
+    return [*skips, *(f"FAILED {row['name']}, {name}: {why}" for row in rows for name, why in row["failed"].items())]
