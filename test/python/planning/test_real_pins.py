@@ -82,14 +82,14 @@ with engine_config(sys.argv[1]):
 
 
 def test_sm100_takes_cudnns_first_pick_or_the_pinned_kernel(tmp_path):
-    path = pin(tmp_path / "pins.yaml", engine="cudnn", knobs={"engine_id": 9, "KERNEL_CFG": 3})
+    path = pin(tmp_path / "pins.yaml", engine="cudnn", knobs={"engine_id": 9, "KERNEL_CFG": 1})
     done = run_beside_stand_in([sys.executable, "-c", SM100_PROGRAM, str(path)])
     assert done.returncode == 0, done.stderr
     default, backward, with_pin, (engine_id, knobs) = map(json.loads, done.stdout.split("\f"))
     assert default["engine"] == "cudnn" and "sm100.yaml" in default["chosen_by"]
     assert backward["engine"] == "triton" and "pin only" in backward["declined"]["cudnn"]
-    assert default["plan"]["KERNEL_CFG"] != with_pin["plan"]["KERNEL_CFG"] == 3
-    assert (engine_id, knobs["KERNEL_CFG"]) == (9, 3)
+    assert default["plan"]["KERNEL_CFG"] != with_pin["plan"]["KERNEL_CFG"] == 1
+    assert (engine_id, knobs["KERNEL_CFG"]) == (9, 1)
 
 
 @pytest.mark.gpu
