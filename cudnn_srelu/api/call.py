@@ -18,6 +18,7 @@ from cudnn_srelu.api.overlap import overlap_check
 from cudnn_srelu.api.spellings import check_tensor, stream_handle
 from cudnn_srelu.api.validation import Contract, Geometry, Layout, Layouts, describe, refuse
 from cudnn_srelu.device import Device, describe_device
+from cudnn_srelu.formats import E2M1
 from cudnn_srelu.planning import Selection, settings
 from cudnn_srelu.problem import Problem, Tensors
 
@@ -84,7 +85,7 @@ class Described(NamedTuple):
     problem: Problem
     device: Device
     torch_device: torch.device
-    outputs: list[Any]  # the shape, strides and dtype of each `allocated`, or None
+    outputs: list[Any]  # the shape, strides, dtype and device of each `allocated`, or None
     check_overlap: Callable[[Sequence[int]], None] | None  # of the addresses of the tensors that are present
     arrange: Callable[[list[Any]], tuple[Any, ...]]  # from [*present, *allocated, None] to Tensors' order
 
@@ -128,7 +129,7 @@ def validate(entry: Entry, signature: Signature, wanted: Wanted, options: Sequen
         problem,
         describe_device(torch_device),
         torch_device,
-        [outputs[role][1:4] if role in outputs else None for role in entry.allocated.values()],
+        [outputs[role][1:5] if role in outputs else None for role in entry.allocated.values()],
         overlap_check(checked, written),
         operator.itemgetter(*(used.get(role, -1) for role in Tensors._fields)),
     )
@@ -188,12 +189,16 @@ def run(entry: Entry, given: Given, wanted: Wanted, options: tuple[Any, ...], al
     if handle is None:
         with _switched_to(torch_device, stream):
             return run(entry, given, wanted, options, alpha, None)
-    outputs: list[Any] = layouts and [
-        layout and torch.empty_strided(layout[0], layout[1], dtype=layout[2], device=torch_device) for layout in layouts
-    ]
+    outputs: list[Any] = layouts and [layout and _allocate(*layout) for layout in layouts]
     tensors = tuple.__new__(Tensors, arrange([*present, *outputs, None]))
     _enqueue(problem, device, torch_device, selection, tensors, alpha, handle)
     return outputs
+
+
+def _allocate(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    if dtype is E2M1.dtype:  # in deterministic mode torch fills what it allocates, and it cannot fill FP4
+        return torch.empty_strided(shape, strides, dtype=torch.uint8, device=device).view(dtype)
+    return torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
 
 def frozen(options: Sequence[Any]) -> tuple[Any, ...]:

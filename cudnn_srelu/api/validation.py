@@ -144,7 +144,7 @@ class Geometry:
             elif role not in ("a", "b"):
                 axes = zip(self.contract.forms[role][0], layout.shape, strict=False)
                 agreeing += all(sizes.get(axis, size) == size for axis, size in axes)
-        return a.k == b.k, agreeing
+        return bool(a.k == b.k), agreeing
 
     def scale_extent(self, role: str, sizes: Sizes) -> tuple[int, int]:
         rows, columns = _SCALES[role]

@@ -185,5 +185,5 @@ class _Evaluation:
     def _memory(self, name: str, dtype: torch.dtype) -> torch.Tensor:
         """A tensor's storage from its address on, whatever its own shape and dtype."""
         tensor: torch.Tensor = getattr(self.tensors, name)
-        storage = torch.empty(0, dtype=dtype, device=self.device).set_(tensor.untyped_storage())
+        storage = torch.empty(0, dtype=torch.uint8, device=self.device).view(dtype).set_(tensor.untyped_storage())
         return storage[tensor.storage_offset() * tensor.itemsize // dtype.itemsize :]

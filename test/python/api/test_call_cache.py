@@ -137,6 +137,16 @@ def test_explain_launches_nothing_cold_or_warm():
         explain(len, [])
 
 
+def test_fp4_outputs_can_be_allocated_in_deterministic_mode():
+    expected = gemm_srelu(*operands(), out_format="mxfp4")
+    torch._C._set_deterministic_algorithms(True)  # the public form imports the compiler
+    try:
+        result = gemm_srelu(*operands(), out_format="mxfp4")
+    finally:
+        torch._C._set_deterministic_algorithms(False)
+    assert torch.equal(result.dequantize(), expected.dequantize())
+
+
 def test_launch_reads_memory_only_as_the_problem_says():
     a, b = operands()
     with call.record() as launches:

@@ -128,6 +128,12 @@ def test_inductor_takes_block_scaled_tensors_in_and_out(device):
         assert_same_bits((result.data, result.scales), (expected.data, expected.scales))
 
 
+def test_one_row_beside_symbolic_sizes_finds_its_packed_axis():
+    call = wrapper("cpu")
+    x, prob = random(1, K, device="cpu"), torch.ones(1)
+    assert_same_bits(torch.compile(call, fullgraph=True, dynamic=True, backend="eager")(x, prob), call(x, prob))
+
+
 class OurOps(TorchDispatchMode):
     def __init__(self):
         super().__init__()
