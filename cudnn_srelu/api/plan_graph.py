@@ -55,7 +55,10 @@ class GraphPlan:
         """
         recognized = self._recognized
         handle = handle or self._graph._handle
-        given = {**self._graph._data_bindings, **{self._uid(key): value for key, value in variant_pack.items() if key}}
+        given = {
+            **self._graph._data_bindings,
+            **{self._uid(key): value for key, value in variant_pack.items() if key is not None},
+        }
         alpha = math.prod((_host_value(each, given) for each in recognized.host_factors), start=1.0)
         for exponent in recognized.exponents:
             if (value := _host_value(exponent, given)) != 2:

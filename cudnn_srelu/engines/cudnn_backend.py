@@ -12,7 +12,6 @@ import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -71,42 +70,32 @@ def check_config(request: Request, config: Config) -> None:
     _pinned_graph(request, config)
 
 
-def compile_graph(request: Request, config: Config) -> Any:
-    with _compiling:
-        return _compile(request, config)
-
-
-@dataclass(frozen=True)
 class Executable:
-    """A compiled graph, and the shapes to run it on if those are not its own."""
+    """A compiled graph, from the cache or put there. An overridable one runs on the shapes of `problem`."""
 
-    graph: Any
-    device: Device
-    overrides: Mapping[str, list]
-
-    @property
-    def workspace_size(self) -> int:
-        size = self.graph.get_workspace_size_plan_at_index(0)
-        if self.overrides and frontend().backend_version() >= SIZES_OVERRIDES_SINCE:
-            return max(size, self.graph.get_workspace_size_plan_at_index(0, _handle(self.device), **self.overrides))
-        return size
+    def __init__(self, request: Request, config: Config, problem: Problem) -> None:
+        with _compiling:
+            self._graph = _compile(request, config)
+        self._device = request.device
+        declared = {UIDS[name]: declare(problem, name) for name in tensor_names(problem) if request.overridable}
+        # Passed even when empty: the frontend then takes addresses as they are, instead of describing each buffer.
+        self.overrides = {
+            "override_uids": list(declared),
+            "override_shapes": [list(each.dim) for each in declared.values()],
+            "override_strides": [list(each.stride) for each in declared.values()],
+        }
+        self.workspace_size = self._graph.get_workspace_size_plan_at_index(0)
+        if declared and frontend().backend_version() >= SIZES_OVERRIDES_SINCE:
+            overridden = self._graph.get_workspace_size_plan_at_index(0, _handle(self._device), **self.overrides)
+            self.workspace_size = max(self.workspace_size, overridden)
 
     def execute(self, addresses: Mapping[str, int], alpha: float, workspace: int, stream: int) -> None:
         host_alpha = ctypes.c_float(alpha)  # copied into the launch, so a captured CUDA graph keeps its value
         variant_pack = {UIDS[name]: address for name, address in addresses.items()}
         variant_pack[UIDS[HOST_ALPHA]] = ctypes.addressof(host_alpha)
-        handle = _handle(self.device)
+        handle = _handle(self._device)
         frontend().set_stream(handle, stream)
-        self.graph.execute(variant_pack, workspace, handle=handle, **self.overrides)
-
-
-def shape_overrides(problem: Problem) -> dict[str, list]:
-    declared = {UIDS[name]: declare(problem, name) for name in tensor_names(problem)}
-    return {
-        "override_uids": list(declared),
-        "override_shapes": [list(each.dim) for each in declared.values()],
-        "override_strides": [list(each.stride) for each in declared.values()],
-    }
+        self._graph.execute(variant_pack, workspace, handle=handle, **self.overrides)
 
 
 # Planning

@@ -62,14 +62,13 @@ def candidates(problem: Problem, device: Device, pinned: Knobs | None, expands: 
 
 def build(problem: Problem, device: Device, knobs: Knobs, expands: bool) -> Plan:
     fitted, request = _arrange(problem, device, bool(knobs.get("exact_shape")), expands)
-    graph = backend.compile_graph(request, _as_config(knobs))
-    overrides = backend.shape_overrides(fitted) if request.overridable else {}
+    executable = backend.Executable(request, _as_config(knobs), fitted)
     expansion = None
     if expands:
         from cudnn_srelu.engines.expansion import expand_operands
 
         expansion = expand_operands(fitted, device)
-    return CudnnPlan(problem, fitted, backend.Executable(graph, device, overrides), expansion)
+    return CudnnPlan(problem, fitted, executable, expansion)
 
 
 def bucket(m: int) -> int:

@@ -11,7 +11,7 @@ import cudnn
 from graph_problems import problem
 
 from cudnn_srelu.device import KNOWN_GPUS
-from cudnn_srelu.engines import Unsupported, cudnn_backend, load_engine
+from cudnn_srelu.engines import Unsupported, load_engine
 from cudnn_srelu.formats import BF16, E4M3, E5M2, FORMATS, FP16, FP32, INT32
 from cudnn_srelu.planning import explain_problem, pinned, select
 from cudnn_srelu.problem import Matrix, Vector
@@ -116,14 +116,13 @@ def builds(device):
         built.clear()
         problems = [problem(shape=(m, 128, 128, 2), **fields) for m in range(1, rows + 1)]
         plans = [engine.build(each, device, engine.candidates(each, device, knobs)[0]) for each in problems]
-        counts[name] = [len(built), sum(bool(plan._executable.overrides) for plan in plans)]
+        counts[name] = [len(built), sum(bool(plan._executable.overrides["override_uids"]) for plan in plans)]
     return counts
 
 
 def pins(device):
     """The plan that each pin has cuDNN build, or the refusal."""
     built = record_builds()
-    cudnn_backend._compile.cache_clear()
 
     def outcome(knobs):
         with pinned("cudnn", knobs):

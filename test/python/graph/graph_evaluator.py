@@ -172,6 +172,15 @@ class EvaluatedGraph(cudnn.pygraph):
         evaluate(self, variant_pack, overrides)
 
 
+def scale_of_each(shape, scales, tensor):
+    l, r, k = torch.meshgrid(*map(torch.arange, shape), indexing="ij")
+    block = k // scales.block
+    place = (r % 32, r // 32 % 4, r // 128, block % 4, block // 4, l)
+    index = sum(each * stride for each, stride in zip(place, scales.strides, strict=True))
+    codes = tensor.as_strided((int(index.max()) + 1,), (1,)).view(scales.element.dtype)
+    return oracle.decode(codes)[index]
+
+
 def expand_on_cpu(problem, device):
     """Does what the expansion kernel does."""
     pitch = -(-problem.k // 8) * 8
@@ -184,12 +193,9 @@ def expand_on_cpu(problem, device):
             strides = (*matrix.strides[1::-1], matrix.strides[2]) if matrix.column_major else matrix.strides
             stored = getattr(tensors, name).as_strided((slow, fast // matrix.element.packing, problem.l), strides)
             values = oracle.read(stored).mT if matrix.column_major else oracle.read(stored)
-            l, r, k = torch.meshgrid(*map(torch.arange, values.shape), indexing="ij")
-            block = k // scales.block
-            place = (r % 32, r // 32 % 4, r // 128, block % 4, block // 4, l)
-            index = sum(each * stride for each, stride in zip(place, scales.strides, strict=True))
-            codes = getattr(tensors, f"sf{name}").as_strided((int(index.max()) + 1,), (1,))
-            expanded = pad(values * oracle.decode(codes)[index], (0, pitch - problem.k)).bfloat16().flatten()
+            if scales:
+                values = values * scale_of_each(values.shape, scales, getattr(tensors, f"sf{name}"))
+            expanded = pad(values, (0, pitch - problem.k)).bfloat16().flatten()
             workspace[offset:].view(torch.bfloat16)[: len(expanded)] = expanded
 
     a, b = (SimpleNamespace(offset=offset, pitch=pitch) for offset in (0, b_offset))

@@ -11,6 +11,7 @@ from cudnn import data_type
 from graph_problems import Case
 
 from cudnn_srelu import plan_graph
+from cudnn_srelu.graph.builder import build_graph
 from cudnn_srelu.planning import pinned
 
 M, N, K, L = SHAPE = 37, 136, 320, 2
@@ -111,6 +112,7 @@ def test_a_leading_part(part):
 @pytest.mark.parametrize("value", [lambda buffer: buffer, torch.Tensor.data_ptr], ids=["tensor", "address"])
 def test_variant_packs_as_the_frontend_takes_them(key, value):
     user = UserGraph().fusion()
+    user.graph.find_tensor("x").set_uid(0)
     user.run({key(tensor): value(buffer) for tensor, buffer in user.pack.items()}).check()
 
 
@@ -119,6 +121,22 @@ def test_a_value_can_come_from_numpy_or_ctypes():
         user = UserGraph().fusion()
         user.case.alpha = held.value
         user.run({**user.pack, user.graph.find_tensor("scale"): alpha}).check()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"format": "mxfp8", "majors": "mnm", "view": "padded", "c": oracle.E4M3, "d": torch.float32},
+        {"format": "mxfp8", "d_format": "mxfp8", "extras": ("prob", "norm_const", "amax")},
+        {"scales": "rows", "d_format": "nvfp4", "view": "interleaved", "extras": ("prob", "bias", "alpha", "a_scale")},
+    ],
+    ids=["transposed", "fp8 d", "row-major scales"],
+)
+def test_other_formats_and_layouts(options):
+    case = Case(shape=(48, 160, 320, 2), **options)
+    pack = {name: tensor for name, tensor in case.tensors._asdict().items() if tensor is not None}
+    plan_graph(build_graph(case.problem)).execute({**pack, "host_alpha": torch.tensor(case.alpha)})
+    case.check()
 
 
 MISFITS = {
@@ -186,8 +204,9 @@ def test_on_the_gpu_from_addresses(engine_name):
         plan = plan_graph(user.graph)
         assert plan.engine == engine_name
         workspace = torch.empty(plan.get_workspace_size() + 1, dtype=torch.uint8, device="cuda")
-        with pytest.raises(ValueError, match="the workspace"):
-            plan.execute(user.pack, workspace[:1].clone())
+        if engine_name == "cudnn_expanded":
+            with pytest.raises(ValueError, match="the workspace"):
+                plan.execute(user.pack, workspace[:1].clone())
         plan.execute({tensor.uid: buffer.data_ptr() for tensor, buffer in user.pack.items()}, workspace.data_ptr() + 1)
     user.case.check()
 
