@@ -123,10 +123,11 @@ def main(argv=None):
 
     with torch.no_grad():
         rows = [row for x, peer in zip(inputs, peers, strict=True) for row in measure(x, up, down, peer, variants)]
+    place = versions()["gpu"] if on_gpu else "the CPU, uncompiled"
     print_table(
         ("tokens", "format", "activations", "µs", "bf16 µs", "speed-up", "kernel error", "distance from bf16"),
         [[f"{value:.4g}" if isinstance(value, float) else str(value) for value in row.values()] for row in rows],
-        f"{args.hidden} → {args.intermediate} → {args.hidden} on {versions()['gpu'] if on_gpu else 'the CPU, uncompiled'}",
+        f"{args.hidden} → {args.intermediate} → {args.hidden} on {place}",
     )
     result = {"version": 1, "machine": versions(), "hidden": args.hidden, "intermediate": args.intermediate}
     text = to_json(result | {"rows": rows})

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, TypeVar
 import torch
 
 from cudnn_srelu.nn.checkpoint import Checkpoint
-from cudnn_srelu.nn.projection import Projection, Weight
+from cudnn_srelu.nn.projection import Projection, State, Weight
 from cudnn_srelu.nn.weights import Weights
 
 Module = TypeVar("Module", bound="FeedForward")
@@ -92,11 +92,11 @@ class FeedForward(torch.nn.Module):
     def extra_repr(self) -> str:
         return f"quantize_activations={self.quantize_activations}"
 
-    def _load_from_state_dict(self, state: dict[str, torch.Tensor], prefix: str, *args: Any, **kwargs: Any) -> None:
+    def _load_from_state_dict(self, state_dict: State, prefix: str, *args: Any, **kwargs: Any) -> None:
         # Both are checked before either is written.
-        self.up_proj.check_state(state, f"{prefix}up_proj.")
-        self.down_proj.check_state(state, f"{prefix}down_proj.")
-        super()._load_from_state_dict(state, prefix, *args, **kwargs)
+        self.up_proj.check_state(state_dict, f"{prefix}up_proj.")
+        self.down_proj.check_state(state_dict, f"{prefix}down_proj.")
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
 
 def random_layer(

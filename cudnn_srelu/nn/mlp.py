@@ -94,8 +94,8 @@ class SquaredReluMLP(FeedForward):
         units = ceil_div(self.intermediate_size, _SHARD_UNIT)
         if units < ranks:
             raise ValueError(
-                f"intermediate_size is {self.intermediate_size}; "
-                f"{ranks} ranks need more than {(ranks - 1) * _SHARD_UNIT}, as parts start on multiples of {_SHARD_UNIT}"
+                f"intermediate_size is {self.intermediate_size}; {ranks} ranks need more than "
+                f"{(ranks - 1) * _SHARD_UNIT}, as parts start on multiples of {_SHARD_UNIT}"
             )
         own = slice(units * rank // ranks * _SHARD_UNIT, units * (rank + 1) // ranks * _SHARD_UNIT)
         whole, part = slice(None), f"{rank + 1} of {ranks}"

@@ -156,7 +156,9 @@ class DenseFunction(torch.autograd.Function):
 def _values(operand: Operand, dtype: torch.dtype) -> torch.Tensor:
     if not isinstance(operand, BlockScaledTensor):
         return operand
-    return _dequantize(*to_storage(operand), operand.format, dtype)
+    if torch.compiler.is_compiling():
+        return _dequantize(*to_storage(operand), operand.format, dtype)
+    return operand.dequantize(dtype)
 
 
 @torch.library.custom_op("cudnn_srelu::dequantize", mutates_args=())

@@ -17,6 +17,7 @@ _PACKED = ("data", "scales", "global_scale")
 _CALIBRATION = ("input_scale", "pre_quant_scale")
 
 Weight = torch.Tensor | BlockScaledTensor
+State = dict[str, torch.Tensor]
 
 
 class Projection(torch.nn.Module):
@@ -118,7 +119,7 @@ class Projection(torch.nn.Module):
     def set_extra_state(self, state: torch.Tensor) -> None:
         """Nothing to set: `check_state` has found it equal to this module's."""
 
-    def check_state(self, state: dict[str, torch.Tensor], prefix: str) -> None:
+    def check_state(self, state: State, prefix: str) -> None:
         """Refuse a state that `load_state_dict` would copy without complaint and this module would misread."""
         if (header := state.get(f"{prefix}_extra_state")) is not None:
             saved = json.loads(bytes(header.tolist()))
@@ -132,16 +133,16 @@ class Projection(torch.nn.Module):
             if tensor is not None and own is not None and tensor.dtype != own.dtype:
                 raise ValueError(f"{prefix}{name} is {tensor.dtype}; it must stay {own.dtype}")
 
-    def _load_from_state_dict(self, state: dict[str, torch.Tensor], prefix: str, *args: Any, **kwargs: Any) -> None:
-        if f"{prefix}data" in state and self.weight is None:
+    def _load_from_state_dict(self, state_dict: State, prefix: str, *args: Any, **kwargs: Any) -> None:
+        if f"{prefix}data" in state_dict and self.weight is None:
             # Only calibrated checkpoints have these, and a freshly built module cannot know.
             shapes = ((), (*self.shape[:-2], self.shape[-1]))
             for name, shape in zip(_CALIBRATION, shapes, strict=True):
-                if prefix + name not in state:
+                if prefix + name not in state_dict:
                     setattr(self, name, None)
                 elif getattr(self, name) is None:
                     setattr(self, name, self.global_scale.new_empty(shape))
-        super()._load_from_state_dict(state, prefix, *args, **kwargs)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
 
 def _check_ordinary(weight: object) -> None:

@@ -99,7 +99,9 @@ def test_modelopt_pre_quant_scale_multiplies_the_input(tmp_path):
     _, down = layers_of(SquaredReluMLP.from_checkpoint(tmp_path, MLP))
     assert torch.equal(down.pre_quant_scale, factors.double())
     original = tiny_model("NemotronH").model.layers[0].mixer.down_proj.weight
-    assert (down.matrix * down.pre_quant_scale - original).norm() < 0.12 * original.norm()  # FP4's own error is 0.1
+    # Of the three ways to read the factors, only multiplying gives the layer back.
+    errors = {power: (down.matrix * down.pre_quant_scale**power - original).norm() for power in (1, 0, -1)}
+    assert 4 * errors[1] < min(errors[0], errors[-1])
 
 
 def test_convert_takes_a_models_weights_from_its_checkpoint(tmp_path):
@@ -142,8 +144,8 @@ def export_with_compressed_tensors(folder, preset):
             global_scale = layer.weight_global_scale.data.copy_(generate_gparam(weight.min(), weight.max()))
         if hasattr(layer, "input_global_scale"):
             layer.input_global_scale.data.copy_(generate_gparam(torch.tensor(0.0), torch.tensor(9.0 + index)))
-        groups = weight.unflatten(1, (-1, scheme.weights.group_size or weight.shape[1]))
-        layer.weight_scale.data.copy_(calculate_qparams(*groups.aminmax(dim=2), scheme.weights, global_scale)[0])
+        groups = weight.view(*layer.weight_scale.shape, -1)
+        layer.weight_scale.data.copy_(calculate_qparams(*groups.aminmax(dim=-1), scheme.weights, global_scale)[0])
 
     compressor = ModelCompressor.from_pretrained_model(model)
     compressor.compress_model(model)
@@ -153,17 +155,17 @@ def export_with_compressed_tensors(folder, preset):
     return scheme, compressor.quantization_config.format
 
 
-@pytest.mark.parametrize("preset", ["NVFP4", "NVFP4A16", "MXFP4", "MXFP8"])
+@pytest.mark.parametrize("preset", ["NVFP4", "NVFP4A16", "MXFP4", "MXFP8", "FP8"])
 def test_compressed_tensors(tmp_path, preset):
     scheme, format = export_with_compressed_tensors(tmp_path, preset)
     from compressed_tensors.compressors import BaseCompressor
 
     check_modules(
         tmp_path,
-        preset[:5].lower(),
+        "mxfp8" if preset == "FP8" else preset[:5].lower(),
         lambda layer: BaseCompressor.get_value_from_registry(format).decompress(layer, scheme)["weight"],
         lambda layer: 1 / layer["input_global_scale"] if preset == "NVFP4" else None,
-        rtol=2**-8 if "NVFP4" in preset else 0,  # it dequantizes to bf16, which holds MX values exactly
+        rtol=0 if "MX" in preset else 2**-8,  # it dequantizes to bf16, which holds MX values exactly
     )
 
 
