@@ -9,7 +9,10 @@ from typing import Any
 import torch
 
 from cudnn_srelu.api.call import select
+from cudnn_srelu.api.overlap import overlap_check
+from cudnn_srelu.api.validation import Layout
 from cudnn_srelu.device import describe_device
+from cudnn_srelu.formats import ceil_div
 from cudnn_srelu.graph.declarations import POINTER_ALIGNMENT, declare
 from cudnn_srelu.graph.layouts import element_of
 from cudnn_srelu.graph.nodes import OUTPUTS
@@ -39,6 +42,8 @@ class GraphPlan:
     def __init__(self, graph: Any, recognized: Recognized) -> None:
         self._graph, self._recognized = graph, recognized
         self._declared = {name: declare(recognized.problem, name) for name in recognized.tensors}
+        outputs = [i for i, name in enumerate(recognized.tensors) if name in OUTPUTS]
+        self._check_overlap = overlap_check([self._footprint(name) for name in recognized.tensors], outputs)
 
     @property
     def engine(self) -> str:
@@ -72,7 +77,8 @@ class GraphPlan:
             raise ValueError(f"the tensors and the handle are on {sorted(map(str, devices))}; they must share a device")
         (device,) = devices
         views = {name: self._view(name, buffer, device) for name, buffer in buffers.items()}
-        self._refuse_overlaps(views)
+        if self._check_overlap:
+            self._check_overlap([view.data_ptr() for view in views.values()])
         plan = self._select(device).plan
         scratch = _aligned_workspace(workspace, plan.workspace_size, device)
 
@@ -110,13 +116,13 @@ class GraphPlan:
             raise ValueError(f"the buffer of {label} is at {address:#x}; it must be aligned to {alignment} bytes")
         return _memory_at(address, declared.span, dtype, device)
 
-    def _refuse_overlaps(self, views: Mapping[str, torch.Tensor]) -> None:
-        """Catches what cannot be two tensors interleaved in each other's gaps."""
-        for output in views.keys() & OUTPUTS:
-            for other in views.keys() - {output}:
-                if views[other].data_ptr() == views[output].data_ptr():
-                    first, second = (self._recognized.tensors[name].name for name in (output, other))
-                    raise ValueError(f"the output {first!r} shares its buffer with {second!r}")
+    def _footprint(self, name: str) -> Layout:
+        """The memory that a tensor occupies, in torch's elements."""
+        element, dim, stride, _ = self._declared[name]
+        packed = [step == 1 and size > 1 for size, step in zip(dim, stride, strict=True)]
+        shape = tuple(size // element.packing if fast else size for size, fast in zip(dim, packed, strict=True))
+        strides = tuple(ceil_div(step, element.packing) for step in stride)
+        return Layout(repr(self._recognized.tensors[name].name), shape, strides, element.dtype, torch.device("meta"))
 
 
 def _buffer_of(tensor: Any, given: Mapping[int, Any]) -> torch.Tensor | int:

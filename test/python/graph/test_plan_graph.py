@@ -184,7 +184,7 @@ def test_what_holds_no_product_is_refused(graph):
         ("gate", lambda user: None, "no buffer for 'gate'"),
         ("gate", lambda user: torch.ones(M), f"'gate' holds {4 * M} bytes; it needs {4 * M * L}"),
         ("gate", lambda user: torch.ones(L, M, 1, device="meta"), "must share a device"),
-        ("gate", lambda user: user.case.tensors.d, "shares its buffer with 'gate'"),
+        ("gate", lambda user: user.case.tensors.d.data_ptr() + 64, "overlaps 'gate'"),
         ("weight", lambda user: user.case.tensors.b.data_ptr() + 1, "aligned to 16 bytes"),
         ("two", lambda user: torch.tensor(3.0), "'two' is 3.0; it must be 2"),
     ],
