@@ -1,9 +1,13 @@
 """From ordinary tensors to block-scaled operands."""
 
+import math
+
 import torch
 
+from cudnn_srelu.device import Device, describe_device
 from cudnn_srelu.formats import (
     E4M3,
+    ELEMENTS,
     BlockFormat,
     BlockScaledTensor,
     block_format,
@@ -11,6 +15,7 @@ from cudnn_srelu.formats import (
     empty_scales,
     swizzle,
 )
+from cudnn_srelu.problem import Matrix
 
 Parts = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
 
@@ -57,7 +62,7 @@ def _checked_global_scale(scale: torch.Tensor | float, x: torch.Tensor, format: 
             f"global_scale is {scale.dtype} {tuple(scale.shape)} on {scale.device}; "
             f"it must be float32, () or ({batch},), on {x.device}"
         )
-    return scale.detach()
+    return scale.detach().contiguous()
 
 
 def _empty_parts(x: torch.Tensor, name: str, global_scale: torch.Tensor | None) -> Parts:
@@ -70,10 +75,28 @@ def _empty_parts(x: torch.Tensor, name: str, global_scale: torch.Tensor | None) 
 
 
 def _quantize(x: torch.Tensor, name: str, global_scale: torch.Tensor | None) -> Parts:
-    parts = _empty_parts(x, name, global_scale)
-    for part, value in zip(parts, _quantize_in_torch(x.float(), block_format(name), global_scale), strict=True):
-        part.copy_(value)
+    parts, device = _empty_parts(x, name, global_scale), describe_device(x.device)
+    if device.arch >= 80 and x.numel():
+        with torch.cuda.device(x.device):
+            _quantize_on_gpu(x.float() if x.dtype == torch.float64 else x, block_format(name), global_scale, parts, device)
+    else:
+        for part, value in zip(parts, _quantize_in_torch(x.float(), block_format(name), global_scale), strict=True):
+            part.copy_(value)
     return parts
+
+
+def _quantize_on_gpu(
+    x: torch.Tensor, format: BlockFormat, global_scale: torch.Tensor | None, parts: Parts, device: Device
+) -> None:
+    from cudnn_srelu.engines.quantizer import quantize_plan
+
+    (batch, rows, k), (batch_stride, row_stride, column_stride) = x.shape, x.stride()
+    alignment = math.gcd(x.data_ptr(), 16)
+    layout = Matrix(ELEMENTS[x.dtype], (row_stride, column_stride, batch_stride), alignment=alignment)
+    scale_count = 0 if global_scale is None else global_scale.numel()
+    plan = quantize_plan((batch, rows, k), layout, format, scale_count, device)
+    workspace = x.new_empty(plan.workspace_size, dtype=torch.uint8) if plan.workspace_size else None
+    plan.launch((x, global_scale, *parts), 1.0, workspace, torch._C._cuda_getCurrentRawStream(device.index))
 
 
 def _quantize_in_torch(x: torch.Tensor, format: BlockFormat, global_scale: torch.Tensor | None) -> Parts:

@@ -38,11 +38,11 @@ class BlockFormat:
         length = values.shape[-1]
         blocks = pad(values, (0, -length % self.block)).unflatten(-1, (ceil_div(length, self.block), self.block))
         codes = self._scale_codes(blocks.abs().nan_to_num(0.0, math.inf).amax(dim=-1))
-        scales = self.scale.decode(codes)
-        inverse = torch.where(scales > 0, scales.reciprocal(), 0.0)
-        data = self.element.encode((blocks * inverse[..., None]).flatten(-2)[..., :length].contiguous())
         if self.element == E2M1:
             codes = codes.masked_fill(blocks.isnan().any(dim=-1), 0xFF if self.scale == E8M0 else 0x7F)
+        scales = self.scale.decode(codes)
+        inverse = torch.where(scales == 0, 0.0, scales.reciprocal())
+        data = self.element.encode((blocks * inverse[..., None]).flatten(-2)[..., :length].contiguous())
         return data, codes.view(self.scale.dtype)
 
     def _scale_codes(self, peaks: torch.Tensor) -> torch.Tensor:

@@ -4,8 +4,6 @@ from dataclasses import dataclass, field
 
 import torch
 
-_E2M1_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
-
 
 @dataclass(frozen=True)
 class Element:
@@ -27,18 +25,19 @@ class Element:
             return stored.view(self.dtype).float()
         pairs = stored.view(torch.uint8)
         codes = torch.stack([pairs & 15, pairs >> 4], dim=-1).flatten(-2)
-        magnitudes = torch.tensor(_E2M1_MAGNITUDES, device=stored.device)
-        return torch.cat([magnitudes, -magnitudes])[codes.int()]
+        # With its bits placed so, a code reads in fp16 as its value over 2^14.
+        codes = codes.to(torch.int16)
+        return ((codes & 8) << 12 | (codes & 7) << 9).view(torch.float16).float() * 2.0**14
 
     def encode(self, values: torch.Tensor) -> torch.Tensor:
-        """Round to nearest even. FP8 and FP4 saturate; FP4 has no NaN and stores zero for it."""
+        """Round to nearest even. FP8 and FP4 saturate; FP4 has no NaN and stores 6 for it."""
         if self.bits > 8:
             return values.to(self.dtype)
         values = values.clamp(-self.largest, self.largest)
         if self.bits == 8:
             # One NaN whatever its sign, as the GPU's conversion gives.
             return values.to(self.dtype).view(torch.uint8).masked_fill(values.isnan(), 0x7F).view(self.dtype)
-        values = values.nan_to_num(0.0)
+        values = values.nan_to_num(self.largest)
         size = values.abs()
         # The spacing is 0.5 below 2, then 1 below 4, then 2.
         codes = torch.where(size < 2, size * 2, torch.where(size < 4, size, size / 2)).round().to(torch.uint8)
@@ -51,7 +50,7 @@ def _float(name: str, dtype: torch.dtype) -> Element:
     return Element(name, dtype, 8 * dtype.itemsize, torch.finfo(dtype).max)
 
 
-E2M1 = Element("e2m1", torch.float4_e2m1fn_x2, 4, _E2M1_MAGNITUDES[-1])
+E2M1 = Element("e2m1", torch.float4_e2m1fn_x2, 4, 6.0)
 E4M3 = _float("e4m3", torch.float8_e4m3fn)
 E5M2 = _float("e5m2", torch.float8_e5m2)
 E8M0 = _float("e8m0", torch.float8_e8m0fnu)

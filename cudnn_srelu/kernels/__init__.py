@@ -1,0 +1,1 @@
+"""Device code. Decoding, encoding, tile scheduling and the epilogue serve both the Triton and the Gluon main loops."""

@@ -298,6 +298,8 @@ def test_fp8_d_and_sfd_are_the_next_a_and_sfa(engine, device):
 @pytest.mark.parametrize("case", [Case("nvfp4"), Case("mxfp4"), Case("mxfp8"), Case(backward=True)], ids=label)
 def test_the_same_bits_every_time(engine, device, case, size):
     call = Call(replace(case, size=size), device).wrap().check(engine)
+    if engine.startswith("cudnn"):  # its float atomics are why the backward pass reaches it only by pin
+        call.outputs.pop("dprob_tensor", None)
     for run in range(2 if engine == "reference" else 100):
         result = call.wrapper()
         changed = [name for name, first in call.outputs.items() if not same_bits(first, result[name])]

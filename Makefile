@@ -1,0 +1,27 @@
+PYTHON ?= python3
+VENV ?= .venv
+PYTEST_FLAGS ?= -n auto --maxprocesses 8
+
+.PHONY: demo test lint
+
+demo: $(VENV)/.installed
+	$(VENV)/bin/cudnn-srelu demo
+
+test: $(VENV)/.installed-test
+	$(VENV)/bin/pytest $(PYTEST_FLAGS)
+
+lint: $(VENV)/.installed-lint
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+
+$(VENV)/bin/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: pyproject.toml | $(VENV)/bin/pip
+	$(VENV)/bin/pip install --quiet --editable .
+	touch $@
+
+$(VENV)/.installed-%: pyproject.toml | $(VENV)/bin/pip
+	$(VENV)/bin/pip install --quiet --editable ".[$*]"
+	touch $@

@@ -1,0 +1,18 @@
+"""Choosing among an engine's configurations, which are dataclasses of its knobs."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+from cudnn_srelu.engines.protocol import Knobs, Unsupported
+
+
+def agreeing(configs: Sequence[Any], pinned: Knobs | None) -> list[Knobs]:
+    settings: list[Knobs] = [asdict(config) for config in configs]
+    for name, value in (pinned or {}).items():
+        kept = [each for each in settings if each.get(name) == value]
+        if not kept:
+            possible = ", ".join(sorted({str(each[name]) for each in settings if name in each})) or "nothing"
+            raise Unsupported(f"{name} is pinned to {value}; for this problem and the other knobs it can be {possible}")
+        settings = kept
+    return settings

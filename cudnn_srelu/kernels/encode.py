@@ -1,0 +1,111 @@
+"""From fp32 to stored numbers, with the same bits as `formats` gives."""
+
+import math
+
+import triton
+import triton.language as tl
+
+from cudnn_srelu.kernels.memory import element_pointers, scale_pointers
+from cudnn_srelu.kernels.tiles import arch_at_least, indices
+
+
+@triton.constexpr_function
+def _largest(element: str) -> float:
+    return {"e2m1": 6.0, "e4m3": 448.0, "e5m2": 57344.0}[element]
+
+
+@triton.constexpr_function
+def _ceiling_offset(element: str) -> int:
+    """Added to a peak's bits, it leaves in the exponent field the E8M0 code of `peak / largest`, rounded up."""
+    half_significand, exponent = math.frexp(_largest(element))
+    return 0x7FFFFF - round((2 * half_significand - 1) * 2**23) - ((exponent - 1) << 23)
+
+
+@triton.constexpr_function
+def _mantissa_bits(element: str) -> int:
+    return int(element[3])
+
+
+@triton.constexpr_function
+def _exponent_bits(element: str) -> int:
+    return int(element[1])
+
+
+@triton.jit
+def _round(size, ELEMENT: tl.constexpr):
+    """The format's nearest number to a magnitude, saturated, and the spacing of its numbers there."""
+    size = tl.minimum(size, _largest(ELEMENT))
+    binade = (size.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
+    binade = tl.maximum(binade, 2.0 ** (2 - 2 ** (_exponent_bits(ELEMENT) - 1)))
+    # Beside a number this large, fp32's own rounding keeps just the bits that the format has.
+    anchor = binade * 2.0 ** (23 - _mantissa_bits(ELEMENT))
+    return size + anchor - anchor, binade * 2.0 ** -_mantissa_bits(ELEMENT)
+
+
+@triton.jit
+def _code_of(size, ELEMENT: tl.constexpr):
+    """Of a magnitude that the format holds exactly. With the bias changed, it is fp32's leading bits."""
+    rebiased = size * 2.0 ** (2 ** (_exponent_bits(ELEMENT) - 1) - 128)
+    return rebiased.to(tl.uint32, bitcast=True) >> 23 - _mantissa_bits(ELEMENT)
+
+
+@triton.jit
+def encode(values, ELEMENT: tl.constexpr):
+    """FP4 or FP8 codes, rounded to nearest even and saturated."""
+    if ELEMENT != "e2m1" and arch_at_least(89):
+        codes = values.to(tl.float8e4nv if ELEMENT == "e4m3" else tl.float8e5).to(tl.uint8, bitcast=True)
+    else:
+        sign = values.to(tl.uint32, bitcast=True) >> 31 << _exponent_bits(ELEMENT) + _mantissa_bits(ELEMENT)
+        codes = _code_of(_round(tl.abs(values), ELEMENT)[0], ELEMENT) | sign
+        if ELEMENT != "e2m1":
+            codes = tl.where(values == values, codes, 0x7F).to(tl.uint8)
+    return codes
+
+
+@triton.jit
+def _nan_or_larger(a, b):
+    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def quantize_blocks(values, ELEMENT: tl.constexpr, SCALE: tl.constexpr, BLOCK: tl.constexpr):
+    """The values over their block's scale, and the scales' codes: the smallest that clip nothing."""
+    blocks = tl.reshape(values, (values.shape[0], values.shape[1] // BLOCK, BLOCK))
+    if ELEMENT == "e2m1":  # noqa: SIM108
+        peak = tl.reduce(tl.abs(blocks), 2, _nan_or_larger)  # FP4 has no NaN, so its scale must carry one
+    else:
+        peak = tl.maximum(tl.max(tl.abs(blocks), 2), 0.0)
+    if SCALE == "e8m0":
+        codes = tl.maximum(peak.to(tl.int32, bitcast=True) + _ceiling_offset(ELEMENT) >> 23, 0)
+        codes = tl.where(peak == float("inf"), 254, codes)
+        inverse = tl.maximum(254 - codes << 23, 0x00400000).to(tl.float32, bitcast=True)
+        if ELEMENT == "e2m1":
+            codes, inverse = tl.where(peak == peak, codes, 255), tl.where(peak == peak, inverse, float("nan"))
+    else:
+        nearest, spacing = _round(peak * (1 / _largest(ELEMENT)), SCALE)
+        scale = tl.minimum(tl.where(nearest * _largest(ELEMENT) < peak, nearest + spacing, nearest), _largest(SCALE))
+        codes = tl.where(peak == peak, _code_of(scale, SCALE), 0x7F)
+        inverse = tl.where(peak > 0, tl.div_rn(1.0, scale), peak)  # zero and NaN stay
+    return tl.reshape(blocks * inverse[:, :, None], values.shape), codes.to(tl.uint8)
+
+
+@triton.jit
+def store_values(matrix, values, batch, first_row, row_end, first_column, column_end):
+    if matrix.element == "e2m1":
+        even, odd = tl.split(tl.reshape(encode(values, "e2m1"), (values.shape[0], values.shape[1] // 2, 2)))
+        stored = (even + odd * 16).to(tl.uint8)
+        first_column, column_end = first_column // 2, column_end // 2
+    elif matrix.element == "e4m3" or matrix.element == "e5m2":
+        stored = encode(values, matrix.element)
+    else:
+        stored = values.to(matrix.pointer.dtype.element_ty)
+    rows, columns = (first_row + indices(stored, 0))[:, None], (first_column + indices(stored, 1))[None, :]
+    tl.store(element_pointers(matrix, batch, rows, columns), stored, (rows < row_end) & (columns < column_end))
+
+
+@triton.jit
+def store_scale_codes(scales, codes, batch, first_row, row_end, first_column, column_end):
+    rows = (first_row + indices(codes, 0))[:, None]
+    blocks = (first_column // scales.block + indices(codes, 1))[None, :]
+    inside = (rows < row_end) & (blocks < (column_end + scales.block - 1) // scales.block)
+    tl.store(scale_pointers(scales, batch, rows, blocks), codes, inside)

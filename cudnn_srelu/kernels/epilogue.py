@@ -1,0 +1,128 @@
+"""Everything that follows the product, for a piece of a tile. `problem.py` has the equations."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from cudnn_srelu.kernels.decode import decode_byte
+from cudnn_srelu.kernels.encode import quantize_blocks, store_scale_codes, store_values
+from cudnn_srelu.kernels.memory import Matrix, Vector, element_pointers, load_vector, wide
+from cudnn_srelu.kernels.tiles import given, indices
+
+
+class Epilogue(NamedTuple):
+    activation: tl.constexpr
+    n: tl.tensor
+    ragged: tl.constexpr  # N ends inside a piece
+    alpha: tl.tensor
+    batch_alpha: Vector | None
+    a_scale: Vector | None
+    b_batch_scale: Vector | None
+    b_scale: Vector | None  # only if it varies by column
+    bias: Vector | None
+    prob: Vector | None
+    norm_const: Vector | None
+    d_scale: Vector | None
+    grad: Matrix | None
+    c: Matrix | None
+    d: Matrix
+    d_transposed: Matrix | None  # quantized along M
+    amax: Vector | None
+    dprob_parts: Matrix | None  # a column for each piece along N, which `sum_rows` adds up in a fixed order
+
+
+@triton.jit
+def _store_quantized(matrix, values, batch, first_row, row_end, first_column, column_end):
+    scaled, codes = quantize_blocks(values, matrix.element, matrix.scales.element, matrix.scales.block)
+    store_values(matrix, scaled, batch, first_row, row_end, first_column, column_end)
+    store_scale_codes(matrix.scales, codes, batch, first_row, row_end, first_column, column_end)
+
+
+@triton.jit
+def load_row_factors(out, tile, rows):
+    """All that multiplies a row before the activation, and after it. Worth loading ahead of the product."""
+    ones = tl.where(rows < tile.row_end, 1.0, 0.0)
+    alpha = out.alpha * ones
+    if given(out.batch_alpha):
+        alpha *= tl.load(out.batch_alpha.pointer + tile.batch * out.batch_alpha.batch_stride)
+    if given(out.a_scale):
+        alpha *= load_vector(out.a_scale, tile.row_batch, rows, tile.row_end)
+    if given(out.b_batch_scale):
+        alpha *= tl.load(out.b_batch_scale.pointer + tile.batch * out.b_batch_scale.batch_stride)
+    return alpha, load_vector(out.prob, tile.row_batch, rows, tile.row_end) if given(out.prob) else ones
+
+
+@triton.jit
+def finish_piece(product, alpha, prob, out, tile, first_row, first_column):
+    """Stores every output for this piece of the product, and returns `max|D|` for each of its rows."""
+    rows, columns = first_row + indices(product, 0), first_column + indices(product, 1)
+    inside = (rows[:, None] < tile.row_end) & (columns[None, :] < out.n)
+
+    x, prob = product * alpha[:, None], prob[:, None]
+    if given(out.b_scale):
+        x *= load_vector(out.b_scale, tile.batch, columns, out.n)[None, :]
+    if given(out.bias):
+        x += load_vector(out.bias, tile.batch, columns, out.n)[None, :]
+    if out.activation == "dsrelu":
+        grad = _load_gradient(out.grad, tile.row_batch, rows, columns, inside)
+    if given(out.c):
+        store_values(out.c, x, tile.row_batch, first_row, tile.row_end, first_column, out.n)
+
+    rectified = tl.maximum(x, 0.0, propagate_nan=tl.PropagateNan.ALL)
+    if out.activation == "srelu":
+        d = rectified * prob * rectified
+    elif out.activation == "dsrelu":
+        d = grad * rectified * (2 * prob)
+        if given(out.dprob_parts):
+            part = tl.sum(tl.where(inside, grad * rectified * rectified, 0.0), 1)
+            piece = first_column // product.shape[1]
+            pointers = element_pointers(out.dprob_parts, tile.row_batch, rows, piece)
+            tl.store(pointers, part, (rows < tile.row_end) & (first_column < out.n))
+    else:
+        d = x * prob
+    # Past the edges lies another group's data, or padding.
+    if out.ragged or given(out.d_transposed):
+        d = tl.where(inside, d, 0.0)
+
+    if not given(out.d.scales):
+        store_values(out.d, d, tile.row_batch, first_row, tile.row_end, first_column, out.n)
+    else:
+        normalized = d
+        if given(out.norm_const):
+            normalized *= tl.load(out.norm_const.pointer)
+        if given(out.d_scale):
+            normalized *= tl.div_rn(1.0, tl.load(out.d_scale.pointer))
+        _store_quantized(out.d, normalized, tile.row_batch, first_row, tile.row_end, first_column, out.n)
+        if given(out.d_transposed):
+            transposed = tl.permute(normalized, (1, 0))
+            _store_quantized(out.d_transposed, transposed, 0, first_column, out.n, first_row, tile.row_end)
+    return tl.where((rows < tile.row_end) & (first_column < out.n), tl.max(tl.abs(d), 1), 0.0)
+
+
+@triton.jit
+def _load_gradient(grad, batch, rows, columns, inside):
+    stored = tl.load(element_pointers(grad, batch, rows[:, None], columns[None, :]), inside, other=0)
+    return decode_byte(stored, grad.element) if stored.dtype == tl.uint8 else stored.to(tl.float32)
+
+
+@triton.jit
+def record_amax(out, tile, peaks):
+    if given(out.amax):
+        # Non-negative floats order as their bits do. `maximum` skips NaN.
+        bits = tl.maximum(tl.max(peaks), 0.0).to(tl.int32, bitcast=True)
+        pointer = out.amax.pointer + wide(tile.batch) * out.amax.batch_stride
+        tl.atomic_max(pointer.to(tl.pointer_type(tl.int32)), bits, sem="relaxed")
+
+
+@triton.jit
+def sum_rows(program, parts, sums, m, columns, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    """A job that adds up `dprob_parts`."""
+    row_tiles = tl.cdiv(m, ROWS)
+    batch, rows = program // row_tiles, program % row_tiles * ROWS + tl.arange(0, ROWS)
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for first in range(0, columns, COLUMNS):
+        column = first + tl.arange(0, COLUMNS)[None, :]
+        inside = (rows[:, None] < m) & (column < columns)
+        total += tl.load(element_pointers(parts, batch, rows[:, None], column), inside, other=0.0)
+    tl.store(sums.pointer + wide(batch) * sums.batch_stride + wide(rows) * sums.stride, tl.sum(total, 1), rows < m)

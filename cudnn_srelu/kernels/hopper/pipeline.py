@@ -1,0 +1,140 @@
+"""The ring of shared-memory stages, and the warps that fill it through the copy engine."""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+
+from cudnn_srelu.kernels.hopper.compat import sync_warpgroup, tma_load
+from cudnn_srelu.kernels.hopper.work import my_work, segment_of
+from cudnn_srelu.kernels.schedule import locate
+from cudnn_srelu.kernels.tiles import given, wait_for_previous_kernel
+
+PRODUCERS = gl.constexpr(2)
+REHEARSALS = gl.constexpr(4)
+
+
+class Tokens(NamedTuple):
+    descriptor: gl.tensor
+    batch_rows: gl.tensor  # the descriptor's rows run through all batches
+    terms: gl.constexpr  # matrices to be added, side by side
+
+
+class Weights(NamedTuple):
+    descriptor: gl.tensor  # int32 words to be decoded, or FP8
+    batch_rows: gl.tensor
+    element: gl.constexpr
+    scales: gl.tensor | None  # a descriptor of 512-byte atoms, as two rows each
+    batch_atoms: gl.tensor
+    panel_atoms: gl.tensor
+    scale_element: gl.constexpr
+    blocks: gl.tensor | None  # along K, if the last chunk runs past them
+
+
+class Ring(NamedTuple):
+    tokens: gl.shared_memory_descriptor
+    weights: gl.shared_memory_descriptor
+    scales: gl.shared_memory_descriptor | tuple[()]
+    filled: gl.shared_memory_descriptor
+    drained: gl.shared_memory_descriptor
+    rehearsed: gl.shared_memory_descriptor
+
+
+@gluon.jit
+def _make_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr):
+    barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
+    for index in gl.static_range(COUNT):
+        mbarrier.init(barriers.index(index), count=ARRIVALS)
+    return barriers
+
+
+@gluon.jit
+def _make_buffers(descriptor, COUNT: gl.constexpr):
+    SHAPE: gl.constexpr = descriptor.block_shape
+    return gl.allocate_shared_memory(descriptor.dtype, [COUNT, SHAPE[0], SHAPE[1]], descriptor.layout)
+
+
+@gluon.jit
+def make_ring(tokens, weights, STAGES: gl.constexpr, CONSUMERS: gl.constexpr):
+    PANELS: gl.constexpr = (weights.descriptor.block_shape[0] + 64) // 128
+    return Ring(
+        _make_buffers(tokens.descriptor, STAGES * tokens.terms),
+        _make_buffers(weights.descriptor, STAGES),
+        _make_buffers(weights.scales, STAGES * PANELS) if given(weights.scales) else (),
+        _make_barriers(STAGES, PRODUCERS),
+        _make_barriers(STAGES, CONSUMERS),
+        _make_barriers(REHEARSALS, PRODUCERS),
+    )
+
+
+@gluon.jit
+def _place(ring, position):
+    """A stage, and the parity of the lap around the ring."""
+    STAGES: gl.constexpr = ring.weights.shape[0]
+    unsigned = position.to(gl.uint32)
+    return (unsigned % STAGES).to(gl.int32), (unsigned // STAGES & 1).to(gl.int32)
+
+
+@gluon.jit
+def wait_filled(ring, position, really=True):
+    """The stage of the `position`th chunk that this block loads, once it has arrived."""
+    stage, lap = _place(ring, position)
+    mbarrier.wait(ring.filled.index(stage), lap, pred=really)
+    return stage
+
+
+@gluon.jit
+def release(ring, position):
+    sync_warpgroup()  # one thread arrives for all
+    mbarrier.arrive(ring.drained.index(_place(ring, position)[0]))
+
+
+@gluon.jit
+def copy_tokens(tokens, ring, stage, filled, tile, chunk, chunks):
+    descriptor = tokens.descriptor
+    mbarrier.expect(filled, tokens.terms * descriptor.block_type.nbytes)
+    row = tile.row_batch * tokens.batch_rows + tile.first_row
+    for term in gl.static_range(tokens.terms):
+        column = (term * chunks + chunk) * descriptor.block_shape[1]
+        tma_load(descriptor, [row, column], filled, ring.tokens.index(stage * tokens.terms + term))
+
+
+@gluon.jit
+def copy_weights(weights, ring, stage, filled, tile, chunk, chunks):
+    descriptor = weights.descriptor
+    PANELS: gl.constexpr = (descriptor.block_shape[0] + 64) // 128 if given(weights.scales) else 0
+    SCALE_BYTES: gl.constexpr = weights.scales.block_type.nbytes if given(weights.scales) else 0
+    mbarrier.expect(filled, descriptor.block_type.nbytes + PANELS * SCALE_BYTES)
+    row = tile.batch * weights.batch_rows + tile.first_column
+    tma_load(descriptor, [row, chunk * descriptor.block_shape[1]], filled, ring.weights.index(stage))
+    for panel in gl.static_range(PANELS):
+        atom = tile.batch * weights.batch_atoms + (tile.first_column // 128 + panel) * weights.panel_atoms
+        atom += chunk * (SCALE_BYTES // 512)
+        tma_load(weights.scales, [2 * atom, 0], filled, ring.scales.index(stage * PANELS + panel))
+
+
+@gluon.jit
+def produce(copy: gl.constexpr, operand, ring, tiling, split, rehearsals, in_flight):
+    """One warp for each operand.
+
+    While the previous kernel runs, the first chunks are copied once in vain. They may be stale, but the real copies
+    then find them in L2.
+    """
+    work = my_work(tiling, split)
+    position = 0
+    for segment in range(work.segments):
+        index, first, last = segment_of(work, split, segment)
+        tile = locate(tiling, index, work.row_tiles, work.column_tiles)
+        rehearsals = gl.minimum(rehearsals, last - first)
+        for ahead in range(rehearsals):
+            copy(operand, ring, ahead, ring.rehearsed.index(ahead), tile, first + ahead, split.chunks)
+        wait_for_previous_kernel()
+        for chunk in range(first, last):
+            stage, lap = _place(ring, position)
+            mbarrier.wait(ring.rehearsed.index(position % REHEARSALS), 0, pred=position < rehearsals)
+            mbarrier.wait(ring.drained.index(stage), lap ^ 1)
+            wait_filled(ring, position - in_flight, position >= in_flight)
+            copy(operand, ring, stage, ring.filled.index(stage), tile, chunk, split.chunks)
+            position += 1
+        rehearsals = 0

@@ -1,0 +1,97 @@
+"""Stream-K: the tiles of the last, partial wave are cut along K and shared by all blocks.
+
+Each block takes its share first, so that the sums are exchanged while its next tile's loads are in flight.
+Whichever block finishes a tile last adds the parts in the order of K. Nobody waits, and the bits never vary.
+"""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from cudnn_srelu.kernels.hopper.compat import sync_warpgroup
+from cudnn_srelu.kernels.schedule import ceil_div, count_tiles
+from cudnn_srelu.kernels.tiles import given, indices, wait_for_previous_kernel
+
+
+class Split(NamedTuple):
+    chunks: gl.tensor  # along K, in a whole tile
+    smallest_share: gl.tensor  # in chunks; bounds the number of parts
+    cut_last: gl.tensor
+    slack: gl.tensor  # chunks that take as long as handing in a part
+    parts: gl.tensor | None  # fp32
+    arrivals: gl.tensor | None  # int32 counters, zero at launch
+
+
+class Work(NamedTuple):
+    """One block's work: `cut` segments from the chunks `[start, end)` of the shared tiles, then whole tiles."""
+
+    row_tiles: gl.tensor
+    column_tiles: gl.tensor
+    shared_tiles: gl.tensor
+    span: gl.tensor  # a shared tile's length in the stream, padding included
+    share: gl.tensor
+    start: gl.tensor
+    end: gl.tensor
+    cut: gl.tensor
+    segments: gl.tensor
+
+
+@gluon.jit
+def my_work(tiling, split):
+    if given(tiling.table):
+        wait_for_previous_kernel()
+    row_tiles, column_tiles = count_tiles(tiling)
+    blocks = gl.num_programs(0)
+    waves, shared_tiles = row_tiles * column_tiles // blocks, row_tiles * column_tiles % blocks
+    share = gl.maximum(ceil_div(shared_tiles * split.chunks, blocks), split.smallest_share)
+    # A share that straddles two tiles is handed in twice. Where it costs little, tiles are padded to whole shares.
+    even_share = gl.maximum(ceil_div(split.chunks, blocks // gl.maximum(shared_tiles, 1)), share)
+    is_even = even_share <= share + split.slack
+    share = gl.where(is_even, even_share, share)
+    span = gl.where(is_even, ceil_div(split.chunks, share) * share, split.chunks)
+    start = gl.program_id(0) * share
+    end = gl.minimum(start + share, shared_tiles * span)
+    cut = gl.where(start < end, ceil_div(end, span) - start // span, 0)
+    return Work(row_tiles, column_tiles, shared_tiles, span, share, start, end, cut, cut + waves)
+
+
+@gluon.jit
+def segment_of(work, split, segment):
+    """The tile, and the range of its chunks."""
+    segment = gl.where(split.cut_last != 0, gl.where(segment + work.cut >= work.segments, segment + work.cut - work.segments, segment + work.cut), segment)
+    shared = work.start // work.span + segment
+    whole = work.shared_tiles + (segment - work.cut) * gl.num_programs(0) + gl.program_id(0)
+    is_cut = segment < work.cut
+    first = gl.where(is_cut, gl.maximum(work.start - shared * work.span, 0), 0)
+    last = gl.where(is_cut, gl.minimum(work.end - shared * work.span, split.chunks), split.chunks)
+    return gl.where(is_cut, shared, whole), first, last
+
+
+@gluon.jit
+def combine_parts(slabs, work, split, tile, GROUP: gl.constexpr, GROUPS: gl.constexpr):
+    """Hands in this warpgroup's part of a tile. Returns whether it was the last, and then the whole sum."""
+    TOKENS: gl.constexpr = slabs[0].shape[1]
+    SLAB: gl.constexpr = 64 * TOKENS
+    PART: gl.constexpr = len(slabs) * SLAB
+    IN_FLIGHT: gl.constexpr = 4 if PART <= 64 * 32 else 2 if PART <= 64 * 64 else 1
+    rows, tokens = indices(slabs[0], 0)[:, None], indices(slabs[0], 1)[None, :]
+    # Blocks and tiles both advance along the stream, so their sum names a segment.
+    places = split.parts + (tile * GROUPS + GROUP) * PART + (tokens // 8 * 512 + rows * 8 + tokens % 8)
+    for slab in gl.static_range(len(slabs)):
+        gl.store(places + (gl.program_id(0) * GROUPS * PART + slab * SLAB), slabs[slab], cache_modifier=".cg")
+    sync_warpgroup()
+    first_block, last_block = tile * work.span // work.share, ((tile + 1) * work.span - 1) // work.share
+    is_last = gl.atomic_add(split.arrivals + tile * GROUPS + GROUP, 1, sem="acq_rel") == last_block - first_block
+    if is_last:
+        slabs = [gl.zeros_like(each) for each in slabs]
+        for first in range(first_block, last_block + 1, IN_FLIGHT):
+            sums = ()
+            for slab in gl.static_range(len(slabs)):
+                total = slabs[slab]
+                for ahead in gl.static_range(IN_FLIGHT):
+                    part = places + ((first + ahead) * GROUPS * PART + slab * SLAB)
+                    total += gl.load(part, first + ahead <= last_block, other=0.0, cache_modifier=".cg")
+                sums += (total,)
+            slabs = sums
+    return is_last, slabs

@@ -1,0 +1,118 @@
+"""The work around a GEMM, as jobs that share one launch. A job's first argument numbers its programs."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from cudnn_srelu.kernels.decode import load_values
+from cudnn_srelu.kernels.encode import store_scale_codes
+from cudnn_srelu.kernels.memory import load_scale_codes, load_words, per_word, scale_pointers, wide
+from cudnn_srelu.kernels.tiles import given, let_next_kernel_start, wait_for_previous_kernel
+
+# The part of an operand that one program rewrites.
+ROWS = tl.constexpr(16)
+WIDTH = tl.constexpr(256)
+CLEARED = tl.constexpr(1024)
+
+
+class Job(NamedTuple):
+    run: tl.constexpr
+    programs: tl.tensor
+    arguments: tuple
+
+
+class Extent(NamedTuple):
+    """The logical size of one batch of an operand."""
+
+    rows: tl.tensor
+    k: tl.tensor
+    valid_rows: tuple | None  # a Vector with the row count of each masked batch
+
+
+@triton.jit
+def run_jobs(jobs, COUNT: tl.constexpr):
+    let_next_kernel_start()
+    wait_for_previous_kernel()
+    program = tl.program_id(0)
+    for index in tl.static_range(COUNT):
+        if program >= 0 and program < jobs[index].programs:
+            jobs[index].run(program, *jobs[index].arguments[:-1])  # less the seal that the compiler adds
+        program -= jobs[index].programs
+
+
+@triton.jit
+def place(program, extent, columns, ROWS: tl.constexpr, WIDTH: tl.constexpr):
+    """This program's batch, first row, the end of the rows that matter, and first column."""
+    across, down = tl.cdiv(columns, WIDTH), tl.cdiv(extent.rows, ROWS)
+    batch, row_end = program // across // down, extent.rows
+    if given(extent.valid_rows):
+        row_end = tl.minimum(row_end, tl.load(extent.valid_rows.pointer + batch * extent.valid_rows.batch_stride))
+    return batch, program // across % down * ROWS, row_end, program % across * WIDTH
+
+
+@triton.jit
+def _in_register_order(values, CHUNK: tl.constexpr, WEIGHTS: tl.constexpr):
+    """Reorders each chunk of K to match weights that are decoded in registers.
+
+    There each thread of a quad holds a consecutive quarter of the chunk, while wgmma takes one pair from each
+    thread in turn. The order of K is free as long as both operands agree, so this one gives way.
+    """
+    LINES: tl.constexpr = values.numel // CHUNK
+    if WEIGHTS == "e2m1":  # (thread, word, half, pair) to (word, pair, thread, half)
+        reordered = tl.permute(tl.reshape(values, (LINES, 4, CHUNK // 32, 2, 4)), (0, 2, 4, 1, 3))
+    else:  # (thread, pair, half) to (pair, thread, half)
+        reordered = tl.permute(tl.reshape(values, (LINES, 4, CHUNK // 8, 2)), (0, 2, 1, 3))
+    return tl.reshape(reordered, values.shape)
+
+
+@triton.jit
+def expand(program, source, extent, target, pitch, CHUNK: tl.constexpr, WEIGHTS: tl.constexpr):
+    """Writes an operand as k-major bf16, zero up to `pitch`. fp16 becomes two terms, side by side."""
+    batch, first_row, row_end, first_k = place(program, extent, pitch, ROWS, WIDTH)
+    if first_row < row_end:
+        rows, columns = first_row + tl.arange(0, ROWS), first_k + tl.arange(0, WIDTH)[None, :]
+        values = load_values(source, batch, rows, row_end, first_k, extent.k, WIDTH)
+        if given(CHUNK):
+            values = _in_register_order(values, CHUNK, WEIGHTS)
+        TERMS: tl.constexpr = 2 if source.element == "fp16" else 1
+        pointers = target + (wide(batch) * extent.rows + rows[:, None]) * (TERMS * pitch) + columns
+        inside = (rows[:, None] < row_end) & (columns < pitch)
+        leading = values.to(tl.bfloat16)
+        tl.store(pointers, leading, inside)
+        if TERMS == 2:
+            rest = values.to(tl.float32) - leading.to(tl.float32)
+            tl.store(pointers + pitch, tl.where(rest == rest, rest, 0.0), inside)
+
+
+@triton.jit
+def repack(program, source, extent, target, pitch):
+    """Copies FP4 or FP8 codes to aligned k-major rows of `pitch` words, which the copy engine can read."""
+    PER_WORD: tl.constexpr = per_word(source.element)
+    batch, first_row, row_end, first_k = place(program, extent, pitch * PER_WORD, ROWS, WIDTH)
+    rows, columns = first_row + tl.arange(0, ROWS), first_k // PER_WORD + tl.arange(0, WIDTH // PER_WORD)[None, :]
+    words = load_words(source, batch, rows, row_end, first_k, extent.k, WIDTH)
+    pointers = target + (wide(batch) * extent.rows + rows[:, None]) * pitch + columns
+    tl.store(pointers, words, (rows[:, None] < row_end) & (columns < pitch))
+
+
+@triton.jit
+def copy_scales(program, source, extent, target):
+    batch, first_row, row_end, first_k = place(program, extent, extent.k, 128, WIDTH)
+    codes = load_scale_codes(source, batch, first_row + tl.arange(0, 128), row_end, first_k, extent.k, WIDTH)
+    store_scale_codes(target, codes, batch, first_row, row_end, first_k, extent.k)
+
+
+@triton.jit
+def clear_scales(program, scales, padded, kept_rows, kept_blocks):
+    """Zeroes padded scales outside the corner that the epilogue is sure to write. `padded.k` counts blocks."""
+    batch, first_row, _, first_block = place(program, padded, padded.k, 128, CLEARED // 128)
+    row, block = first_row + tl.arange(0, 128)[:, None], first_block + tl.arange(0, CLEARED // 128)[None, :]
+    unwritten = ((row >= kept_rows) | (block >= kept_blocks)) & (block < padded.k)
+    tl.store(scale_pointers(scales, batch, row, block), 0, unwritten)
+
+
+@triton.jit
+def clear(program, pointer, count, stride):
+    index = program * CLEARED + tl.arange(0, CLEARED)
+    tl.store(pointer + wide(index) * stride, 0, index < count)

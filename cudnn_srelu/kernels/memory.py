@@ -1,0 +1,89 @@
+"""How kernels see a Problem's tensors, and how they read them whatever the layout."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+
+class Scales(NamedTuple):
+    pointer: tl.tensor  # uint8
+    strides: tuple[tl.tensor, ...]  # of the six documented axes
+    element: tl.constexpr
+    block: tl.constexpr
+
+
+class Matrix(NamedTuple):
+    pointer: tl.tensor  # uint8 for FP4 and FP8
+    row_stride: tl.tensor
+    column_stride: tl.tensor
+    batch_stride: tl.tensor
+    element: tl.constexpr
+    column_major: tl.constexpr
+    in_words: tl.constexpr  # every row is whole, aligned 32-bit words, and the strides count those
+    scales: Scales | None
+
+
+class Vector(NamedTuple):
+    pointer: tl.tensor
+    stride: tl.tensor
+    batch_stride: tl.tensor
+
+
+@triton.constexpr_function
+def per_word(element: str) -> int:
+    return 8 if element == "e2m1" else 4
+
+
+@triton.jit
+def wide(index):
+    return tl.cast(index, tl.int64)
+
+
+@triton.jit
+def element_pointers(matrix, batch, rows, columns):
+    start = matrix.pointer + wide(batch) * matrix.batch_stride
+    return start + wide(rows) * matrix.row_stride + wide(columns) * matrix.column_stride
+
+
+@triton.jit
+def scale_pointers(scales, batch, rows, blocks):
+    s = scales.strides
+    row_offsets = (rows & 31) * wide(s[0]) + (rows >> 5 & 3) * wide(s[1]) + (rows >> 7) * wide(s[2])
+    return scales.pointer + wide(batch) * s[5] + row_offsets + (blocks % 4 * wide(s[3]) + blocks // 4 * wide(s[4]))
+
+
+@triton.jit
+def load_vector(vector, batch, positions, end):
+    pointers = vector.pointer + wide(batch) * vector.batch_stride + wide(positions) * vector.stride
+    return tl.load(pointers, positions < end, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def load_scale_codes(scales, batch, rows, row_end, first_k, k, WIDTH: tl.constexpr):
+    """The scale bytes of `WIDTH` columns; zero in place of padding, which is never read."""
+    blocks = (first_k // scales.block + tl.arange(0, WIDTH // scales.block))[None, :]
+    inside = (rows[:, None] < row_end) & (blocks * scales.block < k)
+    return tl.load(scale_pointers(scales, batch, rows[:, None], blocks), inside, other=0)
+
+
+@triton.jit
+def load_words(matrix, batch, rows, row_end, first_k, k, WIDTH: tl.constexpr):
+    """`WIDTH` columns of an FP4 or FP8 matrix as a k-major layout would pack them in int32, and zero outside it."""
+    PER_WORD: tl.constexpr = per_word(matrix.element)
+    words = tl.multiple_of(first_k // PER_WORD, WIDTH // PER_WORD) + tl.arange(0, WIDTH // PER_WORD)
+    if matrix.in_words:
+        inside = (rows[:, None] < row_end) & (words[None, :] < k // PER_WORD)
+        packed = tl.load(element_pointers(matrix, batch, rows[:, None], words[None, :]), inside, other=0)
+    else:
+        NIBBLES: tl.constexpr = matrix.element == "e2m1" and matrix.column_major
+        PARTS: tl.constexpr = 8 if NIBBLES else 4
+        row = rows[:, None]
+        packed = tl.zeros((rows.shape[0], WIDTH // PER_WORD), tl.int32)
+        for part in tl.static_range(PARTS):
+            column = words[None, :] * PARTS + part
+            inside = (row < row_end) & (column < k // (PER_WORD // PARTS))
+            stored = tl.load(element_pointers(matrix, batch, row // 2 if NIBBLES else row, column), inside, other=0)
+            stored = stored.to(tl.int32)
+            packed |= (stored >> row % 2 * 4 & 15 if NIBBLES else stored) << 32 // PARTS * part
+    return packed

@@ -1,0 +1,75 @@
+"""A persistent GEMM in plain Triton, for SM80 and later."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from cudnn_srelu.kernels.decode import load_values
+from cudnn_srelu.kernels.epilogue import finish_piece, load_row_factors, record_amax
+from cudnn_srelu.kernels.memory import element_pointers, load_scale_codes
+from cudnn_srelu.kernels.schedule import count_tiles, locate
+from cudnn_srelu.kernels.tiles import given, let_next_kernel_start, split_columns, wait_for_previous_kernel
+
+PIECE = tl.constexpr(64)  # columns that the epilogue takes at a time
+
+
+class Operand(NamedTuple):
+    """Read by the copy engine where there is a descriptor, whose rows run through all batches."""
+
+    matrix: tuple | None
+    descriptor: tl.tensor | None
+
+
+@triton.jit
+def _load(operand, batch, batch_rows, first_row, row_end, first_k, k, ROWS: tl.constexpr, WIDTH: tl.constexpr):
+    if given(operand.descriptor):
+        values = operand.descriptor.load([batch * batch_rows + first_row, first_k])
+    else:
+        values = load_values(operand.matrix, batch, first_row + tl.arange(0, ROWS), row_end, first_k, k, WIDTH)
+    return values
+
+
+@triton.jit
+def _load_codes(matrix, batch, first_row, row_end, first_k, k, ROWS: tl.constexpr, WIDTH: tl.constexpr):
+    """Bytes and scales as the block-scaled tensor cores take them."""
+    PACKING: tl.constexpr = 2 if matrix.element == "e2m1" else 1
+    rows, columns = first_row + tl.arange(0, ROWS), (first_k // PACKING + tl.arange(0, WIDTH // PACKING))[None, :]
+    inside = (rows[:, None] < row_end) & (columns < k // PACKING)
+    codes = tl.load(element_pointers(matrix, batch, rows[:, None], columns), inside, other=0)
+    scales = load_scale_codes(matrix.scales, batch, rows, row_end, first_k, k, WIDTH)
+    if matrix.scales.element == "e4m3":
+        scales = scales.to(tl.float8e4nv, bitcast=True)
+    return codes, scales
+
+
+@triton.jit
+def portable_gemm(a, b, tiling, out, k, pitch, TILE_K: tl.constexpr, TERMS: tl.constexpr, NATIVE: tl.constexpr):
+    """A is `TERMS` matrices to be added, `pitch` columns apart. `NATIVE` multiplies the codes themselves."""
+    TILE_M: tl.constexpr = tiling.tile_m
+    TILE_N: tl.constexpr = tiling.tile_n
+    wait_for_previous_kernel()
+    let_next_kernel_start()
+    row_tiles, column_tiles = count_tiles(tiling)
+    for index in tl.range(tl.program_id(0), row_tiles * column_tiles, tl.num_programs(0), flatten=given(a.descriptor)):
+        tile = locate(tiling, index, row_tiles, column_tiles)
+        product = tl.zeros((TILE_M, TILE_N), tl.float32)
+        for step in range(tl.cdiv(k, TILE_K) * TERMS):
+            first_k = step // TERMS * TILE_K
+            if NATIVE:
+                x, x_scales = _load_codes(a.matrix, tile.row_batch, tile.first_row, tile.row_end, first_k, k, TILE_M, TILE_K)
+                w, w_scales = _load_codes(b.matrix, tile.batch, tile.first_column, tiling.n, first_k, k, TILE_N, TILE_K)
+                product = tl.dot_scaled(x, x_scales, a.matrix.element, w.T, w_scales, b.matrix.element, product)
+            else:
+                a_k = first_k + step % TERMS * pitch
+                x = _load(a, tile.row_batch, tiling.m, tile.first_row, tile.row_end, a_k, TERMS * pitch, TILE_M, TILE_K)
+                w = _load(b, tile.batch, tiling.n, tile.first_column, tiling.n, first_k, k, TILE_N, TILE_K)
+                product = tl.dot(x, w.T, product)
+
+        pieces = split_columns(product, PIECE)
+        alpha, prob = load_row_factors(out, tile, tile.first_row + tl.arange(0, TILE_M))
+        peaks = tl.zeros((TILE_M,), tl.float32)
+        for piece in tl.static_range(len(pieces)):
+            first_column = tile.first_column + piece * PIECE
+            peaks = tl.maximum(peaks, finish_piece(pieces[piece], alpha, prob, out, tile, tile.first_row, first_column))
+        record_amax(out, tile, peaks)

@@ -1,0 +1,52 @@
+"""Jobs that quantize a matrix."""
+
+import triton
+import triton.language as tl
+
+from cudnn_srelu.kernels.encode import quantize_blocks, store_scale_codes, store_values
+from cudnn_srelu.kernels.jobs import place
+from cudnn_srelu.kernels.memory import element_pointers
+from cudnn_srelu.kernels.tiles import given
+
+ROWS = tl.constexpr(32)
+WIDTH = tl.constexpr(256)
+PEAKS = tl.constexpr(1024)  # the most programs that look for the largest magnitude
+NVFP4_RANGE = tl.constexpr(6.0 * 448.0)
+SMALLEST_NORMAL = tl.constexpr(2.0**-126)
+
+
+@triton.jit
+def _load_tile(source, extent, batch, first_row, first_k):
+    rows, columns = first_row + tl.arange(0, ROWS)[:, None], first_k + tl.arange(0, WIDTH)[None, :]
+    inside = (rows < extent.rows) & (columns < extent.k)
+    return tl.load(element_pointers(source, batch, rows, columns), inside, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def find_peaks(program, source, extent, tiles, peaks):
+    """Each program's largest finite magnitude."""
+    peak = tl.zeros((ROWS, WIDTH), tl.float32)
+    for tile in range(program, tiles, PEAKS):
+        batch, first_row, _, first_k = place(tile, extent, extent.k, ROWS, WIDTH)
+        sizes = tl.abs(_load_tile(source, extent, batch, first_row, first_k))
+        peak = tl.maximum(peak, tl.where(sizes < float("inf"), sizes, 0.0))
+    tl.store(peaks + program, tl.max(peak))
+
+
+@triton.jit
+def quantize(program, source, extent, target, padded, given_scale, peaks, peak_count, global_scale):
+    """Writes data, scales with zero padding, and the global scale: as given, from `peaks`, or else 1."""
+    batch, first_row, _, first_k = place(program, padded, padded.k, ROWS, WIDTH)
+    values = _load_tile(source, extent, batch, first_row, first_k)
+    scale = 1.0
+    if given(given_scale):
+        scale = tl.load(given_scale.pointer + batch * given_scale.batch_stride)
+    elif given(peaks):
+        peak = tl.max(tl.load(peaks + tl.arange(0, PEAKS), tl.arange(0, PEAKS) < peak_count, other=0.0))
+        scale = tl.where(peak > 0, tl.maximum(tl.div_rn(peak, NVFP4_RANGE), SMALLEST_NORMAL), 1.0)
+    tl.store(global_scale.pointer + batch * global_scale.batch_stride, scale, (first_row == 0) & (first_k == 0))
+    if given(given_scale) or given(peaks):
+        values *= tl.div_rn(1.0, scale)
+    scaled, codes = quantize_blocks(values, target.element, target.scales.element, target.scales.block)
+    store_values(target, scaled, batch, first_row, extent.rows, first_k, extent.k)
+    store_scale_codes(target.scales, codes, batch, first_row, padded.rows, first_k, padded.k)

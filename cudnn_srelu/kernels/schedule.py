@@ -1,0 +1,84 @@
+"""Which tile of the output is which, for dense, masked and contiguous groups alike."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from cudnn_srelu.kernels.tiles import given
+
+
+
+class Tiling(NamedTuple):
+    m: tl.tensor
+    n: tl.tensor
+    batches: tl.tensor
+    # Where the groups' sizes are on the device, `list_row_tiles` has filled this in: the number of row tiles, then
+    # from element 4 on, each one's batch, first row and end row.
+    table: tl.tensor | None
+    contiguous: tl.constexpr
+    tile_m: tl.constexpr
+    tile_n: tl.constexpr
+    band: tl.constexpr  # row tiles are visited in bands this tall, so that a wave's tiles share operands in L2
+
+
+class Tile(NamedTuple):
+    batch: tl.tensor  # of B
+    row_batch: tl.tensor  # of whatever is indexed by row
+    first_row: tl.tensor
+    row_end: tl.tensor  # where its group ends, which may be past the tile
+    first_column: tl.tensor
+
+
+@triton.jit
+def ceil_div(value, divisor):
+    return (value + divisor - 1) // divisor
+
+
+@triton.jit
+def count_tiles(tiling):
+    """Along M, all batches together, and along N."""
+    row_tiles = tl.load(tiling.table) if given(tiling.table) else ceil_div(tiling.m, tiling.tile_m) * tiling.batches
+    return row_tiles, ceil_div(tiling.n, tiling.tile_n)
+
+
+@triton.jit
+def locate(tiling, index, row_tiles, column_tiles):
+    band, within = index // (tiling.band * column_tiles), index % (tiling.band * column_tiles)
+    height = tl.minimum(row_tiles - band * tiling.band, tiling.band)
+    row_tile = band * tiling.band + within % height
+    if not given(tiling.table):
+        per_batch = ceil_div(tiling.m, tiling.tile_m)
+        batch, first_row, row_end = row_tile // per_batch, row_tile % per_batch * tiling.tile_m, tiling.m
+    else:
+        entry = tiling.table + 4 + 4 * row_tile
+        batch, first_row, row_end = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
+    return Tile(batch, 0 * batch if tiling.contiguous else batch, first_row, row_end, within // height * tiling.tile_n)
+
+
+@triton.jit
+def _larger(a, b):
+    return tl.maximum(a, b)
+
+
+@triton.jit
+def list_row_tiles(program, tiling, group_rows, GROUPS: tl.constexpr, ENTRIES: tl.constexpr):
+    """A job that fills in `ENTRIES` of the table. Whatever `group_rows` holds, the rows listed are in bounds."""
+    group = tl.arange(0, GROUPS)
+    pointers = group_rows.pointer + group * group_rows.batch_stride
+    end = tl.minimum(tl.maximum(tl.load(pointers, group < tiling.batches, other=0), 0), tiling.m)
+    start = tl.zeros_like(end)
+    if tiling.contiguous:
+        previous = tl.load(pointers - group_rows.batch_stride, (group > 0) & (group < tiling.batches), other=0)
+        start = tl.associative_scan(tl.minimum(tl.maximum(previous, 0), tiling.m), 0, _larger)
+    tiles = ceil_div(tl.maximum(end - start, 0), tiling.tile_m)
+    first_tile = tl.cumsum(tiles, 0) - tiles
+    tl.store(tiling.table, tl.sum(tiles), program == 0)
+
+    row_tile = program * ENTRIES + tl.arange(0, ENTRIES)[:, None]
+    within = row_tile - first_tile[None, :]
+    owned = (within >= 0) & (within < tiles[None, :])
+    entry = tiling.table + 4 + 4 * row_tile + 0 * within
+    tl.store(entry, group[None, :], owned)
+    tl.store(entry + 1, start[None, :] + within * tiling.tile_m, owned)
+    tl.store(entry + 2, end[None, :], owned)

@@ -1,0 +1,49 @@
+"""Small tools that mean the same in Triton and Gluon, and on every architecture."""
+
+import triton
+import triton.language as tl
+from triton.experimental.gluon import language as gl
+
+
+@tl.core.builtin
+def arch_at_least(arch: tl.constexpr, _semantic=None) -> tl.constexpr:
+    """Asks the target being compiled for; Triton's own test asks the GPU that is present."""
+    return tl.constexpr(int(_semantic.builder.options.arch.removeprefix("sm")) >= arch.value)
+
+
+@tl.core.builtin
+def given(argument: object, _semantic=None) -> tl.constexpr:
+    """`argument is not None`, which Triton 3.6 cannot say of a tuple that holds a string or None."""
+    return tl.constexpr((argument.value if isinstance(argument, tl.constexpr) else argument) is not None)
+
+
+@tl.core.builtin
+def indices(tile: tl.tensor, axis: tl.constexpr, _semantic=None) -> tl.tensor:
+    """0, 1, 2, ... along one axis of a matrix, held by the threads that hold the matrix."""
+    size = tile.shape[axis.value]
+    if isinstance(tile.type, gl.distributed_type):
+        return gl.arange(0, size, gl.SliceLayout(1 - axis.value, tile.type.layout), _semantic=_semantic)
+    return tl.arange(0, size, _semantic=_semantic)
+
+
+@triton.jit
+def split_columns(tile, WIDTH: tl.constexpr):
+    """A matrix as a tuple of matrices `WIDTH` wide, left to right."""
+    if tile.shape[1] <= WIDTH:
+        return (tile,)
+    else:  # noqa: RET505 (Triton compiles whatever follows a return)
+        left, right = tl.split(tl.permute(tl.reshape(tile, (tile.shape[0], 2, tile.shape[1] // 2)), (0, 2, 1)))
+        return split_columns(left, WIDTH) + split_columns(right, WIDTH)
+
+
+@triton.jit
+def wait_for_previous_kernel():
+    """A dependent launch starts early; what earlier kernels wrote may be touched only after this."""
+    if arch_at_least(90):
+        tl.inline_asm_elementwise("griddepcontrol.wait; // $0", "=r,~{memory}", [], tl.int32, False, 1)
+
+
+@triton.jit
+def let_next_kernel_start():
+    if arch_at_least(90):
+        tl.inline_asm_elementwise("griddepcontrol.launch_dependents; // $0", "=r", [], tl.int32, False, 1)
