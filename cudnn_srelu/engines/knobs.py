@@ -1,14 +1,13 @@
 """Choosing among an engine's configurations, which are dataclasses of its knobs."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
 from typing import Any
 
 from cudnn_srelu.engines.protocol import Knobs, Unsupported
 
 
 def agreeing(configs: Sequence[Any], pinned: Knobs | None) -> list[Knobs]:
-    settings: list[Knobs] = [asdict(config) for config in configs]
+    settings: list[Knobs] = [vars(config) for config in configs]
     for name, value in (pinned or {}).items():
         kept = [each for each in settings if each.get(name) == value]
         if not kept:

@@ -5,7 +5,8 @@ import warnings
 import triton
 
 from cudnn_srelu.device import Device
-from cudnn_srelu.engines.hopper.model import KNOBS, Config, ranked_configs
+from cudnn_srelu.engines.hopper.config import KNOBS, Config
+from cudnn_srelu.engines.hopper.model import ranked_configs
 from cudnn_srelu.engines.knobs import agreeing
 from cudnn_srelu.engines.protocol import Knobs, Plan, Unsupported
 from cudnn_srelu.problem import Problem

@@ -1,56 +1,58 @@
-"""The configurations that can run a problem, ranked by a model of their time."""
-
-import itertools
-from dataclasses import dataclass
+"""A model of the kernel's time, good enough to rank its configurations. The constants were fitted on an H100."""
 
 from cudnn_srelu.device import Device
-from cudnn_srelu.engines.arguments import is_in_words
-from cudnn_srelu.engines.stages import X
+from cudnn_srelu.engines.hopper.config import Config, possible_configs, stage_bytes, stage_count
 from cudnn_srelu.formats import E2M1, FP16, ceil_div
 from cudnn_srelu.problem import Problem
 
-KNOBS = {
-    "method": ("decode", "fold", "fp8"),
-    "tile_m": (16, 32, 64, 128, 256),
-    "tile_n": (128, 256),
-    "chunk": (128, 256),
-    "blocks_per_sm": (1, 2),
-    "splits": (1, 2, 4, 8, 16),
-}
-
-
-@dataclass(frozen=True)
-class Config:
-    method: str
-    tile_m: int
-    tile_n: int
-    chunk: int
-    blocks_per_sm: int
-    splits: int
-
-
-def stage_bytes(problem: Problem, config: Config) -> int:
-    if config.method != "decode":
-        return (config.tile_m + config.tile_n) * config.chunk
-    tokens = config.tile_m * config.chunk * (4 if problem.a.element == FP16 else 2)
-    weights = config.tile_n * config.chunk
-    return tokens + weights * problem.b.element.bits // 8 + (max(config.tile_n, 128) * config.chunk // problem.sfb.block if problem.sfb else 0)
-
-
-def stage_count(problem: Problem, device: Device, config: Config) -> int:
-    scratch = X.get("c", 2) * (64 * min(config.tile_m, X.get("piece", 32)) * 4 + 8 * config.tile_m) + 512
-    available = (device.shared_memory + 1024) // config.blocks_per_sm - 1024 - scratch
-    return min(available // stage_bytes(problem, config), 16)
+_CLOCKS = 1750  # in a microsecond
+_BYTES = 3e6  # from memory, in a microsecond
+_L2_BYTES = 12e6
 
 
 def ranked_configs(problem: Problem, device: Device) -> list[Config]:
-    m = problem.typical_m
-    tile = next((t for t in (16, 32, 64) if m <= t and (t > 16 or not problem.d_col)), 128)
-    chunk = 256 if problem.b.element == E2M1 and tile <= 64 and problem.a.element != FP16 else 128
-    method = "decode"
-    narrow = not problem.exact and problem.d.element.bits <= 16 and (not problem.c or problem.c.element.bits <= 16)
-    if narrow and problem.sfb is None:
-        method, chunk = "fp8", 128
-    if narrow and m > 256 and problem.grouping == "dense" and problem.format_name == "mxfp4" and problem.sfa and problem.a.element == E2M1 and problem.sfa.block == 32 and problem.sfa.is_swizzled(problem.m, problem.k) and problem.sfb.is_swizzled(problem.n, problem.k) and is_in_words(problem.a, problem.k, problem.l) and is_in_words(problem.b, problem.k, problem.l):
-        method = "fold"
-    return [Config(method, tile, 128, chunk, 1, 4), Config(method, tile, 256, 128, 1, 1)]
+    return sorted(possible_configs(problem, device), key=lambda config: microseconds(problem, device, config))
+
+
+def microseconds(problem: Problem, device: Device, config: Config) -> float:
+    """Less the launches, which cost every configuration the same."""
+    groups = min(problem.l, problem.m) if problem.grouping == "contiguous" else problem.l
+    tiles = groups * ceil_div(problem.typical_m, config.tile_m) * ceil_div(problem.n, config.tile_n)
+    chunks = max(ceil_div(problem.k, config.chunk), 1)
+
+    # The busiest SM's work: whole tiles, and parts of the last wave's.
+    blocks = device.sm_count * config.blocks_per_sm
+    waves, left = divmod(tiles, blocks)
+    share = max(ceil_div(left * chunks, blocks), ceil_div(chunks, config.splits))
+    parts = ceil_div(chunks, share) if left else 0
+    last_wave = min(ceil_div(left * parts, device.sm_count), config.blocks_per_sm)
+    multiplying = (waves * config.blocks_per_sm * chunks + last_wave * share) * _chunk_time(problem, device, config)
+    area = config.tile_m * config.tile_n / 32768
+    finishing = (waves + bool(left)) * (0.5 + 4.4 * area)
+    combining = (1.0 + (3.0 + 1.5 * parts) * area + 0.3 * (parts > 4)) * (parts > 1) + 0.01 * config.splits
+
+    reading = groups * problem.n * problem.k * problem.b.element.bits / 8 / _BYTES
+    copying = tiles * chunks * stage_bytes(problem, config) / _L2_BYTES
+    # Neither quite hides behind the other.
+    streaming = (multiplying**4 + reading**4 + copying**4) ** 0.25
+    return _preparing(problem, config) + streaming + finishing + combining
+
+
+def _chunk_time(problem: Problem, device: Device, config: Config) -> float:
+    """On one SM. A step is 64 weight rows by 64 of K."""
+    steps = config.tile_n * config.chunk // (64 * 64)
+    if config.method == "decode":
+        tensor_cores = 2 * config.tile_m * (2 if problem.a.element == FP16 else 1)
+        decoding = 100 if problem.b.element == E2M1 else 140
+        step = max(tensor_cores, decoding) + 0.15 * min(tensor_cores, decoding)
+    else:
+        step = max(1.1 * config.tile_m, 40)
+    starved = 1.1 if stage_count(problem, device, config) < 3 else 1.0
+    return starved * (steps * step + 200 / config.blocks_per_sm) / _CLOCKS
+
+
+def _preparing(problem: Problem, config: Config) -> float:
+    a, b = problem.row_batches * problem.m * problem.k, problem.l * problem.n * problem.k
+    if config.method == "fold":
+        return 5 + 1.7 * (a + b) / _BYTES
+    return 2 + (2 + problem.a.element.bits / 8) * a / _BYTES if config.method == "decode" else 0.0

@@ -7,8 +7,8 @@ from triton.experimental.gluon.language import NVMMASharedLayout, constexpr
 
 from cudnn_srelu.device import Device
 from cudnn_srelu.engines.arguments import SLOTS, is_in_words
-from cudnn_srelu.engines.compiler import Call, Pointer, TensorMap, hinted
-from cudnn_srelu.engines.hopper.model import Config, stage_count
+from cudnn_srelu.engines.compiler import Call, Pointer, TensorMap, compile_call, hinted
+from cudnn_srelu.engines.hopper.config import Config, shared_memory, stage_count
 from cudnn_srelu.engines.launcher import KernelPlan
 from cudnn_srelu.engines.stages import Stages
 from cudnn_srelu.formats import E4M3, E5M2, ceil_div, round_up
@@ -42,14 +42,18 @@ def make_plan(problem: Problem, device: Device, config: Config) -> KernelPlan:
     split, blocks = _split(stages, config, tiles, chunks)
 
     # The consumers and the producers' warpgroup share a block's registers, in multiples of 8.
-    consumers = X.get("c", 2)
-    each = X.get("regs", min(65536 // (128 * (consumers + 1) * config.blocks_per_sm) // 8 * 8, 168))
+    consumers = X.get("c", config.consumers)
+    few = config.tile_m <= 16 and config.method == "decode" and not X.get("raw")
+    each = X.get("regs", min(65536 // (128 * (consumers + 1) * X.get("bps", config.blocks_per_sm)) // 8 * 8, 112 if few else 168))
     producer = X.get("preg", 32 if config.method == "decode" else 24)
     consumer = ((consumers + 1) * each - producer) // consumers // 8 * 8
-    depth = min(X.get("stages", 99), stage_count(problem, device, config))
-    team = Team(Pointer(SLOTS["dprob"], "i64") if X.get("trace") else None, min(X.get("re", 0), depth), min(X.get("fl", 99), depth), *map(constexpr, (min(config.tile_m, X.get("piece", 32)), X.get("loop", 0), X.get("step", 64), X.get("fence", 0), X.get("pend", 1), consumers, depth, consumer, producer)))
-    arguments = tokens, weights, folding, tiling, split, epilogue, team
-    gemm = Call(hopper_gemm, blocks, arguments, {"num_warps": 4, "maxnreg": each})
+    # Some epilogues' reductions take a little more shared memory, and so cost a stage.
+    for depth in range(X.get("depth", stage_count(problem, device, config)), 1, -1):
+        team = Team(Pointer(SLOTS["dprob"], "i64") if X.get("trace") else None, min(X.get("re", 2 if few and tiling.table is None else 0), depth), min(X.get("fl", 2 if few else 99), depth), *map(constexpr, (config.piece, X.get("loop", 2 if few else 0), X.get("step", 64), X.get("fence", 0 if X.get("raw") else 1 - few), X.get("pend", 1), consumers, depth, consumer, producer)))
+        arguments = tokens, weights, folding, tiling, split, epilogue, team
+        gemm = Call(hopper_gemm, blocks, arguments, {"num_warps": 4, "maxnreg": each})
+        if X.get("raw") or compile_call(gemm, device.arch).metadata.shared <= shared_memory(device, config):
+            break
     return stages.plan(gemm, job_warps=X.get('fw', 4) if folding else 4)
 
 
@@ -136,7 +140,7 @@ def _folded_operands(stages: Stages, config: Config, chunks: int) -> tuple[Token
 
 def _split(stages: Stages, config: Config, tiles: int, chunks: int) -> tuple[Split, int]:
     """With the number of blocks to launch."""
-    slots, share = stages.device.sm_count * config.blocks_per_sm, ceil_div(chunks, config.splits)
+    slots, share = stages.device.sm_count * X.get('bps', config.blocks_per_sm), ceil_div(chunks, config.splits)
     blocks = min(slots, tiles * ceil_div(chunks, share))
     if config.splits == 1:
         return Split(chunks, share, 0, 0, None, None), blocks
@@ -144,4 +148,4 @@ def _split(stages: Stages, config: Config, tiles: int, chunks: int) -> tuple[Spl
     parts = stages.reserve(4 * (blocks + shared) * config.tile_m * config.tile_n if shared else 0, "fp32")
     arrivals = stages.reserve(4 * 2 * shared, "i32")
     stages.clear(arrivals, 2 * shared)
-    return Split(chunks, share, X.get('last', 0), X.get('slack', 512 // config.chunk), parts, arrivals), blocks
+    return Split(chunks, share, X.get('last', 0 if X.get('raw') else 1), X.get('slack', 512 // config.chunk), parts, arrivals), blocks

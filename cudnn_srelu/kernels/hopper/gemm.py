@@ -12,6 +12,7 @@ from cudnn_srelu.kernels.hopper.multiply import NVFP4_GAIN, accumulator_layout, 
 from cudnn_srelu.kernels.hopper.pipeline import copy_tokens, copy_weights, make_ring, produce, wait_filled
 from cudnn_srelu.kernels.hopper.unfold import load_strays, unfold
 from cudnn_srelu.kernels.hopper.work import combine_parts, my_work, segment_of
+from cudnn_srelu.kernels.memory import element_pointers
 from cudnn_srelu.kernels.schedule import locate
 from cudnn_srelu.kernels.tiles import given, let_next_kernel_start, split_columns, wait_for_previous_kernel
 
@@ -72,6 +73,15 @@ def _finish(slabs, alpha, prob, out, tile, first_column, PIECE: gl.constexpr):
 
 
 @gluon.jit
+def _prefetch_gradient(out, tile, rows, first_column, COLUMNS: gl.constexpr):
+    """Into L2, so that no piece of the epilogue waits for memory. A slab's part of a 16-bit row is one line."""
+    for column in gl.static_range(0, COLUMNS, 64):
+        row, start = gl.minimum(rows, tile.row_end - 1), gl.minimum(first_column + column, out.n - 1)
+        pointers = element_pointers(out.grad, tile.row_batch, row, start)
+        gl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [pointers], gl.int32, False, 1)
+
+
+@gluon.jit
 def mark(team, GROUP: gl.constexpr, slot):
     if given(team.trace):
         t = gl.inline_asm_elementwise("mov.u64 $0, %globaltimer;", "=l", [], gl.int64, False, 1)
@@ -93,6 +103,8 @@ def _consume(tokens, weights, folding, ring, tiling, split, out, team, GROUP: gl
         wait_for_previous_kernel()
         rows = tile.first_row + gl.arange(0, tiling.tile_m, gl.BlockedLayout([1], [32], [4], [0]))
         alpha, prob = load_row_factors(out, tile, rows)
+        if given(out.grad):
+            _prefetch_gradient(out, tile, rows, first_column, ROWS)
         if given(team.trace):
           if segment == 0:
             mark(team, GROUP, 1)

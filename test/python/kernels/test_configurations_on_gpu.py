@@ -1,0 +1,110 @@
+"""Each kernel configuration against the oracle, whether or not a cost model would choose it."""
+
+from contextlib import contextmanager
+
+import pytest
+import test_gemm_srelu_numerics as numerics
+import torch
+from oracle import BF16, E4M3, E5M2, FP16, FP32
+from test_gemm_srelu_utils import Call, Case, label
+
+from cudnn_srelu.api.call import record
+from cudnn_srelu.planning import pinned
+
+pytestmark = pytest.mark.gpu
+
+RAGGED = (150, 424, 1184, 2)
+MANY_TILES = (70, 9000, 1568, 1)  # more than one wave, so that shares straddle tiles
+
+
+@contextmanager
+def only(engine, **knobs):
+    if engine == "hopper" and torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("needs SM90")
+    with pinned(engine, knobs), record() as launches:
+        yield
+    assert launches
+    assert all(selection.engine == engine and knobs.items() <= selection.knobs.items() for *_, selection in launches)
+
+
+def run(engine, case, **knobs):
+    with only(engine, **knobs):
+        Call(case, torch.device("cuda")).run().check(engine)
+
+
+@pytest.mark.parametrize("splits", [1, 8])
+@pytest.mark.parametrize(
+    ("format", "tile_m", "tile_n", "chunk"),
+    [
+        ("nvfp4", 8, 64, 256),
+        ("mxfp8", 16, 64, 128),
+        ("mxfp4", 16, 128, 256),
+        ("mxfp4_16", 32, 256, 128),
+        ("nvfp4", 64, 128, 256),
+        ("mxfp8_e5m2", 128, 128, 128),
+        ("nvfp4", 128, 256, 128),
+    ],
+)
+def test_hopper_decoding(format, tile_m, tile_n, chunk, splits):
+    for size in (RAGGED, MANY_TILES):
+        run("hopper", Case(format, size), method="decode", tile_m=tile_m, tile_n=tile_n, chunk=chunk, splits=splits)
+
+
+@pytest.mark.parametrize(("tile_m", "tile_n", "splits"), [(32, 128, 4), (128, 256, 1)])
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case("mxfp8", RAGGED, E5M2, E4M3, majors="mnm"),
+        Case("nvfp4", RAGGED, FP32, FP16, backward=True),
+        Case("mxfp4", RAGGED, masked_m=(131, 0)),
+        Case("mxfp8", (300, 424, 416, 4), d_dtype=E4M3, offsets=(32, 32, 224, 288), bias_dtype=BF16),
+    ],
+    ids=label,
+)
+def test_hopper_epilogues(case, tile_m, tile_n, splits):
+    run("hopper", case, method="decode", tile_m=tile_m, tile_n=tile_n, splits=splits)
+
+
+@pytest.mark.parametrize(("tile_n", "splits"), [(128, 4), (256, 1)])
+@pytest.mark.parametrize("case", [{}, {"backward": True, "majors": "kkm"}], ids=label)
+def test_hopper_folding(case, tile_n, splits):
+    run("hopper", Case("mxfp4", RAGGED, **case), method="fold", tile_n=tile_n, splits=splits)
+
+
+@pytest.mark.parametrize(
+    ("test", "arguments"),
+    [
+        (numerics.test_an_identity_operand_returns_the_other_bit_for_bit, ("mxfp4", BF16, 256)),
+        (numerics.test_nan_reaches_exactly_the_rows_and_columns_that_use_it, ("mxfp4", (300, 560, 800, 1))),
+        (numerics.test_mxfp4_zero_blocks_and_zero_rows_may_have_any_scale, (300,)),
+        (numerics.test_huge_scales_cancel_tiny_ones, ("mxfp4", 300, 100)),
+        (numerics.test_partial_sums_reach_fp32_within_128_of_k, (300,)),
+        *((numerics.test_mxfp4_keeps_each_bit_of_a_rows_smallest_block, (300, wide)) for wide in "ab"),
+        *(
+            (numerics.test_mxfp4_rows_whose_scales_span_many_binades, (RAGGED[:3] + (1,), wide, binades))
+            for wide in "ab"
+            for binades in (28, 31, 60)
+        ),
+    ],
+    ids=lambda value: getattr(value, "__name__", None) or label(value),
+)
+@pytest.mark.parametrize("splits", [1, 4])
+def test_folding_at_the_edges_of_its_range(test, arguments, splits):
+    """The cost model folds only large problems, so the public API's tests are repeated with it pinned."""
+    with only("hopper", method="fold", tile_n=256, splits=splits):
+        test("hopper", torch.device("cuda"), *arguments)
+
+
+@pytest.mark.parametrize("format", ["mxfp4", "mxfp8", "mxfp8_e5m2"])
+@pytest.mark.parametrize("case", [{"size": RAGGED}, {"size": (150, 424, 1170, 1), "scale_layout": "rows"}], ids=label)
+def test_native_block_scaling(format, case):
+    if torch.cuda.get_device_capability()[0] < 9:
+        pytest.skip("Triton emulates it from SM90 on")
+    run("triton", Case(format, **case), operands="native")
+
+
+@pytest.mark.parametrize(
+    ("operands", "tile_m", "tile_n"), [("streamed", 32, 64), ("streamed", 64, 64), ("expanded", 128, 128), ("expanded", 64, 128)]
+)
+def test_portable_tiles(operands, tile_m, tile_n):
+    run("triton", Case("nvfp4", RAGGED), operands=operands, tile_m=tile_m, tile_n=tile_n)

@@ -1,0 +1,97 @@
+"""The Hopper kernel and its cost model, without a GPU."""
+
+import itertools
+import subprocess
+import warnings
+
+import pytest
+
+from cudnn_srelu.cli.problems import problem_of
+from cudnn_srelu.cli.workload import Workload
+from cudnn_srelu.device import KNOWN_GPUS
+from cudnn_srelu.engines import Unsupported
+
+triton = pytest.importorskip("triton")
+hopper = pytest.importorskip("cudnn_srelu.engines.hopper")
+
+H100 = KNOWN_GPUS[90]
+CUBE = (4096, 4096, 4096)
+
+
+def best(workload, exact=False):
+    return hopper.candidates(problem_of(workload, exact), H100)[0]
+
+
+def build(workload):
+    return hopper.build(problem_of(workload), H100, best(workload))
+
+
+def machine_code(plan, folder):
+    (binary,) = (each.binary for each in plan.launches if each.binary.metadata.name == "hopper_gemm")
+    (folder / "kernel.cubin").write_bytes(binary.kernel)
+    command = [triton.knobs.nvidia.cuobjdump.path, "-sass", folder / "kernel.cubin"]
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+@pytest.mark.parametrize(
+    ("workload", "instruction"),
+    [
+        (Workload("nvfp4", *CUBE), "HGMMA"),
+        (Workload("mxfp8", *CUBE, d_dtype="mxfp8"), "HGMMA"),
+        (Workload("mxfp4", *CUBE), "QGMMA"),
+        (Workload("fp8", 16, 4096, 4127, per_channel=True), "QGMMA"),
+        (Workload("nvfp4", 64, 2688, 464, backward=True, transposed=True), "HGMMA"),
+        (Workload("mxfp4", 4096, 1856, 2688, 128, grouping="contiguous", a_dtype="fp16", d_dtype="nvfp4"), "HGMMA"),
+    ],
+    ids=str,
+)
+def test_ptxas_keeps_the_wgmmas_asynchronous(workload, instruction, tmp_path):
+    """When it cannot, it only warns, and closes a group after every one."""
+    lines = [line for line in machine_code(build(workload), tmp_path).splitlines() if instruction in line]
+    assert 0 < sum("gsb0" in line for line in lines) <= len(lines) / 2
+
+
+def test_few_rows_need_no_workspace_that_grows_with_the_weights():
+    for workload in (Workload("nvfp4", 16, 26624, 21504), Workload("mxfp8", 48, 5120, 2048, 512, grouping="contiguous")):
+        assert build(workload).workspace_size < 8 << 20
+
+
+def test_only_narrow_outputs_that_need_not_be_exact_use_the_fp8_tensor_cores():
+    for format, method in (("mxfp4", "fold"), ("fp8", "fp8")):
+        assert best(Workload(format, *CUBE))["method"] == method
+        for problem in (problem_of(Workload(format, *CUBE), True), problem_of(Workload(format, *CUBE, d_dtype="fp32"))):
+            assert {each["method"] for each in hopper.candidates(problem, H100)} == {"decode"}
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp4", "mxfp8"])
+def test_the_model_sees_no_cliff_as_m_grows(format):
+    from cudnn_srelu.engines.hopper.model import microseconds, ranked_configs
+
+    def predicted(m):
+        problem = problem_of(Workload(format, m, 21504, 4096))
+        return microseconds(problem, H100, ranked_configs(problem, H100)[0])
+
+    rows = sorted({2**power + extra for power in range(14) for extra in (0, 1)})
+    assert all(predicted(more) < 1.6 * predicted(m) for m, more in itertools.pairwise(rows) if more == m + 1)
+
+
+def test_a_pin_that_does_not_fit_names_the_knob():
+    with pytest.raises(Unsupported, match=r"method is pinned to fold.* decode"):
+        hopper.candidates(problem_of(Workload("nvfp4", *CUBE)), H100, {"method": "fold"})
+
+
+@pytest.mark.parametrize("version", ["3.6.0", "9.0.0"])
+def test_only_an_unknown_triton_may_fail_to_compile(version, monkeypatch):
+    def fail(*_):
+        raise AttributeError("module 'gluon' has no attribute 'warp_specialize'")
+
+    monkeypatch.setattr("cudnn_srelu.engines.launcher.compile_call", fail)
+    monkeypatch.setattr(triton, "__version__", version)
+    monkeypatch.setattr(hopper, "_incompatibility", None)
+    workload = Workload("nvfp4", *CUBE)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(2):
+            with pytest.raises(AttributeError if version == "3.6.0" else Unsupported, match="warp_specialize"):
+                build(workload)
+    assert len(caught) == (version != "3.6.0")
