@@ -1,0 +1,102 @@
+"""The equations, on intervals."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch.nn.functional import pad
+
+from oracle.number_formats import (
+    FP32,
+)
+
+ULP = 2.0**-23  # the most that one fp32 operation loses, relatively, if it truncates
+TINY = 2.0**-126  # below this, fp32 may flush to zero
+
+
+class Interval(NamedTuple):
+    low: torch.Tensor
+    high: torch.Tensor
+
+    def map(self, monotonic):
+        return Interval(monotonic(self.low), monotonic(self.high))
+
+    def times(self, factor):
+        ends = self.low * factor, self.high * factor
+        return Interval(torch.minimum(*ends), torch.maximum(*ends))
+
+    def after(self, operations):
+        """What is left of the certainty after that many fp32 operations."""
+
+        def raised(value):
+            value = value * (1 + value.sign() * operations * ULP)
+            return torch.where(value.abs() < TINY, (value > 0) * TINY, value)
+
+        return Interval(-raised(-self.low), raised(self.high))
+
+    def magnitude(self):
+        """Of `abs`, with NaN as 0, which is how a maximum skips it."""
+        low = torch.maximum(self.low, -self.high).clamp(min=0)
+        return Interval(low, torch.maximum(-self.low, self.high)).map(lambda end: end.nan_to_num(0.0, math.inf))
+
+
+def _quantum(values):
+    """For each row, the largest power of two that divides all of it."""
+    fraction, exponent = torch.frexp(values.nan_to_num(0.0, 0.0, 0.0))
+    integer = (fraction * 2.0**53).long()
+    lowest_bit = (integer & -integer) * torch.exp2(exponent.double() - 53)
+    return pad(lowest_bit.masked_fill(integer == 0, 2.0**200), (0, 1), value=2.0**200).amin(dim=-1, keepdim=True)
+
+
+def _fp8_core_error(a, b):
+    """Hopper's FP8 tensor cores add 32 products to the running sum at a time, keeping 13 bits below the largest.
+
+    Between promotions, 128 products and 4 sums, going in and coming out, each lose less than that last bit.
+    """
+    error = 0
+    for a_run, b_run in zip(a.split(128, dim=-1), b.split(128, dim=-1), strict=True):
+        largest, running = (a_run**4 @ b_run.mT**4) ** 0.25, 0  # no single product is larger
+        for a_step, b_step in zip(a_run.split(32, dim=-1), b_run.split(32, dim=-1), strict=True):
+            running = running + a_step @ b_step.mT
+            largest = torch.maximum(largest, running.abs())
+        error = error + (128 + 2 * 4) * 2.0**-13 * largest
+    return error
+
+
+def product(a, b, fp8_cores=False):
+    """Σₖ a·b with exact operands, summed in fp32 in any order, by adders that round or truncate."""
+    exact, total = a @ b.mT, a.abs() @ b.abs().mT
+    # Each of K additions loses at most an ulp of a partial sum, and none of those exceeds all products of one sign.
+    error = a.shape[-1] * ULP * (total + exact.abs()) / 2
+    # Nothing is lost if every partial sum is a small enough multiple of one power of two.
+    error = error.masked_fill(total <= 2.0**22 * _quantum(a) * _quantum(b).mT, 0.0)
+    if fp8_cores:
+        error = error + _fp8_core_error(a, b)
+    return Interval(exact - error, exact + error)
+
+
+def may_use_fp8_cores(engine, format, *output_dtypes):
+    """The one exception to fp32 accumulation. `format` is "fp8" for unscaled operands; None for mixed ones."""
+    return engine == "hopper" and format in ("mxfp4", "mxfp4_16", "fp8") and FP32 not in output_dtypes
+
+
+def affine(sums, alpha=1.0, bias=None):
+    """X. `alpha` is the product of every factor, of which there are at most five."""
+    x = sums.times(alpha).after(5)
+    return x if bias is None else x.map(lambda end: end + bias).after(1)
+
+
+def forward(sums, prob=1.0, alpha=1.0, bias=None, activation="srelu"):
+    """C and D. `prob`, `alpha` and `bias` broadcast against `(L, M, N)`."""
+    c = affine(sums, alpha, bias)
+    activated = c.map(lambda end: end.relu() ** 2).after(1) if activation else c
+    return c, activated.times(prob).after(1)
+
+
+def backward(sums, grad, prob=1.0, alpha=1.0, bias=None):
+    """D and dprob."""
+    relu = affine(sums, alpha, bias).map(torch.relu)
+    terms = relu.map(torch.square).times(grad).after(2)
+    slack = grad.shape[-1] * ULP * terms.magnitude().high
+    dprob = Interval(terms.low - slack, terms.high + slack).map(lambda end: end.sum(dim=-1, keepdim=True))
+    return relu.times(2 * grad * prob).after(2), dprob
