@@ -9,23 +9,26 @@ from typing import Any
 
 import torch
 
+from cudnn_srelu.api.validation import FLOATS
 from cudnn_srelu.formats import block_format, ceil_div
+from cudnn_srelu.nn.checks import check_block_scales, check_global_scale, check_shape
 from cudnn_srelu.nn.shards import Shards, read_json
-from cudnn_srelu.nn.weights import Weights, check_block_scales, check_global_scale, from_row_major, stack
+from cudnn_srelu.nn.weights import Weights, from_row_major, stack
 
 # The up and down projections, as models name them.
 LAYER_NAMES = (("up_proj", "down_proj"), ("fc1", "fc2"), ("dense_h_to_4h", "dense_4h_to_h"), ("c_fc", "c_proj"))
 
 _WRITERS = ("modelopt", "compressed-tensors")
-_FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
 # By the dtypes of the weight and of its scale. "fp8" has one scale for the whole tensor.
 _SCHEMES = {
     (torch.uint8, torch.float8_e4m3fn): "nvfp4",
     (torch.uint8, torch.uint8): "mxfp4",
     (torch.float8_e4m3fn, torch.uint8): "mxfp8",
-    **{(torch.float8_e4m3fn, dtype): "fp8" for dtype in _FLOATS},
+    **{(torch.float8_e4m3fn, dtype): "fp8" for dtype in FLOATS},
 }
+
+_USUALLY_BYTES = (torch.float4_e2m1fn_x2, torch.float8_e8m0fnu)
 
 # The names of the data, the weight's global scale and the input's. compressed-tensors stores the scales' reciprocals.
 _PLAIN_NAMES = ("weight", "weight_scale_2", "input_scale")
@@ -65,7 +68,7 @@ class Checkpoint:
         names = [name for name in self._shards.files if name.startswith(f"{prefix}.")]
         if any(name.rpartition(".")[2] not in ("weight", "bias", *LAYER_NAMES[0]) for name in names):
             return True
-        return any(self._shards.read(name).dtype not in _FLOATS for name in names)
+        return any(self._shards.read(name).dtype not in FLOATS for name in names)
 
     def read_mlp(self, prefix: str, device: torch.device) -> tuple[Weights, Weights]:
         up_name, down_name = self._layers(prefix)
@@ -115,11 +118,14 @@ class Checkpoint:
 
     def _read_layer(self, layer: str, device: torch.device, shape: tuple[int, ...] | None = None) -> Weights:
         present = self._children.get(layer, set())
+        if "_extra_state" in present:
+            raise ValueError(f"{layer} is the saved state of a converted module; load_state_dict takes that")
         inverted = not present.isdisjoint(_PACKED_NAMES)
         data_name, global_name, input_name = _PACKED_NAMES if inverted else _PLAIN_NAMES
 
         def read(name: str) -> torch.Tensor:
-            return self._shards.read(f"{layer}.{name}")
+            tensor = self._shards.read(f"{layer}.{name}")
+            return tensor.view(torch.uint8) if tensor.dtype in _USUALLY_BYTES else tensor
 
         def read_scalar(name: str) -> torch.Tensor:
             value = read(name)
@@ -133,13 +139,13 @@ class Checkpoint:
             if name not in present:
                 return None
             values = read(name)
-            _check_shape(f"{layer}.{name}", values, (length,))
-            if values.dtype not in _FLOATS or not values.isfinite().all():
+            check_shape(f"{layer}.{name}", values, (length,))
+            if values.dtype not in FLOATS or not values.isfinite().all():
                 raise ValueError(f"{layer}.{name} is {values.dtype}; it must hold finite 16- or 32-bit floats")
             return values.to(device, copy=True)
 
         data = read(data_name)
-        if data.dtype in _FLOATS and "weight_scale" not in present:
+        if data.dtype in FLOATS and "weight_scale" not in present:
             raise ValueError(f"{layer}.{data_name} is {data.dtype}, not quantized; from_weights takes such weights")
         scales = read("weight_scale")
         scheme = _SCHEMES.get((data.dtype, scales.dtype))
@@ -154,7 +160,7 @@ class Checkpoint:
         if data.ndim != 2 or not data.numel():
             raise ValueError(f"{layer}.{data_name} has shape {tuple(data.shape)}; it must be a matrix")
         n, k = shape or (data.shape[0], data.shape[1] * format.element.packing)
-        _check_shape(f"{layer}.{data_name}", data, (n, ceil_div(k, format.element.packing)))
+        check_shape(f"{layer}.{data_name}", data, (n, ceil_div(k, format.element.packing)))
         if scheme == "fp8":
             # Exactly the same values: MXFP8 whose every block scale is 1, under a global scale.
             global_scale = read_scalar("weight_scale")
@@ -162,7 +168,7 @@ class Checkpoint:
         else:
             global_scale = read_scalar(global_name) if scheme == "nvfp4" else torch.ones((), device=device)
             origin = f", for {scheme} with {data_name} of shape {tuple(data.shape)}"
-            _check_shape(f"{layer}.weight_scale", scales, (n, ceil_div(k, format.block)), origin)
+            check_shape(f"{layer}.weight_scale", scales, (n, ceil_div(k, format.block)), origin)
             check_block_scales(scales, f"{layer}.weight_scale")
 
         factors = read_vector("pre_quant_scale", k)
@@ -179,11 +185,6 @@ class Checkpoint:
             f"{layer} has an unknown scheme{f' ({name} in config.json)' if name else ''}: {found}; "
             "it must be NVFP4, MXFP4, MXFP8 or per-tensor FP8"
         )
-
-
-def _check_shape(name: str, tensor: torch.Tensor, shape: tuple[int, ...], why: str = "") -> None:
-    if tensor.shape != shape:
-        raise ValueError(f"{name} has shape {tuple(tensor.shape)}; it must be {shape}{why}")
 
 
 def _join(prefix: str, name: str) -> str:

@@ -10,10 +10,12 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn.functional import linear
 
+from cudnn_srelu.api.validation import refuse
 from cudnn_srelu.formats import block_format
 from cudnn_srelu.nn.checkpoint import Checkpoint
+from cudnn_srelu.nn.checks import naming
 from cudnn_srelu.nn.experts import SquaredReluExperts
-from cudnn_srelu.nn.feed_forward import FeedForward, naming
+from cudnn_srelu.nn.feed_forward import FeedForward
 from cudnn_srelu.nn.mlp import SquaredReluMLP
 
 _PROBE_SIZE = 16
@@ -63,6 +65,10 @@ def convert(
         keep: given a module's name, whether to leave it as it is.
     """
     block_format(format)
+    if not isinstance(model, torch.nn.Module):
+        refuse("model", f"a {type(model).__name__}", "a torch.nn.Module")
+    if keep is not None and not callable(keep):
+        refuse("keep", f"a {type(keep).__name__}", "a function of a module's name")
     if checkpoint is not None and master_weights:
         raise ValueError("checkpoint and master_weights were both given; a checkpoint has only packed weights")
     stored = None if checkpoint is None else Checkpoint(checkpoint)

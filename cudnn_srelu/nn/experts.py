@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from cudnn_srelu.nn.checks import check_floats, check_shape
 from cudnn_srelu.nn.feed_forward import FeedForward, random_layer
 from cudnn_srelu.nn.passes import Routes, project
 from cudnn_srelu.nn.projection import Weight
@@ -86,12 +87,14 @@ class SquaredReluExperts(FeedForward):
 
 
 def _check_routing(x: torch.Tensor, index: torch.Tensor, weights: torch.Tensor) -> None:
+    if not isinstance(index, torch.Tensor):
+        raise ValueError(f"top_k_index is a {type(index).__name__}; it must be a torch tensor")
     if index.dtype not in (torch.int32, torch.int64):
         raise ValueError(f"top_k_index is {index.dtype}; it must be int32 or int64")
     if index.ndim != x.ndim or index.shape[:-1] != x.shape[:-1] or index.shape[-1] == 0:
         raise ValueError(f"top_k_index has shape {tuple(index.shape)}; it must be {tuple(x.shape[:-1])} + (top_k,)")
-    if weights.shape != index.shape:
-        raise ValueError(f"top_k_weights has shape {tuple(weights.shape)}; it must be {tuple(index.shape)}")
+    check_floats("top_k_weights", weights)
+    check_shape("top_k_weights", weights, tuple(index.shape))
     if index.device != x.device or weights.device != x.device:
         raise ValueError(f"the routing is on {index.device} and {weights.device}; it must be on {x.device}")
 

@@ -1,13 +1,13 @@
 """What the dense MLP and the experts share: two projections, and the ways to get them."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from numbers import Integral
 from typing import Any, ClassVar, TypeVar
 
 import torch
 
 from cudnn_srelu.nn.checkpoint import Checkpoint
+from cudnn_srelu.nn.checks import check_floats, naming
 from cudnn_srelu.nn.projection import Projection, State, Weight
 from cudnn_srelu.nn.weights import Weights
 
@@ -79,10 +79,11 @@ class FeedForward(torch.nn.Module):
 
     def _rows(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.dtype]:
         """`x` as 16-bit `(M, hidden_size)`, and the dtype of the result."""
+        check_floats("x", x)
         if x.ndim == 0 or x.shape[-1] != self.hidden_size:
             raise ValueError(f"x has shape {tuple(x.shape)}; its last axis must be {self.hidden_size}")
-        if x.dtype not in (torch.bfloat16, torch.float16, torch.float32):
-            raise ValueError(f"x is {x.dtype}; it must be bfloat16, float16 or float32")
+        if self.up_proj.device.type == "meta":
+            raise ValueError("the weights are on the meta device; load some with load_state_dict(..., assign=True)")
         if x.device != self.up_proj.device:
             raise ValueError(f"x is on {x.device}; it must be on {self.up_proj.device}, with the weights")
         kind = x.device.type
@@ -103,19 +104,10 @@ def random_layer(
     shape: tuple[int, ...], bias: bool, device: torch.device | str | None, dtype: torch.dtype
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     """A weight and a bias, drawn as `torch.nn.Linear` draws them."""
-    if min(shape) < 1:
-        raise ValueError(f"the sizes are {shape}; each must be at least 1")
+    if not all(isinstance(size, Integral) and size >= 1 for size in shape):
+        raise ValueError(f"the sizes are {shape}; each must be a whole number, at least 1")
 
     def draw(size: tuple[int, ...]) -> torch.Tensor:
         return torch.empty(size, device=device, dtype=dtype).uniform_(-(shape[-1] ** -0.5), shape[-1] ** -0.5)
 
     return draw(shape), draw(shape[:-1]) if bias else None
-
-
-@contextmanager
-def naming(subject: str) -> Iterator[None]:
-    """Say what a refusal is about."""
-    try:
-        yield
-    except ValueError as error:
-        raise ValueError(f"{subject}: {error}") from error

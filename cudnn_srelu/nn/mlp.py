@@ -4,6 +4,7 @@ import torch
 import torch.distributed as dist
 
 from cudnn_srelu.formats import FORMATS, ceil_div
+from cudnn_srelu.nn.checks import check_floats
 from cudnn_srelu.nn.feed_forward import FeedForward, random_layer
 from cudnn_srelu.nn.passes import Dense, DenseFunction, Shard
 from cudnn_srelu.nn.projection import Weight
@@ -65,6 +66,7 @@ class SquaredReluMLP(FeedForward):
         """`x` is `(..., hidden_size)`, and `prob` has a value for each of its rows: `(...)` or `(..., 1)`."""
         rows, dtype = self._rows(x)
         if prob is not None:
+            check_floats("prob", prob)
             if prob.shape not in (x.shape[:-1], (*x.shape[:-1], 1)):
                 raise ValueError(f"prob has shape {tuple(prob.shape)}; it must be {tuple(x.shape[:-1])}, as x's rows")
             prob = prob.reshape(-1)

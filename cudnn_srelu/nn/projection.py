@@ -7,7 +7,9 @@ from typing import Any
 import torch
 
 from cudnn_srelu.api.quantize import quantize
+from cudnn_srelu.api.validation import FLOATS
 from cudnn_srelu.formats import BlockScaledTensor, block_format
+from cudnn_srelu.nn.checks import check_floats, check_shape
 from cudnn_srelu.nn.torchao_tensors import from_torchao, is_torchao
 from cudnn_srelu.nn.weights import Weights, cut, from_storage, quantize_weight, to_storage
 
@@ -54,10 +56,12 @@ class Projection(torch.nn.Module):
             else:
                 self._store(Weights(quantize_weight(source.detach(), format)))
 
-        if bias is not None and (bias.shape != self.shape[:-1] or bias.device != self.device):
-            raise ValueError(
-                f"the bias is {tuple(bias.shape)} on {bias.device}; it must be {self.shape[:-1]} on {self.device}"
-            )
+        if bias is not None:
+            check_floats("the bias", bias)
+            if bias.shape != self.shape[:-1] or bias.device != self.device:
+                raise ValueError(
+                    f"the bias is {tuple(bias.shape)} on {bias.device}; it must be {self.shape[:-1]} on {self.device}"
+                )
         self.register_parameter("bias", None if bias is None else _as_parameter(bias))
 
     def _store(self, weights: Weights) -> None:
@@ -119,30 +123,53 @@ class Projection(torch.nn.Module):
     def set_extra_state(self, state: torch.Tensor) -> None:
         """Nothing to set: `check_state` has found it equal to this module's."""
 
+    def _calibration_shapes(self) -> dict[str, tuple[int, ...]]:
+        return {"input_scale": (), "pre_quant_scale": (*self.shape[:-2], self.shape[-1])}
+
     def check_state(self, state: State, prefix: str) -> None:
-        """Refuse a state that `load_state_dict` would copy without complaint and this module would misread."""
+        """Refuse a state that `load_state_dict` would copy in part, or that this module would misread."""
+        packed = [name for name in _PACKED if prefix + name in state]
         if (header := state.get(f"{prefix}_extra_state")) is not None:
-            saved = json.loads(bytes(header.tolist()))
+            saved = _read_header(header, f"{prefix}_extra_state")
             for key, needed in self._header().items():
                 if saved.get(key) != needed:
                     raise ValueError(f"{prefix[:-1]} was saved with {key} {saved.get(key)}; this module has {needed}")
-        elif f"{prefix}data" in state:
-            raise ValueError(f"{prefix}_extra_state is missing; it says how to read {prefix}data")
-        for name in _PACKED:
-            tensor, own = state.get(prefix + name), getattr(self, name)
-            if tensor is not None and own is not None and tensor.dtype != own.dtype:
-                raise ValueError(f"{prefix}{name} is {tensor.dtype}; it must stay {own.dtype}")
+            if self.weight is None and f"{prefix}weight" in state:
+                raise ValueError(f"{prefix[:-1]} was saved with master weights; load it with master_weights=True")
+        elif packed:
+            raise ValueError(f"{prefix}_extra_state is missing; it says how to read {prefix}{packed[0]}")
+        if packed and self.weight is not None:
+            raise ValueError(f"{prefix[:-1]} was saved packed; load it with master_weights=False")
+        for name in _PACKED if packed else ():
+            if name not in packed:
+                raise ValueError(f"{prefix}{name} is missing; it belongs with {prefix}{packed[0]}")
+            if (dtype := state[prefix + name].dtype) != getattr(self, name).dtype:
+                raise ValueError(f"{prefix}{name} is {dtype}; it must stay {getattr(self, name).dtype}")
+        shapes = {name: tuple(each.shape) for name, each in (*self.named_parameters(), *self.named_buffers())}
+        for name, shape in (shapes | self._calibration_shapes()).items():
+            if prefix + name in state:
+                check_shape(prefix + name, state[prefix + name], shape)
 
     def _load_from_state_dict(self, state_dict: State, prefix: str, *args: Any, **kwargs: Any) -> None:
-        if f"{prefix}data" in state_dict and self.weight is None:
+        if self.weight is not None and f"{prefix}weight" in state_dict:
+            # An ordinary weight, such as the unconverted model's, needs no header.
+            state_dict = {f"{prefix}_extra_state": self.get_extra_state(), **state_dict}
+        elif self.weight is None and f"{prefix}data" in state_dict:
             # Only calibrated checkpoints have these, and a freshly built module cannot know.
-            shapes = ((), (*self.shape[:-2], self.shape[-1]))
-            for name, shape in zip(_CALIBRATION, shapes, strict=True):
+            for name, shape in self._calibration_shapes().items():
                 if prefix + name not in state_dict:
                     setattr(self, name, None)
                 elif getattr(self, name) is None:
                     setattr(self, name, self.global_scale.new_empty(shape))
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+
+def _read_header(stored: torch.Tensor, name: str) -> dict[str, Any]:
+    try:
+        # ASCII survives a cast of the whole state to any float type.
+        return dict(json.loads(bytes(map(int, stored.tolist()))).items())
+    except (ValueError, TypeError, AttributeError, OverflowError) as error:
+        raise ValueError(f"{name} is damaged; it must hold the bytes of a JSON object") from error
 
 
 def _check_ordinary(weight: object) -> None:
@@ -152,7 +179,7 @@ def _check_ordinary(weight: object) -> None:
             "or torchao's NVFP4Tensor or MXTensor"
         )
     assert isinstance(weight, torch.Tensor)
-    if weight.dtype not in (torch.bfloat16, torch.float16, torch.float32) or weight.ndim < 2 or not weight.numel():
+    if weight.dtype not in FLOATS or weight.ndim < 2 or not weight.numel():
         raise ValueError(
             f"the weight is {weight.dtype} {tuple(weight.shape)}; it must be a bfloat16, float16 or float32 matrix"
         )

@@ -13,7 +13,7 @@ _INDEX = ".safetensors.index.json"
 
 class Shards:
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = _entry_file(Path(path))
+        self.path = _entry_file(Path(path).expanduser())
         self._open: tuple[Path, Any] | None = None
         if self.path.suffix == ".json":
             self.files = _read_index(self.path)

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 
 from cudnn_srelu.formats import FORMATS, BlockFormat, ceil_div, round_up, unswizzle
-from cudnn_srelu.nn.weights import Weights, check_block_scales, check_global_scale, from_row_major
+from cudnn_srelu.nn.checks import check_block_scales, check_global_scale
+from cudnn_srelu.nn.weights import Weights, from_row_major
 
 
 def is_torchao(tensor: object) -> bool:

@@ -96,17 +96,3 @@ def cut(matrix: BlockScaledTensor, rows: slice, columns: slice) -> BlockScaledTe
     data = matrix.data.view(torch.uint8)[rows, start // packing : stop // packing, 0]
     scales = unswizzle(matrix.scales, all_rows, ceil_div(k, block))[0, rows, start // block : ceil_div(stop, block)]
     return from_row_major(data.clone(), scales, matrix.global_scale.clone(), matrix.format)
-
-
-def check_block_scales(scales: torch.Tensor, name: str) -> None:
-    """Refuse E4M3 or E8M0 scales from another library that are NaN or negative."""
-    codes = scales.view(torch.uint8)
-    bad = codes >= (0x7F if scales.dtype == torch.float8_e4m3fn else 0xFF)
-    if bad.any():
-        raise ValueError(f"{name} has a NaN or negative scale at {tuple(bad.nonzero()[0].tolist())}")
-
-
-def check_global_scale(scale: torch.Tensor, name: str) -> None:
-    bad = ~(scale.isfinite() & (scale > 0))
-    if bad.any():
-        raise ValueError(f"{name} holds {scale[bad][0].item()}; a scale must be positive and finite")

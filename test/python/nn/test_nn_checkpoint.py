@@ -156,3 +156,15 @@ def test_a_bad_folder_is_named(tmp_path):
     refused(ValueError, "index.json is not valid JSON")
     index.unlink()
     refused(ValueError, "give the path of one file or of an index")
+
+
+def test_fp4_and_e8m0_under_their_own_dtypes_in_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    tensors = {}
+    for layer in ("up_proj", "down_proj"):
+        tensors[f"mlp.{layer}.weight"] = torch.full((32, 16), 0x21, dtype=torch.uint8).view(oracle.E2M1)
+        tensors[f"mlp.{layer}.weight_scale"] = torch.full((32, 1), 128, dtype=torch.uint8).view(oracle.E8M0)
+    save_file(tensors, tmp_path / "model.safetensors")
+    # Each row of weights is 1, 2, 1, 2, ..., which sums to 48.
+    y = SquaredReluMLP.from_checkpoint("~/model.safetensors", "mlp")(torch.ones(1, 32))
+    assert y.tolist() == [[48**3] * 32]

@@ -169,3 +169,10 @@ def test_bad_torchao_tensors_are_named():
     ):
         with pytest.raises(ValueError, match=f"the up projection: .*{message}"):
             SquaredReluMLP.from_weights(up, weights["down"])
+
+
+def test_bad_arguments_are_named():
+    with pytest.raises(ValueError, match="model is a str"):
+        convert("arcee-ai/AFM-4.5B")
+    with pytest.raises(ValueError, match="keep is a list"):
+        convert(nn.Sequential(), keep=["layers.0.mlp"])

@@ -69,6 +69,8 @@ def test_bad_routing_is_named():
         ((weights, index), "top_k_index is torch.float32"),
         ((index[1:], weights[1:]), r"top_k_index has shape \(20, 2\)"),
         ((index, weights[:, :1]), r"top_k_weights has shape \(21, 1\)"),
+        ((index.tolist(), weights), "top_k_index is a list"),
+        ((index, weights.double()), "top_k_weights is torch.float64"),
         ((index.to("meta"), weights), "the routing is on meta"),
     ):
         with pytest.raises(ValueError, match=message):

@@ -164,6 +164,7 @@ def test_activation_checkpointing_gives_the_same_gradient():
         ({"format": "int4"}, "format is 'int4'"),
         ({"down": torch.ones(HIDDEN, 32)}, r"down projection is \(96, 32\)"),
         ({"up_bias": torch.ones(3)}, r"up projection: the bias is \(3,\)"),
+        ({"up_bias": torch.ones(INTERMEDIATE, dtype=torch.int64)}, "up projection: the bias is torch.int64"),
         ({"up": torch.full((INTERMEDIATE, HIDDEN), torch.inf)}, "up projection: the weight holds NaN or infinity"),
         ({"up": torch.ones(INTERMEDIATE, HIDDEN, dtype=torch.int8)}, "up projection: the weight is torch.int8"),
         ({"down": torch.nn.Linear(2, 2)}, "down projection: the weight is a Linear"),
@@ -182,6 +183,8 @@ def test_bad_weights_are_named(changes, message):
     [
         ((INPUT[..., :48],), "its last axis must be 96"),
         ((INPUT.double(),), "x is torch.float64"),
+        ((INPUT.tolist(),), "x is a list"),
+        ((INPUT, 0.5), "prob is a float"),
         ((INPUT.to("meta"),), "x is on meta"),
         ((INPUT, torch.ones(11, 3)), r"prob has shape \(11, 3\)"),
     ],
@@ -189,3 +192,10 @@ def test_bad_weights_are_named(changes, message):
 def test_bad_inputs_are_named(arguments, message):
     with pytest.raises(ValueError, match=message):
         build()(*arguments)
+
+
+def test_fractional_sizes_and_weights_that_were_never_loaded_are_named():
+    with pytest.raises(ValueError, match="each must be a whole number"):
+        SquaredReluMLP(HIDDEN, HIDDEN * 2.5)
+    with pytest.raises(ValueError, match="the weights are on the meta device"):
+        SquaredReluMLP(HIDDEN, INTERMEDIATE, device="meta")(INPUT)

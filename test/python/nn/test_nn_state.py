@@ -54,6 +54,22 @@ def test_master_weights_are_the_state():
     assert not list(module.buffers())
 
 
+def test_master_weights_take_a_cast_state_or_an_unconverted_one_but_no_packed_one():
+    state = fresh(master_weights=True).state_dict()
+    cast = {name: each.float() for name, each in state.items()}
+    for given in (cast, {name: each for name, each in state.items() if "extra" not in name}):
+        (loaded := fresh(master_weights=True)).load_state_dict(given)
+        assert_same_state(loaded.state_dict(), state)
+    with pytest.raises(ValueError, match="saved packed"):
+        loaded.load_state_dict(fresh().state_dict(), strict=False)
+
+
+def test_a_saved_state_is_not_taken_for_an_exporters_checkpoint(tmp_path):
+    save_file(torch.nn.Sequential(fresh()).state_dict(), tmp_path / "model.safetensors")
+    with pytest.raises(ValueError, match="load_state_dict takes that"):
+        SquaredReluMLP.from_checkpoint(tmp_path, "0")
+
+
 @pytest.mark.parametrize("kind", [SquaredReluMLP, SquaredReluExperts])
 def test_calibration_comes_and_goes_with_the_state(kind):
     calibrated, plain, loaded = (fresh(kind, quantize_activations=True) for _ in range(3))
@@ -98,6 +114,13 @@ def with_header(state, **changes):
         (lambda _: SquaredReluMLP(HIDDEN, 32).state_dict(), r"up_proj was saved with shape \[32, 96\]"),
         (lambda state: {name: each for name, each in state.items() if "extra" not in name}, "_extra_state is missing"),
         (lambda state: state | {"down_proj.global_scale": torch.tensor(1.0).half()}, "global_scale is torch.float16"),
+        (lambda state: {name: each.half() for name, each in state.items()}, "data is torch.float16"),
+        (lambda state: state | {"down_proj._extra_state": torch.zeros(3).byte()}, "_extra_state is damaged"),
+        (lambda state: state | {"down_proj.scales": state["down_proj.scales"][..., :2]}, "scales has shape"),
+        (lambda state: state | {"down_proj.bias": torch.ones(3)}, "bias has shape"),
+        (lambda state: state | {"down_proj.pre_quant_scale": torch.ones(3)}, "pre_quant_scale has shape"),
+        (lambda state: {name: each for name, each in state.items() if "scales" not in name}, "scales is missing"),
+        (lambda _: fresh(master_weights=True).state_dict(), "saved with master weights"),
     ],
 )
 def test_a_state_that_would_be_misread_is_refused_before_anything_is_written(damage, message):

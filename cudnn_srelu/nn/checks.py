@@ -1,0 +1,43 @@
+"""Refusing tensors that come from a user or a file, by name."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from cudnn_srelu.api.validation import FLOATS, refuse
+
+
+def check_floats(name: str, value: object) -> None:
+    if not isinstance(value, torch.Tensor):
+        refuse(name, f"a {type(value).__name__}", "a torch tensor")
+    if value.dtype not in FLOATS:
+        refuse(name, value.dtype, "bfloat16, float16 or float32")
+
+
+def check_shape(name: str, tensor: torch.Tensor, shape: tuple[int, ...], why: str = "") -> None:
+    if tensor.shape != shape:
+        raise ValueError(f"{name} has shape {tuple(tensor.shape)}; it must be {shape}{why}")
+
+
+def check_block_scales(scales: torch.Tensor, name: str) -> None:
+    """Refuse E4M3 or E8M0 scales from another library that are NaN or negative."""
+    codes = scales.view(torch.uint8)
+    bad = codes >= (0x7F if scales.dtype == torch.float8_e4m3fn else 0xFF)
+    if bad.any():
+        raise ValueError(f"{name} has a NaN or negative scale at {tuple(bad.nonzero()[0].tolist())}")
+
+
+def check_global_scale(scale: torch.Tensor, name: str) -> None:
+    bad = ~(scale.isfinite() & (scale > 0))
+    if bad.any():
+        raise ValueError(f"{name} holds {scale[bad][0].item()}; a scale must be positive and finite")
+
+
+@contextmanager
+def naming(subject: str) -> Iterator[None]:
+    """Say what a refusal is about."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{subject}: {error}") from error
