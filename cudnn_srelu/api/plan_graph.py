@@ -3,14 +3,15 @@
 import contextlib
 import ctypes
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from numbers import Integral
 from typing import Any
 
 import torch
 
 from cudnn_srelu.api.call import select
 from cudnn_srelu.api.overlap import overlap_check
-from cudnn_srelu.api.validation import Layout
+from cudnn_srelu.api.validation import Layout, refuse
 from cudnn_srelu.device import describe_device
 from cudnn_srelu.formats import ceil_div
 from cudnn_srelu.graph.declarations import POINTER_ALIGNMENT, declare
@@ -53,17 +54,23 @@ class GraphPlan:
     def get_workspace_size(self, handle: Any = None) -> int:
         return _with_slack(self._select(self._device(handle)).plan.workspace_size)
 
-    def execute(self, variant_pack: Mapping[Any, Any], workspace: Any = None, handle: Any = None) -> None:
+    def execute(
+        self,
+        variant_pack: Mapping[Any, Any] | Sequence[Any],
+        workspace: Any = None,
+        handle: Any = None,
+        *,
+        tensor_uids: Sequence[int] | None = None,
+    ) -> None:
         """Keys are the graph's tensors, uids or names; values and `workspace` are torch tensors or addresses.
+        With `tensor_uids`, the pack is a list of their values.
 
         The work goes to the handle's stream, or with no handle here or on the graph, to torch's current stream.
         """
         recognized = self._recognized
         handle = handle or self._graph._handle
-        given = {
-            **self._graph._data_bindings,
-            **{self._uid(key): value for key, value in variant_pack.items() if key is not None},
-        }
+        pairs = _pairs(variant_pack, tensor_uids)
+        given = {**self._graph._data_bindings, **{self._uid(key): value for key, value in pairs if key is not None}}
         alpha = math.prod((_host_value(each, given) for each in recognized.host_factors), start=1.0)
         for exponent in recognized.exponents:
             if (value := _host_value(exponent, given)) != 2:
@@ -95,12 +102,18 @@ class GraphPlan:
 
     def _device(self, handle: Any) -> torch.device:
         if handle := handle or self._graph._handle:
+            if not hasattr(handle, "stream"):
+                refuse("handle", repr(handle), "a handle from cudnn.create_handle(), or None")
             return torch.device("cuda", handle.device.ordinal)
         return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
 
     def _uid(self, key: Any) -> int:
+        if hasattr(key, "get_uid"):
+            return key.get_uid()
+        if isinstance(key, Integral):
+            return int(key)
         if not isinstance(key, str):
-            return key if isinstance(key, int) else key.get_uid()
+            refuse("a key of the variant pack", f"a {type(key).__name__}", "a tensor of the graph, a uid or a name")
         if (tensor := self._graph.find_tensor(key)) is None:
             raise ValueError(f"the graph has no tensor, or more than one, called {key!r}")
         return tensor.uid
@@ -123,6 +136,16 @@ class GraphPlan:
         shape = tuple(size // element.packing if fast else size for size, fast in zip(dim, packed, strict=True))
         strides = tuple(ceil_div(step, element.packing) for step in stride)
         return Layout(repr(self._recognized.tensors[name].name), shape, strides, element.dtype, torch.device("meta"))
+
+
+def _pairs(variant_pack: Any, uids: Sequence[int] | None) -> Iterable[tuple[Any, Any]]:
+    if uids is None and isinstance(variant_pack, Mapping):
+        return variant_pack.items()
+    if uids is None or not isinstance(variant_pack, list | tuple):
+        refuse("the variant pack", f"a {type(variant_pack).__name__}", "a dict, or a list with tensor_uids")
+    if not len(set(uids)) == len(uids) == len(variant_pack):
+        refuse("tensor_uids", list(uids), f"a different uid for each of the {len(variant_pack)} buffers")
+    return zip(uids, variant_pack, strict=True)
 
 
 def _buffer_of(tensor: Any, given: Mapping[int, Any]) -> torch.Tensor | int:

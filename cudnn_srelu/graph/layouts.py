@@ -82,7 +82,8 @@ def scales_of(declared: Declaration, size: Axes, element: Element, block: int) -
         raise Misfit(f"no format has {element.name} values with an {declared.element.name} scale for every {block}")
     blocks = ceil_div(columns, block)
     padded = (round_up(rows, 128), round_up(blocks, 4))
-    if declared.dim[1:] not in ((rows, blocks), padded) or declared.dim[0] not in (1, batches):
+    allowed = zip(declared.dim, (1, rows, blocks), (batches, *padded), strict=True)
+    if any(size not in sizes for size, *sizes in allowed):
         raise Misfit(f"its scales are not one for each of {rows} rows and {blocks} blocks along the contraction")
     batch_step, row, column = declared.stride
     shared = declared.dim[0] < batches

@@ -1,6 +1,8 @@
 """Graphs as users write them for Blackwell, run by `plan_graph`."""
 
 import ctypes
+import sys
+from pathlib import Path
 
 import cudnn
 import numpy
@@ -9,6 +11,7 @@ import pytest
 import torch
 from cudnn import data_type
 from graph_problems import Case
+from stand_in_driver import run_beside_stand_in
 
 from cudnn_srelu import plan_graph
 from cudnn_srelu.graph.builder import build_graph
@@ -114,6 +117,67 @@ def test_variant_packs_as_the_frontend_takes_them(key, value):
     user = UserGraph().fusion()
     user.graph.find_tensor("x").set_uid(0)
     user.run({key(tensor): value(buffer) for tensor, buffer in user.pack.items()}).check()
+
+
+def test_a_list_of_buffers_with_their_uids():
+    user = UserGraph().fusion()
+    user.run(list(user.pack.values()), tensor_uids=[numpy.int64(tensor.uid) for tensor in user.pack]).check()
+
+
+@pytest.mark.parametrize(
+    ("pack", "options", "message"),
+    [
+        ([0], {}, "the variant pack is a list"),
+        ([0, 0], {"tensor_uids": [1, 1]}, "a different uid for each"),
+        ({1.5: 0}, {}, "a key of the variant pack is a float"),
+        (None, {"handle": 1234}, "handle is 1234"),
+    ],
+)
+def test_what_is_no_variant_pack_or_handle(pack, options, message):
+    with pytest.raises(ValueError, match=message):
+        UserGraph().fusion().run(pack, **options)
+
+
+def test_scales_declared_with_padding_on_one_axis_only():
+    user = UserGraph()
+    user.case = Case(shape=(M, N, 96, 1))
+    tensors, graph = user.case.tensors, cudnn.pygraph(compute_data_type=data_type.FLOAT)
+    user.graph, user.pack, swizzled = graph, {}, {"reordering_type": cudnn.tensor_reordering.F8_128x4}
+    a = user.input("x", tensors.a, [1, M, 96], [M * 96, 96, 1], data_type.FP4_E2M1)
+    b = user.input("weight", tensors.b, [1, 96, N], [N * 96, 1, 96], data_type.FP4_E2M1)
+    sfa = user.input("x_scale", tensors.sfa, [1, 128, 6], [768, 6, 1], data_type.FP8_E4M3, **swizzled)
+    sfb = user.input("weight_scale", tensors.sfb, [1, 8, N], [8 * N, 1, 8], data_type.FP8_E4M3, **swizzled)
+    a_hat = graph.block_scale_dequantize(a, sfa, block_size=[1, 16])
+    user.product = graph.matmul(a_hat, graph.block_scale_dequantize(b, sfb, block_size=[16, 1]))
+    user.output(user.product)
+    oracle.assert_stored("D", user.run().tensors.d, oracle.product(user.case.a.values, user.case.b.values))
+
+
+ALREADY_OFFERED_TO_CUDNN = """
+import cudnn, torch
+from test_plan_graph import UserGraph
+from cudnn_srelu.device import KNOWN_GPUS
+from cudnn_srelu.engines.cudnn_backend import _as_json
+
+torch.cuda.is_available = lambda: False
+for arch in (90, 100):
+    properties = cudnn.create_device_properties(_as_json(KNOWN_GPUS[arch]))
+    user = UserGraph(intermediate_data_type=cudnn.data_type.FLOAT, device_property=properties, sm_version=arch).fusion()
+    user.graph.validate()
+    try:
+        user.graph.build_operation_graph()
+        user.graph.create_execution_plans([cudnn.heur_mode.A])
+        user.graph.check_support()
+        print("accepted")
+    except cudnn.cudnnGraphNotSupportedError:
+        print("refused")
+    user.run().check()
+"""
+
+
+def test_a_graph_that_cudnn_has_already_refused_or_planned():
+    done = run_beside_stand_in([sys.executable, "-c", ALREADY_OFFERED_TO_CUDNN], cwd=Path(__file__).parent)
+    assert done.stdout.split() == ["refused", "accepted"] and done.returncode == 0, done.stderr
 
 
 def test_a_value_can_come_from_numpy_or_ctypes():
