@@ -33,3 +33,12 @@ __all__ = [
     "quantize",
     "uninstall",
 ]
+
+
+def __getattr__(name: str) -> object:
+    """`cudnn_srelu.nn` loads on first use, since it brings safetensors."""
+    if name != "nn":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    import cudnn_srelu.nn
+
+    return cudnn_srelu.nn

@@ -17,7 +17,8 @@ def _plain_name(name: str) -> str:
 
 
 # CUTLASS's `Float8E4M3FN` and torch's `float8_e4m3fn` have the same plain name.
-_DTYPES = {_plain_name(str(dtype)): dtype for dtype in ELEMENTS} | {"half": torch.float16}
+_DTYPES = {_plain_name(str(dtype)): dtype for dtype in ELEMENTS}
+_DTYPES |= {element.name: element.dtype for element in ELEMENTS.values()} | {"half": torch.float16}
 
 
 def as_dtype(name: str, spelling: Any) -> torch.dtype:
@@ -62,9 +63,12 @@ def check_tensor(name: str, value: Any) -> None:
     if kind.__module__.partition(".")[0] in ("jax", "jaxlib"):
         refuse(name, "a JAX array", "a torch tensor: JAX is not supported")
     if not isinstance(value, torch.Tensor):
-        refuse(name, "None" if value is None else f"a {kind.__module__}.{kind.__qualname__}", "a torch tensor")
+        found = f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins.")
+        refuse(name, "None" if value is None else f"a {found}", "a torch tensor")
     if value.layout != torch.strided or value.is_nested:
         refuse(name, "a sparse or nested tensor", "an ordinary strided tensor")
     # Such a subclass, a DTensor for one, need have no memory at its address.
     if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         refuse(name, f"a {kind.__name__}", "an ordinary tensor, with memory of its own")
+    if value.is_neg():
+        refuse(name, "a lazily negated view", "a tensor whose memory holds its values; call resolve_neg()")

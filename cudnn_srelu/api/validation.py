@@ -194,6 +194,11 @@ def describe(geometry: Geometry, layouts: Layouts) -> Problem:
         )
     if "L" not in contract.forms["a"][0] and geometry.batches("a") != 1:
         raise ValueError(f"{b.name} has L = {sizes['L']} batches; it must have one, as {a.name} does")
+    if "L" in (form := contract.forms["a"][0]) and (batches := a.shape[form.index("L")]) != sizes["L"]:
+        raise ValueError(
+            f"{a.name} has shape {a.shape}, so L = {batches}; it must have the L of {b.name}, "
+            f"which has shape {b.shape}, so L = {sizes['L']}"
+        )
     fields: dict[str, Any] = {axis.lower(): sizes[axis] for axis in "MNKL"}
     for role, layout in layouts.items():
         read = _matrix if role in _MATRICES else _scales if role in _SCALES else _vector

@@ -8,11 +8,11 @@ from pathlib import Path
 import cudnn_srelu
 
 PACKAGE = Path(cudnn_srelu.__file__).parent
-# Highest first. `__init__` re-exports the API, so only what is above that may import it.
+# Highest first. `__init__` re-exports the API and loads `nn` on request, so only `cli` may import it.
 LAYERS = [
     "cli",
-    "nn",
     "__init__",
+    "nn",
     "api",
     "planning",
     "engines",
@@ -93,6 +93,7 @@ import cudnn_srelu
 heavy = {"cudnn", "triton", "typer", "rich", "safetensors", "transformers", "torch._dynamo"}
 assert not heavy & (set(sys.modules) - modules), heavy & set(sys.modules)
 assert state() == before
+assert cudnn_srelu.nn.__all__ == ["SquaredReluExperts", "SquaredReluMLP", "convert"]
 assert not torch.cuda.is_initialized()
 """
     subprocess.run([sys.executable, "-c", script], cwd=PACKAGE.parent, check=True)

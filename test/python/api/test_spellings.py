@@ -16,6 +16,7 @@ from cudnn_srelu.api.spellings import as_dtype, stream_handle
     ("spelling", "dtype"),
     [
         ("bfloat16", torch.bfloat16),
+        ("bf16", torch.bfloat16),
         ("torch.float8_e5m2", torch.float8_e5m2),
         ("float4_e2m1fn", torch.float4_e2m1fn_x2),
         (np.float16, torch.float16),
@@ -69,13 +70,27 @@ class Hollow(torch.Tensor):
         (np.ones(3), "numpy.ndarray"),
         (torch.ones(3).to_sparse(), "sparse"),
         (torch.Tensor._make_wrapper_subclass(Hollow, (3,)), "Hollow"),
+        (0.5, "float;"),
+        (torch.ones(3, dtype=torch.complex64).conj().imag, "lazily negated view"),
     ],
-    ids=["numpy", "sparse", "subclass"],
+    ids=["numpy", "sparse", "subclass", "number", "negated"],
 )
 def test_what_is_no_ordinary_tensor(prob, message):
     a = quantize(torch.randn(3, 32), "mxfp4")
     with pytest.raises(ValueError, match=f"^prob is a {message}"):
         gemm_srelu(a, a, prob=prob)
+
+
+def test_a_negated_view_is_refused_on_a_warm_call_too():
+    a, values = quantize(torch.randn(3, 32), "mxfp4"), torch.ones(3, dtype=torch.complex64)
+    gemm_srelu(a, a, prob=values.imag)
+    with pytest.raises(ValueError, match="lazily negated"):
+        gemm_srelu(a, a, prob=values.conj().imag)
+
+
+def test_operands_whose_batches_differ_are_both_named():
+    with pytest.raises(ValueError, match=r"^a has shape \(2, 3, 32\), so L = 2; it must have the L of b.data"):
+        gemm_srelu(torch.ones(2, 3, 32).half(), quantize(torch.ones(5, 32), "mxfp4"))
 
 
 def test_a_result_is_a_dict_and_a_tuple():
