@@ -18,10 +18,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
             outcome = app(args=list(arguments) or ["--help"], prog_name="cudnn-srelu", standalone_mode=False)
     except (KeyboardInterrupt, typer.Abort):
         return 130
-    except (ValueError, OSError, MemoryError, torch.OutOfMemoryError) as error:
-        print(f"error: {one_line(error)}", file=sys.stderr)
-        return 1
     except Exception as error:
+        # The host's allocator has no error type of its own.
+        out_of_memory = isinstance(error, MemoryError | torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error)
+        if out_of_memory or isinstance(error, ValueError | OSError):
+            print(f"error: {one_line(error)}", file=sys.stderr)
+            return 1
         # Typer has moved its usage errors between packages; this method is what they have in common.
         if not hasattr(error, "format_message"):
             raise

@@ -70,7 +70,7 @@ def demo(
 
 @app.command(context_settings={"allow_interspersed_args": False, "ignore_unknown_options": True})
 def run(
-    script: Annotated[Path, typer.Argument(exists=True, help="A Python program.")],
+    script: Annotated[Path, typer.Argument(exists=True, dir_okay=False, help="A Python program.")],
     arguments: Annotated[list[str] | None, typer.Argument(help="Passed on to it.")] = None,
     config: options.Config = None,
 ) -> Callable[[], None]:

@@ -4,8 +4,7 @@ import functools
 import os
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ContextDecorator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -29,13 +28,29 @@ class Settings(NamedTuple):
     forced_engine: str | None
 
 
+class _Block(ContextDecorator):
+    """It can be entered any number of times, from any thread."""
+
+    def __init__(self, config: Config, overrides_engine: bool) -> None:
+        self.config, self.overrides_engine = config, overrides_engine
+
+    def __enter__(self) -> None:
+        self._last_opened_in = _blocks.open
+        _blocks.open.append(self)
+
+    def __exit__(self, *_: object) -> None:
+        # Coroutines may leave their blocks in any order, and a generator may end in another thread.
+        blocks = _blocks.open if self in _blocks.open else self._last_opened_in
+        del blocks[max(index for index, each in enumerate(blocks) if each is self)]
+
+
 class _Blocks(threading.local):
     def __init__(self) -> None:
         self.open = _main_blocks if threading.current_thread() is threading.main_thread() else []
 
 
 # Other threads follow the main one unless they open a block of their own: autograd runs the backward pass in one.
-_main_blocks: list[tuple[Config, bool]] = []
+_main_blocks: list[_Block] = []
 _blocks = _Blocks()
 _last_look: tuple[Any, float, Config] = (None, 0.0, _NO_CONFIG)  # the variable, when to look again, its config
 _last_read: tuple[Any, Config] = (None, _NO_CONFIG)  # the file's identity, its config
@@ -45,8 +60,8 @@ def settings() -> Settings:
     """Equal for two calls only if the same config and forced engine are in force."""
     forced = _environment.get(_ENGINE_KEY)
     if innermost := _blocks.open[-1:] or _main_blocks[-1:]:
-        config, overrides_engine = innermost[0]
-        return _settings(config, None if overrides_engine else forced)
+        block = innermost[0]
+        return _settings(block.config, None if block.overrides_engine else forced)
     path = _environment.get(_CONFIG_KEY)
     return _settings(_watched_config(path) if path else _NO_CONFIG, forced)
 
@@ -57,13 +72,13 @@ def engine_config(path: str | os.PathLike[str]) -> AbstractContextManager[None]:
     The file is read now; a fault in it raises `ValueError` with the line. A block in the main thread also governs
     the threads that have none of their own. A block in another thread governs that thread alone.
     """
-    return _block(read_config(Path(path).expanduser()), overrides_engine=False)
+    return _Block(read_config(Path(path).expanduser()), overrides_engine=False)
 
 
 def pinned(engine: str, knobs: Knobs | None = None, exact: bool = False) -> AbstractContextManager[None]:
     """Inside the block, run everything on `engine` or fail, whatever the environment says."""
     config = _single_pin(engine_name(engine, "the engine"), tuple((knobs or {}).items()), exact)
-    return _block(config, overrides_engine=True)
+    return _Block(config, overrides_engine=True)
 
 
 def engine_name(written: str, what: str) -> str:
@@ -71,17 +86,6 @@ def engine_name(written: str, what: str) -> str:
     if name not in ENGINE_NAMES:
         raise ConfigError(f"{what} is {written!r}, which is no engine; {suggest(name, ENGINE_NAMES)}")
     return name
-
-
-@contextmanager
-def _block(config: Config, overrides_engine: bool) -> Iterator[None]:
-    blocks, entry = _blocks.open, (config, overrides_engine)
-    blocks.append(entry)
-    try:
-        yield
-    finally:
-        # Coroutines may leave their blocks in any order.
-        del blocks[max(index for index, each in enumerate(blocks) if each is entry)]
 
 
 @functools.lru_cache(maxsize=256)

@@ -109,10 +109,11 @@ def _boolean(node: Node, name: str) -> bool:
 
 
 def _dotted(node: Node) -> str:
-    text = node.text("cudnn_version", "a version such as 9.29")
-    return (
-        text if re.fullmatch(r"[0-9]+(\.[0-9]+){0,3}", text) else node.refuse("cudnn_version", "a version such as 9.29")
-    )
+    needed = "a version such as 9.29"
+    text = node.text("cudnn_version", needed)
+    if packed := re.fullmatch(r"([0-9]{1,2})([0-9]{2})([0-9]{2})", text):  # as `cudnn.backend_version()` gives it
+        return ".".join(str(int(part)) for part in packed.groups())
+    return text if re.fullmatch(r"[0-9]+(\.[0-9]+){0,3}", text) else node.refuse("cudnn_version", needed)
 
 
 def _word(node: Node, name: str, valid: Collection[str]) -> str:

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from planning_support import fake_engines
 
-from cudnn_srelu.planning import document, engine_config
+from cudnn_srelu.planning import active, document, engine_config
 from cudnn_srelu.planning.document import ConfigError
 from cudnn_srelu.planning.rules import Rule
 from cudnn_srelu.planning.schema import config_from
@@ -170,3 +170,22 @@ def test_a_damaged_file_is_read_or_refused_with_its_line():
             assert re.fullmatch(r"pins\.yaml:[1-9]\d*: .+", str(error))
 
     damage()
+
+
+def test_a_cudnn_version_as_the_backend_reports_it():
+    (rule,) = config_from(b"{version: 1, rules: [{engine: cudnn, cudnn_version: 90501}]}", "pins.yaml").rules
+    assert rule.cudnn_version == "9.5.1"
+
+
+def test_one_block_can_be_entered_again_nested_and_as_a_decorator(tmp_path):
+    (path := tmp_path / "pins.yaml").write_text("{version: 1, exact: true}")
+    block = engine_config(path)
+
+    @block
+    def is_exact_inside():
+        return active.settings().config.exact
+
+    for _ in range(2):
+        with block:
+            assert is_exact_inside() and active.settings().config.exact
+        assert is_exact_inside() and not active.settings().config.exact
