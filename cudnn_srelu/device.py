@@ -2,6 +2,7 @@
 
 import functools
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -51,7 +52,7 @@ def describe_device(device: torch.device) -> Device:
 
 @functools.cache
 def _describe_gpu(index: int) -> Device:
-    gpu = torch.cuda.get_device_properties(index)
+    gpu: Any = torch.cuda.get_device_properties(index)
     arch = 10 * gpu.major + gpu.minor
     return Device(
         gpu.name, arch, gpu.multi_processor_count, gpu.shared_memory_per_block_optin, gpu.L2_cache_size, index

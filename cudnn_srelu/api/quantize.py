@@ -29,7 +29,8 @@ def quantize(x: torch.Tensor, format: str, *, global_scale: torch.Tensor | float
     blocks = block_format(format)
     _check_values(x, blocks)
     scale = None if global_scale is None else _checked_global_scale(global_scale, x, blocks)
-    batched = x.detach() if x.ndim == 3 else x.detach()[None]
+    values = x.detach().resolve_neg()
+    batched = values if x.ndim == 3 else values[None]
     run = _quantize_op if torch.compiler.is_compiling() else _quantize
     data, scales, scale = run(batched, blocks.name, scale)
     return BlockScaledTensor(
@@ -40,6 +41,8 @@ def quantize(x: torch.Tensor, format: str, *, global_scale: torch.Tensor | float
 def _check_values(x: torch.Tensor, format: BlockFormat) -> None:
     if not isinstance(x, torch.Tensor):
         raise ValueError(f"x is a {type(x).__name__}; it must be a torch tensor")
+    if x.layout != torch.strided:
+        raise ValueError(f"x is {x.layout}; it must be dense")
     if x.ndim not in (2, 3):
         raise ValueError(f"x has shape {tuple(x.shape)}; it must be (rows, K) or (L, rows, K)")
     if x.dtype not in (torch.bfloat16, torch.float16, torch.float32, torch.float64):
@@ -53,8 +56,8 @@ def _checked_global_scale(scale: torch.Tensor | float, x: torch.Tensor, format: 
         raise ValueError(f"global_scale was given, but {format.name} has none; only nvfp4 takes one")
     if not isinstance(scale, torch.Tensor):
         limits = torch.finfo(torch.float32)
-        if not limits.tiny <= scale <= limits.max:
-            raise ValueError(f"global_scale is {scale}; it must be a positive, finite and normal fp32 number")
+        if not isinstance(scale, int | float) or not limits.tiny <= scale <= limits.max:
+            raise ValueError(f"global_scale is {scale!r}; it must be a positive, finite and normal fp32 number")
         return torch.full((), scale, dtype=torch.float32, device=x.device)
     batch = x.shape[0] if x.ndim == 3 else 1
     if scale.dtype != torch.float32 or scale.device != x.device or scale.shape not in ((), (1,), (batch,)):
@@ -78,7 +81,9 @@ def _quantize(x: torch.Tensor, name: str, global_scale: torch.Tensor | None) -> 
     parts, device = _empty_parts(x, name, global_scale), describe_device(x.device)
     if device.arch >= 80 and x.numel():
         with torch.cuda.device(x.device):
-            _quantize_on_gpu(x.float() if x.dtype == torch.float64 else x, block_format(name), global_scale, parts, device)
+            _quantize_on_gpu(
+                x.float() if x.dtype == torch.float64 else x, block_format(name), global_scale, parts, device
+            )
     else:
         for part, value in zip(parts, _quantize_in_torch(x.float(), block_format(name), global_scale), strict=True):
             part.copy_(value)
@@ -96,7 +101,7 @@ def _quantize_on_gpu(
     scale_count = 0 if global_scale is None else global_scale.numel()
     plan = quantize_plan((batch, rows, k), layout, format, scale_count, device)
     workspace = x.new_empty(plan.workspace_size, dtype=torch.uint8) if plan.workspace_size else None
-    plan.launch((x, global_scale, *parts), 1.0, workspace, torch._C._cuda_getCurrentRawStream(device.index))
+    plan.launch((x, global_scale, *parts), 1.0, workspace, torch._C._cuda_getCurrentRawStream(x.get_device()))
 
 
 def _quantize_in_torch(x: torch.Tensor, format: BlockFormat, global_scale: torch.Tensor | None) -> Parts:

@@ -72,7 +72,9 @@ class Arguments:
     def scales(self, owner: str) -> Scales | None:
         name = SCALES_OF.get(owner, "")
         scales: described.Scales | None = getattr(self.problem, name, None)
-        return scales and scales_argument(Pointer(SLOTS[name], "u8", scales.alignment), scales, self.batches(owner))
+        if scales is None:
+            return None
+        return scales_argument(Pointer(SLOTS[name], "u8", scales.alignment), scales, self.batches(owner))
 
     def vector(self, name: str) -> Vector | None:
         vector: described.Vector | None = getattr(self.problem, name)

@@ -49,7 +49,7 @@ def load_kernel(cubin: bytes, name: str, shared_memory: int, index: int) -> int:
 def encode_tensor_map(
     target: int, address: int, size: int, shape: tuple[int, int], pitch: int, box: list[int], swizzle: int
 ) -> None:
-    """Writes a 128-byte CUtensorMap for a row-major matrix of `size`-byte elements. The driver lists axes inner first."""
+    """Writes a CUtensorMap for a row-major matrix of `size`-byte elements. The driver lists axes inner first."""
     status = library().cuTensorMapEncodeTiled(
         c_void_p(target),
         _UNSIGNED_TYPES[size],

@@ -39,7 +39,9 @@ class _Frame:
 
     def __init__(self, launch: "Launch", sources: Sequence[Any]) -> None:
         binary, arguments = launch.binary, launch.arguments
-        self.memory = ctypes.create_string_buffer(1024 + 2 * _TENSOR_MAP_SIZE * (len(launch.maps) + 1) + 24 * len(arguments))
+        self.memory = ctypes.create_string_buffer(
+            1024 + 2 * _TENSOR_MAP_SIZE * (len(launch.maps) + 1) + 24 * len(arguments)
+        )
         self.config = ctypes.addressof(self.memory)
         next_pointer = self.config + _CONFIG_SIZE
         alpha = next_pointer + 8 * len(launch.pointers)
@@ -77,7 +79,12 @@ class _Frame:
         size, box, swizzle = layout["elem_size"], layout["block_size"], layout["swizzle"]
         driver.encode_tensor_map(target, address, size, matrix.shape, matrix.pitch, box, swizzle)
         self.maps.append((target, matrix.base.slot, matrix.base.offset))
-        return [target, *(self._add("i", each) for each in matrix.shape), self._add("q", matrix.pitch), self._add("q", 1)]
+        return [
+            target,
+            *(self._add("i", each) for each in matrix.shape),
+            self._add("q", matrix.pitch),
+            self._add("q", 1),
+        ]
 
 
 class Launch:
@@ -90,7 +97,9 @@ class Launch:
         self.maps = [each for each in self.arguments if isinstance(each, TensorMap)]
         name, shared = binary.metadata.name, binary.metadata.shared
         if shared > device.shared_memory:
-            raise Unsupported(f"{name} needs {shared} bytes of shared memory, and {device.name} has {device.shared_memory}")
+            raise Unsupported(
+                f"{name} needs {shared} bytes of shared memory, and {device.name} has {device.shared_memory}"
+            )
         expected = len(self.arguments) + 4 * len(self.maps) + _SCRATCH_POINTERS
         if parameter_count(binary) != expected or binary.metadata.global_scratch_size:
             raise Unsupported(f"this version of Triton gives {name} parameters that the launcher does not know")

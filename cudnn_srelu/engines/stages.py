@@ -15,7 +15,6 @@ from cudnn_srelu.kernels.epilogue import Epilogue, sum_rows
 from cudnn_srelu.kernels.schedule import Tiling, list_row_tiles
 from cudnn_srelu.problem import Matrix, Problem, Scales
 
-
 X: dict = {}
 
 
@@ -24,7 +23,9 @@ def job(run: Any, programs: int, *arguments: Any) -> jobs.Job:
 
 
 def run_together(work: list[jobs.Job], warps: int = 4) -> Call:
-    return Call(jobs.run_jobs, sum(each.programs for each in work), (tuple(work), constexpr(len(work))), {"num_warps": warps})
+    return Call(
+        jobs.run_jobs, sum(each.programs for each in work), (tuple(work), constexpr(len(work))), {"num_warps": warps}
+    )
 
 
 class Stages:
@@ -39,7 +40,12 @@ class Stages:
         self.after: list[jobs.Job] = []
 
     def plan(self, gemm: Call | None, job_warps: int = 4) -> KernelPlan:
-        calls = [run_together(self.first), run_together(self.before, job_warps), *([gemm] if gemm else []), run_together(self.after)]
+        calls = [
+            run_together(self.first),
+            run_together(self.before, job_warps),
+            *([gemm] if gemm else []),
+            run_together(self.after),
+        ]
         return KernelPlan(calls, self.workspace_size, self.device)
 
     def reserve(self, size: int, dtype: str) -> Pointer:
@@ -57,12 +63,18 @@ class Stages:
         """fp16 does not fit bf16, but is the sum of two numbers that do."""
         return 2 if getattr(self.problem, operand).element == FP16 else 1
 
-    def rewrite(self, run: Any, operand: str, source: Any, tile: tuple[Any, Any], columns: int, *rest: Any, early: bool = False) -> None:
+    def rewrite(
+        self, run: Any, operand: str, source: Any, tile: tuple[Any, Any], columns: int, *rest: Any, early: bool = False
+    ) -> None:
         """Adds a job with one program for each tile of `columns` columns of an operand."""
         masked = operand == "a" and self.problem.grouping == "masked"
-        extent = jobs.Extent(self.rows(operand), hinted(self.problem.k), self.arguments.vector("group_rows") if masked else None)
+        extent = jobs.Extent(
+            self.rows(operand), hinted(self.problem.k), self.arguments.vector("group_rows") if masked else None
+        )
         tiles = ceil_div(self.rows(operand), int(tile[0])) * ceil_div(columns, int(tile[1]))
-        (self.first if early else self.before).append(job(run, self.arguments.batches(operand) * tiles, source, extent, *rest))
+        (self.first if early else self.before).append(
+            job(run, self.arguments.batches(operand) * tiles, source, extent, *rest)
+        )
 
     def expand(self, operand: str, pitch: int, chunk: int | None = None) -> Pointer:
         """To k-major bf16, `pitch` columns for each term. `chunk` asks for the order of B decoded in registers."""
@@ -82,10 +94,14 @@ class Stages:
 
     def swizzle_scales(self, operand: str, given: Scales) -> tuple[Pointer, Scales]:
         columns, batches = max(self.problem.k, 1), self.arguments.batches(operand)
-        scales = Scales(given.element, given.block, swizzled_strides(self.rows(operand), ceil_div(columns, given.block)))
+        scales = Scales(
+            given.element, given.block, swizzled_strides(self.rows(operand), ceil_div(columns, given.block))
+        )
         base = self.reserve(batches * scales.strides[5], "u8")
         target = scales_argument(base, scales, batches)
-        self.rewrite(jobs.copy_scales, operand, self.arguments.scales(operand), (128, jobs.WIDTH), self.problem.k, target)
+        self.rewrite(
+            jobs.copy_scales, operand, self.arguments.scales(operand), (128, jobs.WIDTH), self.problem.k, target
+        )
         return base, scales
 
     def clear(self, pointer: Pointer, count: int, stride: int = 1) -> None:
@@ -118,7 +134,12 @@ class Stages:
         transposed = arguments.matrix("d_col")
         if transposed is not None:
             transposed = transposed._replace(row_stride=transposed.column_stride, column_stride=transposed.row_stride)
+        as_given: dict[str, Any] = {name: arguments.matrix(name) for name in ("grad", "c", "d")}
+        as_given |= {
+            name: arguments.vector(name) for name in ("a_scale", "bias", "prob", "norm_const", "d_scale", "amax")
+        }
         return Epilogue(
+            **as_given,
             activation=problem.activation,
             n=hinted(problem.n),
             ragged=problem.n % piece_columns != 0,
@@ -126,10 +147,7 @@ class Stages:
             batch_alpha=arguments.vector("alpha"),
             b_batch_scale=None if by_column else arguments.vector("b_scale"),
             b_scale=arguments.vector("b_scale") if by_column else None,
-            **{name: arguments.vector(name) for name in ("a_scale", "bias", "prob", "norm_const", "d_scale")},
-            **{name: arguments.matrix(name) for name in ("grad", "c", "d")},
             d_transposed=transposed,
-            amax=arguments.vector("amax"),
             dprob_parts=None if problem.dprob is None else self._dprob_parts(ceil_div(problem.n, piece_columns)),
         )
 

@@ -38,7 +38,8 @@ class BlockScaledTensor:
         return self.data.device
 
     def to(self, device: torch.device | str | int) -> "BlockScaledTensor":
-        device = torch.device(device)
+        if isinstance(device, torch.dtype):
+            raise ValueError(f"`to` takes a device, not {device}; `dequantize({device})` gives the values")
         moved = {name: getattr(self, name).to(device) for name in ("data", "scales", "global_scale")}
         return replace(self, **moved)
 

@@ -13,7 +13,9 @@ _E2M1_BIAS_PAIR = tl.constexpr(0x7E807E80)
 
 @triton.jit
 def _select_bits(mask, ones, zeros):
-    return tl.inline_asm_elementwise("lop3.b32 $0, $1, $2, $3, 0xCA;", "=r,r,r,r", [mask, ones, zeros], tl.int32, True, 1)
+    return tl.inline_asm_elementwise(
+        "lop3.b32 $0, $1, $2, $3, 0xCA;", "=r,r,r,r", [mask, ones, zeros], tl.int32, True, 1
+    )
 
 
 @triton.jit

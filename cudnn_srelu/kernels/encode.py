@@ -71,7 +71,7 @@ def _nan_or_larger(a, b):
 def quantize_blocks(values, ELEMENT: tl.constexpr, SCALE: tl.constexpr, BLOCK: tl.constexpr):
     """The values over their block's scale, and the scales' codes: the smallest that clip nothing."""
     blocks = tl.reshape(values, (values.shape[0], values.shape[1] // BLOCK, BLOCK))
-    if ELEMENT == "e2m1":  # noqa: SIM108
+    if ELEMENT == "e2m1":
         peak = tl.reduce(tl.abs(blocks), 2, _nan_or_larger)  # FP4 has no NaN, so its scale must carry one
     else:
         peak = tl.maximum(tl.max(tl.abs(blocks), 2), 0.0)

@@ -12,7 +12,7 @@ import triton.language as tl
 
 from cudnn_srelu.kernels.decode import decode_byte
 from cudnn_srelu.kernels.jobs import place
-from cudnn_srelu.kernels.memory import load_scale_codes, load_words, scale_pointers, wide
+from cudnn_srelu.kernels.memory import Matrix, load_scale_codes, load_words, scale_pointers, wide
 
 PANEL = tl.constexpr(128)
 BLOCK = tl.constexpr(32)
@@ -27,7 +27,7 @@ UNIT_RANGE = tl.constexpr(60)
 class Folded(NamedTuple):
     """What the GEMM needs beside the codes. Both arrays cover whole panels."""
 
-    source: tuple  # the original Matrix
+    source: Matrix | None
     units: tl.tensor  # fp32, (batch, rows): the power of two taken out
     strays: tl.tensor  # uint8, (batch, panels, blocks)
 

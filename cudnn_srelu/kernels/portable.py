@@ -57,7 +57,9 @@ def portable_gemm(a, b, tiling, out, k, pitch, TILE_K: tl.constexpr, TERMS: tl.c
         for step in range(tl.cdiv(k, TILE_K) * TERMS):
             first_k = step // TERMS * TILE_K
             if NATIVE:
-                x, x_scales = _load_codes(a.matrix, tile.row_batch, tile.first_row, tile.row_end, first_k, k, TILE_M, TILE_K)
+                x, x_scales = _load_codes(
+                    a.matrix, tile.row_batch, tile.first_row, tile.row_end, first_k, k, TILE_M, TILE_K
+                )
                 w, w_scales = _load_codes(b.matrix, tile.batch, tile.first_column, tiling.n, first_k, k, TILE_N, TILE_K)
                 product = tl.dot_scaled(x, x_scales, a.matrix.element, w.T, w_scales, b.matrix.element, product)
             else:

@@ -8,7 +8,6 @@ import triton.language as tl
 from cudnn_srelu.kernels.tiles import given
 
 
-
 class Tiling(NamedTuple):
     m: tl.tensor
     n: tl.tensor

@@ -31,7 +31,7 @@ def split_columns(tile, WIDTH: tl.constexpr):
     """A matrix as a tuple of matrices `WIDTH` wide, left to right."""
     if tile.shape[1] <= WIDTH:
         return (tile,)
-    else:  # noqa: RET505 (Triton compiles whatever follows a return)
+    else:
         left, right = tl.split(tl.permute(tl.reshape(tile, (tile.shape[0], 2, tile.shape[1] // 2)), (0, 2, 1)))
         return split_columns(left, WIDTH) + split_columns(right, WIDTH)
 

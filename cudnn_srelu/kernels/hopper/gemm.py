@@ -4,11 +4,16 @@ from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from cudnn_srelu.kernels.epilogue import finish_piece, load_row_factors, record_amax
 from cudnn_srelu.kernels.hopper.compat import reinterpret
-from cudnn_srelu.kernels.hopper.multiply import NVFP4_GAIN, accumulator_layout, multiply_decoded, multiply_fp8, multiply_plain
+from cudnn_srelu.kernels.hopper.multiply import (
+    NVFP4_GAIN,
+    accumulator_layout,
+    multiply_decoded,
+    multiply_fp8,
+    multiply_plain,
+)
 from cudnn_srelu.kernels.hopper.pipeline import copy_tokens, copy_weights, make_ring, produce, wait_filled
 from cudnn_srelu.kernels.hopper.unfold import load_strays, unfold
 from cudnn_srelu.kernels.hopper.work import combine_parts, my_work, segment_of
@@ -38,7 +43,9 @@ class Team(NamedTuple):
 def _staging_layout(tokens: int) -> gl.SharedLinearLayout:
     """Row-major, swizzled so that neither wgmma's layout nor eight outputs a thread meets a bank conflict."""
     columns = [[0, 1], [0, 2], [0, 4], [0, 8], [0, 16], [0, 32 + 4]]
-    return gl.SharedLinearLayout(columns + [[1, 0], [2, 8], [4, 16], [8, 0], [16, 0], [32, 0]][: tokens.bit_length() - 1])
+    return gl.SharedLinearLayout(
+        columns + [[1, 0], [2, 8], [4, 16], [8, 0], [16, 0], [32, 0]][: tokens.bit_length() - 1]
+    )
 
 
 @gluon.jit
@@ -67,7 +74,10 @@ def _finish(slabs, alpha, prob, out, tile, first_column, PIECE: gl.constexpr):
             if piece == each:
                 staging.store(gl.permute(pieces[each], (1, 0)))
         product = staging.load(LAYOUT)
-        alphas, probs = by_piece.index(piece % ACROSS).load(BY_ROW), by_piece.index(ACROSS + piece % ACROSS).load(BY_ROW)
+        alphas, probs = (
+            by_piece.index(piece % ACROSS).load(BY_ROW),
+            by_piece.index(ACROSS + piece % ACROSS).load(BY_ROW),
+        )
         peaks = gl.maximum(finish_piece(product, alphas, probs, out, tile, row, column), peaks)
     record_amax(out, tile, peaks)
 
@@ -106,28 +116,34 @@ def _consume(tokens, weights, folding, ring, tiling, split, out, team, GROUP: gl
         if given(out.grad):
             _prefetch_gradient(out, tile, rows, first_column, ROWS)
         if given(team.trace):
-          if segment == 0:
-            mark(team, GROUP, 1)
-            wait_filled(ring, position)
-            mark(team, GROUP, 2)
+            if segment == 0:
+                mark(team, GROUP, 1)
+                wait_filled(ring, position)
+                mark(team, GROUP, 2)
         slabs = ()
         for _ in gl.static_range(ROWS // 64):
-            slabs += (gl.zeros((64, tiling.tile_m), gl.float32, accumulator_layout(tiling.tile_m, BITS, team.loop == 2)),)
+            slabs += (
+                gl.zeros((64, tiling.tile_m), gl.float32, accumulator_layout(tiling.tile_m, BITS, team.loop == 2)),
+            )
         if given(folding):
             strays = load_strays(folding, tiling, tile, first_column, first, last, split.chunks)
         if BITS == 8:
             slabs = multiply_fp8(slabs, ring, position, first, last, GROUP * ROWS)
         elif team.loop > 0:
-            slabs = multiply_plain(slabs, tokens, weights, ring, position, first, last, first_column % 128 != 0, team, GROUP * ROWS)
+            slabs = multiply_plain(
+                slabs, tokens, weights, ring, position, first, last, first_column % 128 != 0, team, GROUP * ROWS
+            )
         else:
-            slabs = multiply_decoded(slabs, tokens, weights, ring, position, first, last, first_column % 128 != 0, team, GROUP * ROWS)
+            slabs = multiply_decoded(
+                slabs, tokens, weights, ring, position, first, last, first_column % 128 != 0, team, GROUP * ROWS
+            )
         position += last - first
         mark(team, GROUP, 3 + 3 * segment)
         if given(folding):
             slabs = unfold(slabs, strays, folding, tiling, tile, first_column)
 
         complete = last - first == split.chunks
-        if given(split.parts):  # noqa: SIM102 (this test is made while compiling)
+        if given(split.parts):
             if not complete:
                 complete, slabs = combine_parts(slabs, work, split, index, GROUP, team.consumers)
         mark(team, GROUP, 4 + 3 * segment)

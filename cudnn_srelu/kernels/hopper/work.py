@@ -59,7 +59,8 @@ def my_work(tiling, split):
 @gluon.jit
 def segment_of(work, split, segment):
     """The tile, and the range of its chunks."""
-    segment = gl.where(split.cut_last != 0, gl.where(segment + work.cut >= work.segments, segment + work.cut - work.segments, segment + work.cut), segment)
+    if split.cut_last:
+        segment = gl.where(segment + work.cut >= work.segments, segment + work.cut - work.segments, segment + work.cut)
     shared = work.start // work.span + segment
     whole = work.shared_tiles + (segment - work.cut) * gl.num_programs(0) + gl.program_id(0)
     is_cut = segment < work.cut

@@ -13,7 +13,9 @@ PUBLIC_FORMATS = ["nvfp4", "mxfp4", "mxfp8"]
 def varied(*shape, dtype=torch.float32, spread=6):
     generator = torch.Generator().manual_seed(sum(shape))
     sizes = torch.randint(-spread, spread, (*shape[:-1], math.ceil(shape[-1] / 16)), generator=generator)
-    return (torch.randn(shape, generator=generator) * (2.0**sizes).repeat_interleave(16, -1)[..., : shape[-1]]).to(dtype)
+    return (torch.randn(shape, generator=generator) * (2.0**sizes).repeat_interleave(16, -1)[..., : shape[-1]]).to(
+        dtype
+    )
 
 
 def awkward():
@@ -132,6 +134,8 @@ def test_the_kernel_gives_the_bits_of_the_cpu(format):
         (torch.ones(4, 32), "mxfp8", 2.0, "mxfp8 has none"),
         (torch.ones(4, 32), "nvfp4", 0.0, "global_scale is 0.0"),
         (torch.ones(4, 32), "nvfp4", torch.ones(2), r"global_scale is torch.float32 \(2,\)"),
+        (torch.ones(4, 32), "nvfp4", "1", "global_scale is '1'"),
+        (torch.ones(4, 32).to_sparse(), "nvfp4", None, "must be dense"),
         ([[1.0] * 32], "nvfp4", None, "x is a list"),
     ],
 )

@@ -81,7 +81,7 @@ def test_hopper_folding(case, tile_n, splits):
         (numerics.test_partial_sums_reach_fp32_within_128_of_k, (300,)),
         *((numerics.test_mxfp4_keeps_each_bit_of_a_rows_smallest_block, (300, wide)) for wide in "ab"),
         *(
-            (numerics.test_mxfp4_rows_whose_scales_span_many_binades, (RAGGED[:3] + (1,), wide, binades))
+            (numerics.test_mxfp4_rows_whose_scales_span_many_binades, ((*RAGGED[:3], 1), wide, binades))
             for wide in "ab"
             for binades in (28, 31, 60)
         ),
@@ -104,7 +104,8 @@ def test_native_block_scaling(format, case):
 
 
 @pytest.mark.parametrize(
-    ("operands", "tile_m", "tile_n"), [("streamed", 32, 64), ("streamed", 64, 64), ("expanded", 128, 128), ("expanded", 64, 128)]
+    ("operands", "tile_m", "tile_n"),
+    [("streamed", 32, 64), ("streamed", 64, 64), ("expanded", 128, 128), ("expanded", 64, 128)],
 )
 def test_portable_tiles(operands, tile_m, tile_n):
     run("triton", Case("nvfp4", RAGGED), operands=operands, tile_m=tile_m, tile_n=tile_n)

@@ -52,7 +52,10 @@ def test_ptxas_keeps_the_wgmmas_asynchronous(workload, instruction, tmp_path):
 
 
 def test_few_rows_need_no_workspace_that_grows_with_the_weights():
-    for workload in (Workload("nvfp4", 16, 26624, 21504), Workload("mxfp8", 48, 5120, 2048, 512, grouping="contiguous")):
+    for workload in (
+        Workload("nvfp4", 16, 26624, 21504),
+        Workload("mxfp8", 48, 5120, 2048, 512, grouping="contiguous"),
+    ):
         assert build(workload).workspace_size < 8 << 20
 
 
