@@ -15,8 +15,6 @@ from cudnn_srelu.kernels.epilogue import Epilogue, sum_rows
 from cudnn_srelu.kernels.schedule import Tiling, list_row_tiles
 from cudnn_srelu.problem import Matrix, Problem, Scales
 
-X: dict = {}
-
 
 def job(run: Any, programs: int, *arguments: Any) -> jobs.Job:
     return jobs.Job(run, programs, arguments)
@@ -39,10 +37,10 @@ class Stages:
         self.before: list[jobs.Job] = []
         self.after: list[jobs.Job] = []
 
-    def plan(self, gemm: Call | None, job_warps: int = 4) -> KernelPlan:
+    def plan(self, gemm: Call | None) -> KernelPlan:
         calls = [
             run_together(self.first),
-            run_together(self.before, job_warps),
+            run_together(self.before),
             *([gemm] if gemm else []),
             run_together(self.after),
         ]
@@ -115,7 +113,7 @@ class Stages:
             row_tiles = min(row_tiles + problem.l - 1, problem.m) if problem.l else 0
         table = None if problem.grouping == "dense" else self.reserve(16 * (row_tiles + 1), "i32")
         sizes = self.arguments.m, hinted(problem.n), problem.l
-        tiling = Tiling(*sizes, table, contiguous, constexpr(tile_m), constexpr(tile_n), constexpr(X.get("band", 16)))
+        tiling = Tiling(*sizes, table, contiguous, constexpr(tile_m), constexpr(tile_n))
         if table is not None:
             groups = max(triton.next_power_of_2(problem.l), 128)
             entries = max(1024 // groups, 1)

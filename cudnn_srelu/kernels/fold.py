@@ -16,7 +16,7 @@ from cudnn_srelu.kernels.memory import Matrix, load_scale_codes, load_words, sca
 
 PANEL = tl.constexpr(128)
 BLOCK = tl.constexpr(32)
-WIDTH = tl.constexpr(256)  # columns for each program
+WIDTH = tl.constexpr(128)  # columns for each program
 # 6 * 2^13 is E5M2's last binade, and 0.5 * 2^-15 its smallest number.
 HIGHEST_SHIFT = tl.constexpr(13)
 LOWEST_SHIFT = tl.constexpr(-15)
@@ -76,7 +76,7 @@ def _magnitudes(scale, PAIRS: tl.constexpr, MORE_PAIRS: tl.constexpr):
 
 
 @triton.jit
-def fold(program, folded, extent, target, pitch, WIDTH: tl.constexpr):
+def fold(program, folded, extent, target, pitch):
     """Writes rows of `pitch` words. Within each 128 of K the order changes, in the same way for both operands."""
     BLOCKS: tl.constexpr = WIDTH // BLOCK
     batch, first_row, row_end, first_k = place(program, extent, 4 * pitch, PANEL, WIDTH)

@@ -7,6 +7,9 @@ import triton.language as tl
 
 from cudnn_srelu.kernels.tiles import given
 
+# Row tiles are visited in bands this tall, so that the tiles of one wave share their operands in L2.
+BAND = tl.constexpr(16)
+
 
 class Tiling(NamedTuple):
     m: tl.tensor
@@ -18,7 +21,6 @@ class Tiling(NamedTuple):
     contiguous: tl.constexpr
     tile_m: tl.constexpr
     tile_n: tl.constexpr
-    band: tl.constexpr  # row tiles are visited in bands this tall, so that a wave's tiles share operands in L2
 
 
 class Tile(NamedTuple):
@@ -43,9 +45,9 @@ def count_tiles(tiling):
 
 @triton.jit
 def locate(tiling, index, row_tiles, column_tiles):
-    band, within = index // (tiling.band * column_tiles), index % (tiling.band * column_tiles)
-    height = tl.minimum(row_tiles - band * tiling.band, tiling.band)
-    row_tile = band * tiling.band + within % height
+    band, within = index // (BAND * column_tiles), index % (BAND * column_tiles)
+    height = tl.minimum(row_tiles - band * BAND, BAND)
+    row_tile = band * BAND + within % height
     if not given(tiling.table):
         per_batch = ceil_div(tiling.m, tiling.tile_m)
         batch, first_row, row_end = row_tile // per_batch, row_tile % per_batch * tiling.tile_m, tiling.m

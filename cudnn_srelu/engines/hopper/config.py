@@ -41,6 +41,15 @@ class Config:
         return min(self.tile_m, 32 if self.method == "decode" else 64)
 
 
+def registers(config: Config) -> tuple[int, int, int]:
+    """For each thread at launch, then for a consumer and a producer, who divide them. All are multiples of 8."""
+    warpgroups = config.consumers + 1
+    # A small tile leaves room on the SM for the next call's jobs to start early.
+    each = min(512 // (warpgroups * config.blocks_per_sm) // 8 * 8, 112 if config.tile_m <= 16 else 168)
+    producer = 32 if config.method == "decode" else 24
+    return each, (warpgroups * each - producer) // config.consumers // 8 * 8, producer
+
+
 def stage_bytes(problem: Problem, config: Config) -> int:
     if config.method != "decode":
         return (config.tile_m + config.tile_n) * config.chunk

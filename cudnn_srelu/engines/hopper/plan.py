@@ -8,13 +8,13 @@ from triton.experimental.gluon.language import NVMMASharedLayout, constexpr
 from cudnn_srelu.device import Device
 from cudnn_srelu.engines.arguments import SLOTS, is_in_words
 from cudnn_srelu.engines.compiler import Call, Pointer, TensorMap, compile_call, hinted
-from cudnn_srelu.engines.hopper.config import Config, shared_memory, stage_count
+from cudnn_srelu.engines.hopper.config import Config, registers, shared_memory, stage_count
 from cudnn_srelu.engines.launcher import KernelPlan
 from cudnn_srelu.engines.stages import Stages
 from cudnn_srelu.formats import E4M3, E5M2, ceil_div, round_up
 from cudnn_srelu.kernels import fold
 from cudnn_srelu.kernels.hopper.gemm import Team, hopper_gemm
-from cudnn_srelu.kernels.hopper.pipeline import Tokens, Weights
+from cudnn_srelu.kernels.hopper.pipeline import Pace, Tokens, Weights
 from cudnn_srelu.kernels.hopper.unfold import Folding
 from cudnn_srelu.kernels.hopper.work import Split
 from cudnn_srelu.problem import Matrix, Problem, Scales
@@ -22,28 +22,9 @@ from cudnn_srelu.problem import Matrix, Problem, Scales
 _FP8_TYPES = {E4M3: "fp8e4nv", E5M2: "fp8e5"}
 _BYTES = {"fp8e4nv": 1, "fp8e5": 1, "bf16": 2, "i32": 4}
 _ATOM = 512
-from cudnn_srelu.engines.stages import X
-
-FEW = dict(loop=2, last=1, re=2, fl=2, regs=112, fence=0)
-MID = dict(loop=0, last=1, re=2, fl=3, fence=1)
-MANY = dict(loop=0, last=1, fence=1, step=64, pend=1)
-FP8 = dict(last=1, fw=4, fwidth=128)
 
 
 def make_plan(problem: Problem, device: Device, config: Config) -> KernelPlan:
-    if not X.get("raw"):
-        X.clear()
-        X.update(FEW if config.tile_m <= 16 else MID if config.tile_m <= 64 else MANY)
-        if config.method != "decode":
-            X.update(FP8, loop=0, regs=168)
-        if config.tile_n == 64:
-            X.pop("regs", None)
-        if problem.grouping != "dense":
-            X["re"] = 0
-    return _make_plan(problem, device, config)
-
-
-def _make_plan(problem: Problem, device: Device, config: Config) -> KernelPlan:
     stages = Stages(problem, device)
     tiling, tiles = stages.tiling(config.tile_m, config.tile_n)
     epilogue = stages.epilogue(piece_columns=64)
@@ -59,37 +40,22 @@ def _make_plan(problem: Problem, device: Device, config: Config) -> KernelPlan:
         tokens, weights, folding = _folded_operands(stages, config, chunks)
     split, blocks = _split(stages, config, tiles, chunks)
 
-    # The consumers and the producers' warpgroup share a block's registers, in multiples of 8.
-    consumers = X.get("c", config.consumers)
-    each = X.get("regs", min(65536 // (128 * (consumers + 1) * X.get("bps", config.blocks_per_sm)) // 8 * 8, 168))
-    producer = X.get("preg", 32 if config.method == "decode" else 24)
-    consumer = ((consumers + 1) * each - producer) // consumers // 8 * 8
+    each, consumer, producer = registers(config)
     # Some epilogues' reductions take a little more shared memory, and so cost a stage.
-    for depth in range(X.get("depth", stage_count(problem, device, config)), 1, -1):
-        team = Team(
-            Pointer(SLOTS["dprob"], "i64") if X.get("trace") else None,
-            min(X.get("re", 0), depth),
-            min(X.get("fl", 99), depth),
-            *map(
-                constexpr,
-                (
-                    config.piece,
-                    X.get("loop", 0),
-                    X.get("step", 64),
-                    X.get("fence", 0),
-                    X.get("pend", 1),
-                    consumers,
-                    depth,
-                    consumer,
-                    producer,
-                ),
-            ),
-        )
-        arguments = tokens, weights, folding, tiling, split, epilogue, team
+    for depth in range(stage_count(problem, device, config), 1, -1):
+        team = Team(*map(constexpr, (config.consumers, depth, config.piece, consumer, producer)))
+        arguments = tokens, weights, folding, tiling, split, epilogue, team, _pace(problem, config, depth)
         gemm = Call(hopper_gemm, blocks, arguments, {"num_warps": 4, "maxnreg": each})
-        if X.get("raw") or compile_call(gemm, device.arch).metadata.shared <= shared_memory(device, config):
+        if compile_call(gemm, device.arch).metadata.shared <= shared_memory(device, config):
             break
-    return stages.plan(gemm, job_warps=X.get("fw", 4) if folding else 4)
+    return stages.plan(gemm)
+
+
+def _pace(problem: Problem, config: Config, depth: int) -> Pace:
+    if config.tile_m > 64:  # the tensor cores set it
+        return Pace(0, depth)
+    # Groups are known only once the previous kernel has ended.
+    return Pace(2 if problem.grouping == "dense" else 0, min(2 if config.tile_m <= 16 else 3, depth))
 
 
 def _tiles_of(base: Pointer, dtype: str, rows: int, row_bytes: int, pitch: int, box: tuple[int, int]) -> TensorMap:
@@ -171,16 +137,7 @@ def _folded_operands(stages: Stages, config: Config, chunks: int) -> tuple[Token
         units, strays = stages.reserve(4 * panels * int(fold.PANEL), "fp32"), stages.reserve(panels * blocks, "u8")
         rest = fold.Folded(stages.arguments.matrix(operand, words=True), units, strays)
         stages.rewrite(fold.find_units, operand, rest, (fold.PANEL, pitch), pitch, early=True)
-        stages.rewrite(
-            fold.fold,
-            operand,
-            rest,
-            (fold.PANEL, X.get("fwidth", 128)),
-            pitch,
-            codes,
-            hinted(pitch // 4),
-            constexpr(X.get("fwidth", 128)),
-        )
+        stages.rewrite(fold.fold, operand, rest, (fold.PANEL, fold.WIDTH), pitch, codes, hinted(pitch // 4))
         return _tiles_of(codes, "fp8e5", rows, pitch, pitch, (tile_rows, config.chunk)), rest
 
     (tokens, a), (weights, b) = folded("a", config.tile_m), folded("b", config.tile_n)
@@ -190,12 +147,12 @@ def _folded_operands(stages: Stages, config: Config, chunks: int) -> tuple[Token
 
 def _split(stages: Stages, config: Config, tiles: int, chunks: int) -> tuple[Split, int]:
     """With the number of blocks to launch."""
-    slots, share = stages.device.sm_count * X.get("bps", config.blocks_per_sm), ceil_div(chunks, config.splits)
+    slots, share = stages.device.sm_count * config.blocks_per_sm, ceil_div(chunks, config.splits)
     blocks = min(slots, tiles * ceil_div(chunks, share))
     if config.splits == 1:
-        return Split(chunks, share, False, 0, None, None), blocks
+        return Split(chunks, share, 0, None, None), blocks
     shared = tiles % blocks if stages.problem.grouping == "dense" else min(tiles, blocks)
     parts = stages.reserve(4 * (blocks + shared) * config.tile_m * config.tile_n if shared else 0, "fp32")
-    arrivals = stages.reserve(4 * 2 * shared, "i32")
-    stages.clear(arrivals, 2 * shared)
-    return Split(chunks, share, bool(X.get("last", 0)), X.get("slack", 512 // config.chunk), parts, arrivals), blocks
+    arrivals = stages.reserve(4 * config.consumers * shared, "i32")
+    stages.clear(arrivals, config.consumers * shared)
+    return Split(chunks, share, 512 // config.chunk, parts, arrivals), blocks

@@ -12,7 +12,7 @@ from cudnn_srelu.kernels.schedule import locate
 from cudnn_srelu.kernels.tiles import given, wait_for_previous_kernel
 
 PRODUCERS = gl.constexpr(2)
-REHEARSALS = gl.constexpr(4)
+REHEARSALS = gl.constexpr(2)
 
 
 class Tokens(NamedTuple):
@@ -32,6 +32,13 @@ class Weights(NamedTuple):
     blocks: gl.tensor | None  # along K, if the last chunk runs past them
 
 
+class Pace(NamedTuple):
+    """In chunks. Memory serves requests in order, so a deep queue would delay every load that someone waits for."""
+
+    rehearsals: gl.tensor  # copied once in vain while the previous kernel runs; at most `REHEARSALS`
+    in_flight: gl.tensor  # requested and not yet arrived; at most the stages
+
+
 class Ring(NamedTuple):
     tokens: gl.shared_memory_descriptor
     weights: gl.shared_memory_descriptor
@@ -39,6 +46,12 @@ class Ring(NamedTuple):
     filled: gl.shared_memory_descriptor
     drained: gl.shared_memory_descriptor
     rehearsed: gl.shared_memory_descriptor
+
+
+@gluon.constexpr_function
+def panels(rows: int) -> int:
+    """Scales come in panels of 128 rows."""
+    return max(rows // 128, 1)
 
 
 @gluon.jit
@@ -57,7 +70,7 @@ def _make_buffers(descriptor, COUNT: gl.constexpr):
 
 @gluon.jit
 def make_ring(tokens, weights, STAGES: gl.constexpr, CONSUMERS: gl.constexpr):
-    PANELS: gl.constexpr = (weights.descriptor.block_shape[0] + 64) // 128
+    PANELS: gl.constexpr = panels(weights.descriptor.block_shape[0])
     return Ring(
         _make_buffers(tokens.descriptor, STAGES * tokens.terms),
         _make_buffers(weights.descriptor, STAGES),
@@ -103,7 +116,7 @@ def copy_tokens(tokens, ring, stage, filled, tile, chunk, chunks):
 @gluon.jit
 def copy_weights(weights, ring, stage, filled, tile, chunk, chunks):
     descriptor = weights.descriptor
-    PANELS: gl.constexpr = (descriptor.block_shape[0] + 64) // 128 if given(weights.scales) else 0
+    PANELS: gl.constexpr = panels(descriptor.block_shape[0]) if given(weights.scales) else 0
     SCALE_BYTES: gl.constexpr = weights.scales.block_type.nbytes if given(weights.scales) else 0
     mbarrier.expect(filled, descriptor.block_type.nbytes + PANELS * SCALE_BYTES)
     row = tile.batch * weights.batch_rows + tile.first_column
@@ -115,14 +128,13 @@ def copy_weights(weights, ring, stage, filled, tile, chunk, chunks):
 
 
 @gluon.jit
-def produce(copy: gl.constexpr, operand, ring, tiling, split, rehearsals, in_flight):
+def produce(copy: gl.constexpr, operand, ring, tiling, split, pace):
     """One warp for each operand.
 
-    While the previous kernel runs, the first chunks are copied once in vain. They may be stale, but the real copies
-    then find them in L2.
+    What a rehearsal copies may be stale and is never used, but the real copy then finds it in L2.
     """
     work = my_work(tiling, split)
-    position = 0
+    position, rehearsals = 0, pace.rehearsals
     for segment in range(work.segments):
         index, first, last = segment_of(work, split, segment)
         tile = locate(tiling, index, work.row_tiles, work.column_tiles)
@@ -134,7 +146,7 @@ def produce(copy: gl.constexpr, operand, ring, tiling, split, rehearsals, in_fli
             stage, lap = _place(ring, position)
             mbarrier.wait(ring.rehearsed.index(position % REHEARSALS), 0, pred=position < rehearsals)
             mbarrier.wait(ring.drained.index(stage), lap ^ 1)
-            wait_filled(ring, position - in_flight, position >= in_flight)
+            wait_filled(ring, position - pace.in_flight, position >= pace.in_flight)
             copy(operand, ring, stage, ring.filled.index(stage), tile, chunk, split.chunks)
             position += 1
         rehearsals = 0

@@ -1,6 +1,6 @@
 """Stream-K: the tiles of the last, partial wave are cut along K and shared by all blocks.
 
-Each block takes its share first, so that the sums are exchanged while its next tile's loads are in flight.
+Each block takes its share last, when the memory system is quiet and the sums are exchanged quickly.
 Whichever block finishes a tile last adds the parts in the order of K. Nobody waits, and the bits never vary.
 """
 
@@ -17,14 +17,13 @@ from cudnn_srelu.kernels.tiles import given, indices, wait_for_previous_kernel
 class Split(NamedTuple):
     chunks: gl.tensor  # along K, in a whole tile
     smallest_share: gl.tensor  # in chunks; bounds the number of parts
-    cut_last: gl.tensor
     slack: gl.tensor  # chunks that take as long as handing in a part
     parts: gl.tensor | None  # fp32
     arrivals: gl.tensor | None  # int32 counters, zero at launch
 
 
 class Work(NamedTuple):
-    """One block's work: `cut` segments from the chunks `[start, end)` of the shared tiles, then whole tiles."""
+    """One block's work: `waves` whole tiles, then the chunks `[start, end)` of the shared ones, a segment for each."""
 
     row_tiles: gl.tensor
     column_tiles: gl.tensor
@@ -33,7 +32,7 @@ class Work(NamedTuple):
     share: gl.tensor
     start: gl.tensor
     end: gl.tensor
-    cut: gl.tensor
+    waves: gl.tensor
     segments: gl.tensor
 
 
@@ -53,17 +52,15 @@ def my_work(tiling, split):
     start = gl.program_id(0) * share
     end = gl.minimum(start + share, shared_tiles * span)
     cut = gl.where(start < end, ceil_div(end, span) - start // span, 0)
-    return Work(row_tiles, column_tiles, shared_tiles, span, share, start, end, cut, cut + waves)
+    return Work(row_tiles, column_tiles, shared_tiles, span, share, start, end, waves, waves + cut)
 
 
 @gluon.jit
 def segment_of(work, split, segment):
     """The tile, and the range of its chunks."""
-    if split.cut_last:
-        segment = gl.where(segment + work.cut >= work.segments, segment + work.cut - work.segments, segment + work.cut)
-    shared = work.start // work.span + segment
-    whole = work.shared_tiles + (segment - work.cut) * gl.num_programs(0) + gl.program_id(0)
-    is_cut = segment < work.cut
+    shared = work.start // work.span + segment - work.waves
+    whole = work.shared_tiles + segment * gl.num_programs(0) + gl.program_id(0)
+    is_cut = segment >= work.waves
     first = gl.where(is_cut, gl.maximum(work.start - shared * work.span, 0), 0)
     last = gl.where(is_cut, gl.minimum(work.end - shared * work.span, split.chunks), split.chunks)
     return gl.where(is_cut, shared, whole), first, last

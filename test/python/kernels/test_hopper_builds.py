@@ -18,12 +18,12 @@ H100 = KNOWN_GPUS[90]
 CUBE = (4096, 4096, 4096)
 
 
-def best(workload, exact=False):
-    return hopper.candidates(problem_of(workload, exact), H100)[0]
+def best(workload, **knobs):
+    return hopper.candidates(problem_of(workload), H100, knobs)[0]
 
 
-def build(workload):
-    return hopper.build(problem_of(workload), H100, best(workload))
+def build(workload, **knobs):
+    return hopper.build(problem_of(workload), H100, best(workload, **knobs))
 
 
 def machine_code(plan, folder):
@@ -47,7 +47,11 @@ def machine_code(plan, folder):
 )
 def test_ptxas_keeps_the_wgmmas_asynchronous(workload, instruction, tmp_path):
     """When it cannot, it only warns, and closes a group after every one."""
-    lines = [line for line in machine_code(build(workload), tmp_path).splitlines() if instruction in line]
+    lines = [
+        line
+        for line in machine_code(build(workload, tile_m=min(workload.m, 128)), tmp_path).splitlines()
+        if instruction in line
+    ]
     assert 0 < sum("gsb0" in line for line in lines) <= len(lines) / 2
 
 
