@@ -1,4 +1,5 @@
-# Hopper: our tuned kernels first, with their tiles left to the engine's cost model.
+# Hopper: our tuned kernels, which docs/performance.md measures against the portable ones.
+# Their tiles are left to the engine's cost model.
 version: 1
 rules:
   - engine: hopper
