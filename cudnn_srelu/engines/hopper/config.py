@@ -73,7 +73,7 @@ def possible_configs(problem: Problem, device: Device) -> Iterator[Config]:
     shapes = [
         ("decode", tile_m, tile_n, chunk)
         for tile_m, tile_n, chunk in itertools.product((8, 16, 32, 64, 128), (64, 128, 256), chunks)
-        if (tile_n > 64 or tile_m <= 16) and (chunk == 128 or (tile_m <= 64 and tile_n <= 128))
+        if (tile_n > 64 or tile_m <= 64) and (chunk == 128 or (tile_m <= 64 and tile_n <= 128))
     ]
     if _may_use_fp8_cores(problem):
         if problem.sfb is None:
@@ -84,7 +84,7 @@ def possible_configs(problem: Problem, device: Device) -> Iterator[Config]:
     least_rows = problem.sfd_col.block if problem.sfd_col else 1
     for shape, splits in itertools.product(shapes, (1, 2, 3, 4, 6, 8)):
         config = Config(*shape, splits)
-        if config.tile_m >= least_rows and stage_count(problem, device, config) >= 2:
+        if config.tile_m >= least_rows and stage_count(problem, device, config) >= (3 if config.tile_n == 64 else 2):
             yield config
 
 

@@ -14,7 +14,7 @@ _L2_BYTES = 12e6
 
 # Clocks of one SM. A step is 64 weight rows by 64 of K.
 _DECODE_STEP = {4: 110, 8: 150}  # by the weights' bits
-_LONE_STEP = 230  # a warpgroup cannot hide its own latencies
+_LONE_STEP = 330  # a warpgroup cannot hide its own latencies
 _CHUNK_BARRIERS = 200
 
 
@@ -44,7 +44,8 @@ def microseconds(problem: Problem, device: Device, config: Config) -> float:
 
     area = config.tile_m * config.tile_n / (128 * 256)
     finishing = (waves + bool(left)) * (0.5 + 4.4 * area)
-    combining = 1.0 + 0.3 * (parts > 4) + (4.0 + 2.0 * parts) * area if parts > 1 else 0.0
+    combining = 1.0 + (4.0 + 2.0 * parts) * area if parts > 1 else 0.0
+    combining += 0.8 * (config.tile_n > 64 and config.tile_m <= 64)
     return _preparing(problem, config) + streaming + finishing + combining
 
 

@@ -55,7 +55,7 @@ def _pace(problem: Problem, config: Config, depth: int) -> Pace:
     if config.tile_m > 64:  # the tensor cores set it
         return Pace(0, depth)
     # Groups are known only once the previous kernel has ended.
-    return Pace(2 if problem.grouping == "dense" else 0, min(2 if config.tile_m <= 16 else 3, depth))
+    return Pace(2 if problem.grouping == "dense" else 0, 2)
 
 
 def _tiles_of(base: Pointer, dtype: str, rows: int, row_bytes: int, pitch: int, box: tuple[int, int]) -> TensorMap:

@@ -61,7 +61,7 @@ def _consume(tokens, weights, folding, ring, tiling, split, out, team, GROUP: gl
             slabs += (gl.zeros((64, TOKENS), gl.float32, accumulator_layout(TOKENS, BITS)),)
         if BITS == 8:
             slabs = multiply_fp8(slabs, ring, position, first, last, ROW)
-        elif TOKENS <= FEW_TOKENS:
+        elif TOKENS * ROWS < 128 * 128 or weights.element != "e2m1":
             slabs = multiply_few(slabs, tokens, weights, ring, position, first, last, upper_half, ROW)
         else:
             slabs = multiply_many(slabs, tokens, weights, ring, position, first, last, upper_half, ROW)

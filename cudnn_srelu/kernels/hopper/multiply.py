@@ -13,8 +13,6 @@ FEW_TOKENS = gl.constexpr(16)
 
 @gluon.constexpr_function
 def accumulator_layout(tokens: int, operand_bits: int) -> gl.NVMMADistributedLayout:
-    if operand_bits == 16 and tokens <= FEW_TOKENS.value:
-        return gl.NVMMADistributedLayout([2, 0], [4, 1], [16, 8])
     return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, tokens, 256 // operand_bits])
 
 
@@ -32,22 +30,13 @@ def multiply_few(slabs, tokens, weights, ring, position, first, last, upper_half
         for step in gl.static_range(len(words[0])):
             sums = ()
             for slab in gl.static_range(SLABS):
-                total = slabs[slab]
-                left = as_left_operand(decode_step(weights, words, scales, step * SLABS + slab), total)
-                for term in gl.static_range(tokens.terms):
-                    right = _right_operand(ring, stage * tokens.terms + term, step)
-                    total = mma_v2(left, right.load(gl.DotOperandLayout(1, total.type.layout, 2)), total)
-                sums += (total,)
+                pairs = decode_step(weights, words, scales, step * SLABS + slab)
+                sums += (_start_step(slabs[slab], pairs, ring, stage, tokens.terms, step),)
             slabs = sums
+        slabs = [warpgroup_mma_wait(0, deps=[each]) for each in slabs]
         release(ring, position)
         position += 1
     return slabs
-
-
-@gluon.jit
-def _keep_order():
-    """ptxas moves nothing across this, and would otherwise put decoding between one step's wgmmas."""
-    gl.inline_asm_elementwise("pmevent 0; // $0", "=r", [], gl.int32, False, 1)
 
 
 @gluon.jit
@@ -76,13 +65,11 @@ def multiply_many(slabs, tokens, weights, ring, position, first, last, upper_hal
             started = ()
             for slab in gl.static_range(SLABS):
                 started += (_start_step(slabs[slab], pairs, ring, stage, tokens.terms, step),)
-                _keep_order()
                 if step == STEPS - 1 and slab == SLABS - 1:
                     # After the last chunk this decodes whatever the stage holds, and nothing uses it.
                     stage = wait_filled(ring, position + 1, following < last)
                     words, scales = load_chunk(weights, ring, stage, following, upper_half, ROW, SLABS)
                 pairs = decode_step(weights, words, scales, (step * SLABS + slab + 1) % (STEPS * SLABS))
-                _keep_order()
             slabs = started
         slabs = [warpgroup_mma_wait(0, deps=[each]) for each in slabs]
         release(ring, position)
