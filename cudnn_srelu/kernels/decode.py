@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from cudnn_srelu.kernels.memory import element_pointers, load_scale_codes, load_words, per_word
+from cudnn_srelu.kernels.memory import Matrix, element_pointers, load_scale_codes, load_words, per_word
 from cudnn_srelu.kernels.tiles import arch_at_least, given
 
 # With its three magnitude bits at 6 to 8 and its sign at 15, an E2M1 code reads in bf16 as its value over 2^126.
@@ -12,27 +12,27 @@ _E2M1_BIAS_PAIR = tl.constexpr(0x7E807E80)
 
 
 @triton.jit
-def _select_bits(mask, ones, zeros):
+def _select_bits(mask: tl.tensor, ones: tl.tensor, zeros: tl.tensor) -> tl.tensor:
     return tl.inline_asm_elementwise(
         "lop3.b32 $0, $1, $2, $3, 0xCA;", "=r,r,r,r", [mask, ones, zeros], tl.int32, True, 1
     )
 
 
 @triton.jit
-def _top_halves(low, high):
+def _top_halves(low: tl.tensor, high: tl.tensor) -> tl.tensor:
     """Two fp32 numbers as a pair of bf16, truncated."""
     return tl.inline_asm_elementwise("prmt.b32 $0, $1, $2, 0x7632;", "=r,r,r", [low, high], tl.int32, True, 1)
 
 
 @triton.jit
-def _multiply_pairs(pairs, factors):
+def _multiply_pairs(pairs: tl.tensor, factors: tl.tensor) -> tl.tensor:
     # SM80 has no bf16 multiplication; adding -0 changes no bit.
     ASM: tl.constexpr = "{.reg .b32 zero; mov.b32 zero, 0x80008000; fma.rn.bf16x2 $0, $1, $2, zero;}"
     return tl.inline_asm_elementwise(ASM, "=r,r,r", [pairs, factors], tl.int32, True, 1)
 
 
 @triton.jit
-def _e2m1_pairs(words):
+def _e2m1_pairs(words: tl.tensor) -> tl.tuple:
     """For each `p`, codes `p` and `p + 4` of the words as pairs of bf16, over `E2M1_BIAS`."""
     # One select places a byte of each half-word: its odd code where bf16 wants it, its even one four bits lower.
     SIGNS: tl.constexpr = 0x88008800 - 2**32
@@ -42,7 +42,7 @@ def _e2m1_pairs(words):
 
 
 @triton.jit
-def _fp8_pairs(words, ELEMENT: tl.constexpr):
+def _fp8_pairs(words: tl.tensor, ELEMENT: tl.constexpr) -> tl.tuple:
     """For each `p`, codes `2p` and `2p + 1` as pairs of bf16. By way of fp32, which keeps NaN and infinity."""
     if ELEMENT == "e4m3" and arch_at_least(89):
         ASM: tl.constexpr = """{
@@ -61,7 +61,7 @@ def _fp8_pairs(words, ELEMENT: tl.constexpr):
 
 
 @triton.jit
-def decode_byte(codes, ELEMENT: tl.constexpr):
+def decode_byte(codes: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
     """The fp32 value of E4M3, E5M2 or E8M0 codes."""
     bits = codes.to(tl.uint8).to(tl.int32)
     if ELEMENT == "e8m0":
@@ -77,7 +77,7 @@ def decode_byte(codes, ELEMENT: tl.constexpr):
 
 
 @triton.jit
-def decode_pairs(words, scales, ELEMENT: tl.constexpr, BIASED: tl.constexpr = False):
+def decode_pairs(words: tl.tensor, scales: tl.tensor, ELEMENT: tl.constexpr, BIASED: tl.constexpr = False) -> tl.tensor:
     """`(rows, W)` words times fp32 `scales` that bf16 can hold, as `(rows, W, pairs)` pairs of bf16.
 
     A pair is what shares a register: elements `p` and `p + 4` of an FP4 word, `2p` and `2p + 1` of an FP8 word.
@@ -97,7 +97,7 @@ def decode_pairs(words, scales, ELEMENT: tl.constexpr, BIASED: tl.constexpr = Fa
 
 
 @triton.jit
-def unpack(pairs):
+def unpack(pairs: tl.tensor) -> tl.tensor:
     """Pairs of bf16 in int32, as bf16 along a new last axis."""
     ASM: tl.constexpr = "mov.b32 {$0, $1}, $2;"
     low, high = tl.inline_asm_elementwise(ASM, "=h,=h,r", [pairs], (tl.bfloat16, tl.bfloat16), True, 1)
@@ -105,7 +105,7 @@ def unpack(pairs):
 
 
 @triton.jit
-def decode_words(words, scales, ELEMENT: tl.constexpr):
+def decode_words(words: tl.tensor, scales: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
     """`(rows, W)` words times their `(rows, blocks)` scales, as bf16 in the order of K."""
     ROWS: tl.constexpr = words.shape[0]
     BLOCKS: tl.constexpr = scales.shape[1]
@@ -117,7 +117,15 @@ def decode_words(words, scales, ELEMENT: tl.constexpr):
 
 
 @triton.jit
-def load_values(matrix, batch, rows, row_end, first_k, k, WIDTH: tl.constexpr):
+def load_values(
+    matrix: Matrix,
+    batch: tl.tensor,
+    rows: tl.tensor,
+    row_end: tl.tensor,
+    first_k: tl.tensor,
+    k: tl.tensor,
+    WIDTH: tl.constexpr,
+) -> tl.tensor:
     """`WIDTH` columns of any operand: zero outside it, dequantized to bf16 unless it is in 16 bits already."""
     if matrix.element == "bf16" or matrix.element == "fp16":
         columns = (tl.multiple_of(first_k, WIDTH) + tl.arange(0, WIDTH))[None, :]

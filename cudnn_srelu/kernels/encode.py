@@ -5,7 +5,7 @@ import math
 import triton
 import triton.language as tl
 
-from cudnn_srelu.kernels.memory import element_pointers, scale_pointers
+from cudnn_srelu.kernels.memory import Matrix, Scales, element_pointers, scale_pointers
 from cudnn_srelu.kernels.tiles import arch_at_least, indices
 
 
@@ -32,7 +32,7 @@ def _exponent_bits(element: str) -> int:
 
 
 @triton.jit
-def _round(size, ELEMENT: tl.constexpr):
+def _round(size: tl.tensor, ELEMENT: tl.constexpr) -> tl.tuple:
     """The format's nearest number to a magnitude, saturated, and the spacing of its numbers there."""
     size = tl.minimum(size, _largest(ELEMENT))
     binade = (size.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
@@ -43,14 +43,14 @@ def _round(size, ELEMENT: tl.constexpr):
 
 
 @triton.jit
-def _code_of(size, ELEMENT: tl.constexpr):
+def _code_of(size: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
     """Of a magnitude that the format holds exactly. With the bias changed, it is fp32's leading bits."""
     rebiased = size * 2.0 ** (2 ** (_exponent_bits(ELEMENT) - 1) - 128)
     return rebiased.to(tl.uint32, bitcast=True) >> 23 - _mantissa_bits(ELEMENT)
 
 
 @triton.jit
-def encode(values, ELEMENT: tl.constexpr):
+def encode(values: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
     """FP4 or FP8 codes, rounded to nearest even and saturated."""
     if ELEMENT != "e2m1" and arch_at_least(89):
         codes = values.to(tl.float8e4nv if ELEMENT == "e4m3" else tl.float8e5).to(tl.uint8, bitcast=True)
@@ -63,12 +63,12 @@ def encode(values, ELEMENT: tl.constexpr):
 
 
 @triton.jit
-def _nan_or_larger(a, b):
+def _nan_or_larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
 
 
 @triton.jit
-def quantize_blocks(values, ELEMENT: tl.constexpr, SCALE: tl.constexpr, BLOCK: tl.constexpr):
+def quantize_blocks(values: tl.tensor, ELEMENT: tl.constexpr, SCALE: tl.constexpr, BLOCK: tl.constexpr) -> tl.tuple:
     """The values over their block's scale, and the scales' codes: the smallest that clip nothing."""
     blocks = tl.reshape(values, (values.shape[0], values.shape[1] // BLOCK, BLOCK))
     if ELEMENT == "e2m1":
@@ -90,7 +90,15 @@ def quantize_blocks(values, ELEMENT: tl.constexpr, SCALE: tl.constexpr, BLOCK: t
 
 
 @triton.jit
-def store_values(matrix, values, batch, first_row, row_end, first_column, column_end):
+def store_values(
+    matrix: Matrix,
+    values: tl.tensor,
+    batch: tl.tensor,
+    first_row: tl.tensor,
+    row_end: tl.tensor,
+    first_column: tl.tensor,
+    column_end: tl.tensor,
+) -> None:
     if matrix.element == "e2m1":
         even, odd = tl.split(tl.reshape(encode(values, "e2m1"), (values.shape[0], values.shape[1] // 2, 2)))
         stored = (even + odd * 16).to(tl.uint8)
@@ -104,7 +112,15 @@ def store_values(matrix, values, batch, first_row, row_end, first_column, column
 
 
 @triton.jit
-def store_scale_codes(scales, codes, batch, first_row, row_end, first_column, column_end):
+def store_scale_codes(
+    scales: Scales,
+    codes: tl.tensor,
+    batch: tl.tensor,
+    first_row: tl.tensor,
+    row_end: tl.tensor,
+    first_column: tl.tensor,
+    column_end: tl.tensor,
+) -> None:
     rows = (first_row + indices(codes, 0))[:, None]
     blocks = (first_column // scales.block + indices(codes, 1))[None, :]
     inside = (rows < row_end) & (blocks < (column_end + scales.block - 1) // scales.block)

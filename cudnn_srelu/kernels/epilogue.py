@@ -8,6 +8,7 @@ import triton.language as tl
 from cudnn_srelu.kernels.decode import decode_byte
 from cudnn_srelu.kernels.encode import quantize_blocks, store_scale_codes, store_values
 from cudnn_srelu.kernels.memory import Matrix, Vector, element_pointers, load_vector, wide
+from cudnn_srelu.kernels.schedule import Tile
 from cudnn_srelu.kernels.tiles import given, indices
 
 
@@ -33,14 +34,22 @@ class Epilogue(NamedTuple):
 
 
 @triton.jit
-def _store_quantized(matrix, values, batch, first_row, row_end, first_column, column_end):
+def _store_quantized(
+    matrix: Matrix,
+    values: tl.tensor,
+    batch: tl.tensor,
+    first_row: tl.tensor,
+    row_end: tl.tensor,
+    first_column: tl.tensor,
+    column_end: tl.tensor,
+) -> None:
     scaled, codes = quantize_blocks(values, matrix.element, matrix.scales.element, matrix.scales.block)
     store_values(matrix, scaled, batch, first_row, row_end, first_column, column_end)
     store_scale_codes(matrix.scales, codes, batch, first_row, row_end, first_column, column_end)
 
 
 @triton.jit
-def load_row_factors(out, tile, rows):
+def load_row_factors(out: Epilogue, tile: Tile, rows: tl.tensor) -> tl.tuple:
     """All that multiplies a row before the activation, and after it. Worth loading ahead of the product."""
     ones = tl.where(rows < tile.row_end, 1.0, 0.0)
     alpha = out.alpha * ones
@@ -54,7 +63,15 @@ def load_row_factors(out, tile, rows):
 
 
 @triton.jit
-def finish_piece(product, alpha, prob, out, tile, first_row, first_column):
+def finish_piece(
+    product: tl.tensor,
+    alpha: tl.tensor,
+    prob: tl.tensor,
+    out: Epilogue,
+    tile: Tile,
+    first_row: tl.tensor,
+    first_column: tl.tensor,
+) -> tl.tensor:
     """Stores every output for this piece of the product, and returns `max|D|` for each of its rows."""
     rows, columns = first_row + indices(product, 0), first_column + indices(product, 1)
     inside = (rows[:, None] < tile.row_end) & (columns[None, :] < out.n)
@@ -101,13 +118,13 @@ def finish_piece(product, alpha, prob, out, tile, first_row, first_column):
 
 
 @triton.jit
-def _load_gradient(grad, batch, rows, columns, inside):
+def _load_gradient(grad: Matrix, batch: tl.tensor, rows: tl.tensor, columns: tl.tensor, inside: tl.tensor) -> tl.tensor:
     stored = tl.load(element_pointers(grad, batch, rows[:, None], columns[None, :]), inside, other=0)
     return decode_byte(stored, grad.element) if stored.dtype == tl.uint8 else stored.to(tl.float32)
 
 
 @triton.jit
-def record_amax(out, tile, peaks):
+def record_amax(out: Epilogue, tile: Tile, peaks: tl.tensor) -> None:
     if given(out.amax):
         # Non-negative floats order as their bits do. `maximum` skips NaN.
         bits = tl.maximum(tl.max(peaks), 0.0).to(tl.int32, bitcast=True)
@@ -116,7 +133,15 @@ def record_amax(out, tile, peaks):
 
 
 @triton.jit
-def sum_rows(program, parts, sums, m, columns, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+def sum_rows(
+    program: tl.tensor,
+    parts: Matrix,
+    sums: Vector,
+    m: tl.tensor,
+    columns: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
     """A job that adds up `dprob_parts`."""
     row_tiles = tl.cdiv(m, ROWS)
     batch, rows = program // row_tiles, program % row_tiles * ROWS + tl.arange(0, ROWS)

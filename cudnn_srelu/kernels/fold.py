@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from cudnn_srelu.kernels.decode import decode_byte
-from cudnn_srelu.kernels.jobs import place
+from cudnn_srelu.kernels.jobs import Extent, place
 from cudnn_srelu.kernels.memory import Matrix, load_scale_codes, load_words, scale_pointers, wide
 
 PANEL = tl.constexpr(128)
@@ -33,18 +33,18 @@ class Folded(NamedTuple):
 
 
 @triton.jit
-def _larger_halves(a, b):
+def _larger_halves(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return tl.inline_asm_elementwise("max.u16x2 $0, $1, $2;", "=r,r,r", [a, b], tl.int32, True, 1)
 
 
 @triton.jit
-def _pick_bytes(low, high, selector):
+def _pick_bytes(low: tl.tensor, high: tl.tensor, selector: tl.tensor) -> tl.tensor:
     """Each of the selector's four low nibbles picks one of eight bytes."""
     return tl.inline_asm_elementwise("prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [low, high, selector], tl.int32, True, 1)
 
 
 @triton.jit
-def find_units(program, folded, extent):
+def find_units(program: tl.tensor, folded: Folded, extent: Extent) -> None:
     """A job for each panel, which reads its swizzled scales as words of four blocks."""
     ATOMS: tl.constexpr = 32
     panels, blocks = tl.cdiv(extent.rows, PANEL), tl.cdiv(extent.k, BLOCK)
@@ -63,7 +63,7 @@ def find_units(program, folded, extent):
 
 
 @triton.jit
-def _magnitudes(scale, PAIRS: tl.constexpr, MORE_PAIRS: tl.constexpr):
+def _magnitudes(scale: tl.tensor, PAIRS: tl.constexpr, MORE_PAIRS: tl.constexpr) -> tl.tensor:
     """Four fp16 numbers times `scale`, as E5M2: that is the top byte of fp16."""
     ASM: tl.constexpr = """{
         .reg .b32 scale, low, high;
@@ -76,7 +76,7 @@ def _magnitudes(scale, PAIRS: tl.constexpr, MORE_PAIRS: tl.constexpr):
 
 
 @triton.jit
-def fold(program, folded, extent, target, pitch):
+def fold(program: tl.tensor, folded: Folded, extent: Extent, target: tl.tensor, pitch: tl.tensor) -> None:
     """Writes rows of `pitch` words. Within each 128 of K the order changes, in the same way for both operands."""
     BLOCKS: tl.constexpr = WIDTH // BLOCK
     batch, first_row, row_end, first_k = place(program, extent, 4 * pitch, PANEL, WIDTH)

@@ -7,7 +7,7 @@ import triton.language as tl
 
 from cudnn_srelu.kernels.decode import load_values
 from cudnn_srelu.kernels.encode import store_scale_codes
-from cudnn_srelu.kernels.memory import load_scale_codes, load_words, per_word, scale_pointers, wide
+from cudnn_srelu.kernels.memory import Matrix, Scales, load_scale_codes, load_words, per_word, scale_pointers, wide
 from cudnn_srelu.kernels.tiles import given, let_next_kernel_start, wait_for_previous_kernel
 
 # The part of an operand that one program rewrites.
@@ -31,7 +31,7 @@ class Extent(NamedTuple):
 
 
 @triton.jit
-def run_jobs(jobs, COUNT: tl.constexpr):
+def run_jobs(jobs: tl.tuple, COUNT: tl.constexpr) -> None:
     let_next_kernel_start()
     wait_for_previous_kernel()
     program = tl.program_id(0)
@@ -42,7 +42,7 @@ def run_jobs(jobs, COUNT: tl.constexpr):
 
 
 @triton.jit
-def place(program, extent, columns, ROWS: tl.constexpr, WIDTH: tl.constexpr):
+def place(program: tl.tensor, extent: Extent, columns: tl.tensor, ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tuple:
     """This program's batch, first row, the end of the rows that matter, and first column."""
     across, down = tl.cdiv(columns, WIDTH), tl.cdiv(extent.rows, ROWS)
     batch, row_end = program // across // down, extent.rows
@@ -52,7 +52,7 @@ def place(program, extent, columns, ROWS: tl.constexpr, WIDTH: tl.constexpr):
 
 
 @triton.jit
-def _in_register_order(values, CHUNK: tl.constexpr, WEIGHTS: tl.constexpr):
+def _in_register_order(values: tl.tensor, CHUNK: tl.constexpr, WEIGHTS: tl.constexpr) -> tl.tensor:
     """Reorders each chunk of K to match weights that are decoded in registers.
 
     There each thread of a quad holds a consecutive quarter of the chunk, while wgmma takes one pair from each
@@ -67,7 +67,15 @@ def _in_register_order(values, CHUNK: tl.constexpr, WEIGHTS: tl.constexpr):
 
 
 @triton.jit
-def expand(program, source, extent, target, pitch, CHUNK: tl.constexpr, WEIGHTS: tl.constexpr):
+def expand(
+    program: tl.tensor,
+    source: Matrix,
+    extent: Extent,
+    target: tl.tensor,
+    pitch: tl.tensor,
+    CHUNK: tl.constexpr,
+    WEIGHTS: tl.constexpr,
+) -> None:
     """Writes an operand as k-major bf16, zero up to `pitch`. fp16 becomes two terms, side by side."""
     batch, first_row, row_end, first_k = place(program, extent, pitch, ROWS, WIDTH)
     if first_row < row_end:
@@ -86,7 +94,7 @@ def expand(program, source, extent, target, pitch, CHUNK: tl.constexpr, WEIGHTS:
 
 
 @triton.jit
-def repack(program, source, extent, target, pitch):
+def repack(program: tl.tensor, source: Matrix, extent: Extent, target: tl.tensor, pitch: tl.tensor) -> None:
     """Copies FP4 or FP8 codes to aligned k-major rows of `pitch` words, which the copy engine can read."""
     PER_WORD: tl.constexpr = per_word(source.element)
     batch, first_row, row_end, first_k = place(program, extent, pitch * PER_WORD, ROWS, WIDTH)
@@ -97,14 +105,16 @@ def repack(program, source, extent, target, pitch):
 
 
 @triton.jit
-def copy_scales(program, source, extent, target):
+def copy_scales(program: tl.tensor, source: Scales, extent: Extent, target: Scales) -> None:
     batch, first_row, row_end, first_k = place(program, extent, extent.k, 128, WIDTH)
     codes = load_scale_codes(source, batch, first_row + tl.arange(0, 128), row_end, first_k, extent.k, WIDTH)
     store_scale_codes(target, codes, batch, first_row, row_end, first_k, extent.k)
 
 
 @triton.jit
-def clear_scales(program, scales, padded, kept_rows, kept_blocks):
+def clear_scales(
+    program: tl.tensor, scales: Scales, padded: Extent, kept_rows: tl.tensor, kept_blocks: tl.tensor
+) -> None:
     """Zeroes padded scales outside the corner that the epilogue is sure to write. `padded.k` counts blocks."""
     batch, first_row, _, first_block = place(program, padded, padded.k, 128, CLEARED // 128)
     row, block = first_row + tl.arange(0, 128)[:, None], first_block + tl.arange(0, CLEARED // 128)[None, :]
@@ -113,6 +123,6 @@ def clear_scales(program, scales, padded, kept_rows, kept_blocks):
 
 
 @triton.jit
-def clear(program, pointer, count, stride):
+def clear(program: tl.tensor, pointer: tl.tensor, count: tl.tensor, stride: tl.tensor) -> None:
     index = program * CLEARED + tl.arange(0, CLEARED)
     tl.store(pointer + wide(index) * stride, 0, index < count)

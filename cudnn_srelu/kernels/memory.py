@@ -36,31 +36,39 @@ def per_word(element: str) -> int:
 
 
 @triton.jit
-def wide(index):
+def wide(index: tl.tensor) -> tl.tensor:
     return tl.cast(index, tl.int64)
 
 
 @triton.jit
-def element_pointers(matrix, batch, rows, columns):
+def element_pointers(matrix: Matrix, batch: tl.tensor, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
     start = matrix.pointer + wide(batch) * matrix.batch_stride
     return start + wide(rows) * matrix.row_stride + wide(columns) * matrix.column_stride
 
 
 @triton.jit
-def scale_pointers(scales, batch, rows, blocks):
+def scale_pointers(scales: Scales, batch: tl.tensor, rows: tl.tensor, blocks: tl.tensor) -> tl.tensor:
     s = scales.strides
     row_offsets = (rows & 31) * wide(s[0]) + (rows >> 5 & 3) * wide(s[1]) + (rows >> 7) * wide(s[2])
     return scales.pointer + wide(batch) * s[5] + row_offsets + (blocks % 4 * wide(s[3]) + blocks // 4 * wide(s[4]))
 
 
 @triton.jit
-def load_vector(vector, batch, positions, end):
+def load_vector(vector: Vector, batch: tl.tensor, positions: tl.tensor, end: tl.tensor) -> tl.tensor:
     pointers = vector.pointer + wide(batch) * vector.batch_stride + wide(positions) * vector.stride
     return tl.load(pointers, positions < end, other=0.0).to(tl.float32)
 
 
 @triton.jit
-def load_scale_codes(scales, batch, rows, row_end, first_k, k, WIDTH: tl.constexpr):
+def load_scale_codes(
+    scales: Scales,
+    batch: tl.tensor,
+    rows: tl.tensor,
+    row_end: tl.tensor,
+    first_k: tl.tensor,
+    k: tl.tensor,
+    WIDTH: tl.constexpr,
+) -> tl.tensor:
     """The scale bytes of `WIDTH` columns; zero in place of padding, which is never read."""
     blocks = (first_k // scales.block + tl.arange(0, WIDTH // scales.block))[None, :]
     inside = (rows[:, None] < row_end) & (blocks * scales.block < k)
@@ -68,7 +76,15 @@ def load_scale_codes(scales, batch, rows, row_end, first_k, k, WIDTH: tl.constex
 
 
 @triton.jit
-def load_words(matrix, batch, rows, row_end, first_k, k, WIDTH: tl.constexpr):
+def load_words(
+    matrix: Matrix,
+    batch: tl.tensor,
+    rows: tl.tensor,
+    row_end: tl.tensor,
+    first_k: tl.tensor,
+    k: tl.tensor,
+    WIDTH: tl.constexpr,
+) -> tl.tensor:
     """`WIDTH` columns of an FP4 or FP8 matrix as a k-major layout would pack them in int32, and zero outside it."""
     PER_WORD: tl.constexpr = per_word(matrix.element)
     words = tl.multiple_of(first_k // PER_WORD, WIDTH // PER_WORD) + tl.arange(0, WIDTH // PER_WORD)

@@ -6,9 +6,9 @@ import triton
 import triton.language as tl
 
 from cudnn_srelu.kernels.decode import load_values
-from cudnn_srelu.kernels.epilogue import finish_piece, load_row_factors, record_amax
-from cudnn_srelu.kernels.memory import element_pointers, load_scale_codes
-from cudnn_srelu.kernels.schedule import count_tiles, locate
+from cudnn_srelu.kernels.epilogue import Epilogue, finish_piece, load_row_factors, record_amax
+from cudnn_srelu.kernels.memory import Matrix, element_pointers, load_scale_codes
+from cudnn_srelu.kernels.schedule import Tiling, count_tiles, locate
 from cudnn_srelu.kernels.tiles import given, let_next_kernel_start, split_columns, wait_for_previous_kernel
 
 PIECE = tl.constexpr(64)  # columns that the epilogue takes at a time
@@ -22,7 +22,17 @@ class Operand(NamedTuple):
 
 
 @triton.jit
-def _load(operand, batch, batch_rows, first_row, row_end, first_k, k, ROWS: tl.constexpr, WIDTH: tl.constexpr):
+def _load(
+    operand: Operand,
+    batch: tl.tensor,
+    batch_rows: tl.tensor,
+    first_row: tl.tensor,
+    row_end: tl.tensor,
+    first_k: tl.tensor,
+    k: tl.tensor,
+    ROWS: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> tl.tensor:
     if given(operand.descriptor):
         values = operand.descriptor.load([batch * batch_rows + first_row, first_k])
     else:
@@ -31,7 +41,16 @@ def _load(operand, batch, batch_rows, first_row, row_end, first_k, k, ROWS: tl.c
 
 
 @triton.jit
-def _load_codes(matrix, batch, first_row, row_end, first_k, k, ROWS: tl.constexpr, WIDTH: tl.constexpr):
+def _load_codes(
+    matrix: Matrix,
+    batch: tl.tensor,
+    first_row: tl.tensor,
+    row_end: tl.tensor,
+    first_k: tl.tensor,
+    k: tl.tensor,
+    ROWS: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> tl.tuple:
     """Bytes and scales as the block-scaled tensor cores take them."""
     PACKING: tl.constexpr = 2 if matrix.element == "e2m1" else 1
     rows, columns = first_row + tl.arange(0, ROWS), (first_k // PACKING + tl.arange(0, WIDTH // PACKING))[None, :]
@@ -44,7 +63,17 @@ def _load_codes(matrix, batch, first_row, row_end, first_k, k, ROWS: tl.constexp
 
 
 @triton.jit
-def portable_gemm(a, b, tiling, out, k, pitch, TILE_K: tl.constexpr, TERMS: tl.constexpr, NATIVE: tl.constexpr):
+def portable_gemm(
+    a: Operand,
+    b: Operand,
+    tiling: Tiling,
+    out: Epilogue,
+    k: tl.tensor,
+    pitch: tl.tensor,
+    TILE_K: tl.constexpr,
+    TERMS: tl.constexpr,
+    NATIVE: tl.constexpr,
+) -> None:
     """A is `TERMS` matrices to be added, `pitch` columns apart. `NATIVE` multiplies the codes themselves."""
     TILE_M: tl.constexpr = tiling.tile_m
     TILE_N: tl.constexpr = tiling.tile_n

@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 
 from cudnn_srelu.kernels.encode import quantize_blocks, store_scale_codes, store_values
-from cudnn_srelu.kernels.jobs import place
-from cudnn_srelu.kernels.memory import element_pointers
+from cudnn_srelu.kernels.jobs import Extent, place
+from cudnn_srelu.kernels.memory import Matrix, Vector, element_pointers
 from cudnn_srelu.kernels.tiles import given
 
 ROWS = tl.constexpr(32)
@@ -16,14 +16,14 @@ SMALLEST_NORMAL = tl.constexpr(2.0**-126)
 
 
 @triton.jit
-def _load_tile(source, extent, batch, first_row, first_k):
+def _load_tile(source: Matrix, extent: Extent, batch: tl.tensor, first_row: tl.tensor, first_k: tl.tensor) -> tl.tensor:
     rows, columns = first_row + tl.arange(0, ROWS)[:, None], first_k + tl.arange(0, WIDTH)[None, :]
     inside = (rows < extent.rows) & (columns < extent.k)
     return tl.load(element_pointers(source, batch, rows, columns), inside, other=0.0).to(tl.float32)
 
 
 @triton.jit
-def find_peaks(program, source, extent, tiles, peaks):
+def find_peaks(program: tl.tensor, source: Matrix, extent: Extent, tiles: tl.tensor, peaks: tl.tensor) -> None:
     """Each program's largest finite magnitude."""
     peak = tl.zeros((ROWS, WIDTH), tl.float32)
     for tile in range(program, tiles, PEAKS):
@@ -34,7 +34,17 @@ def find_peaks(program, source, extent, tiles, peaks):
 
 
 @triton.jit
-def quantize(program, source, extent, target, padded, given_scale, peaks, peak_count, global_scale):
+def quantize(
+    program: tl.tensor,
+    source: Matrix,
+    extent: Extent,
+    target: Matrix,
+    padded: Extent,
+    given_scale: Vector,
+    peaks: tl.tensor,
+    peak_count: tl.tensor,
+    global_scale: Vector,
+) -> None:
     """Writes data, scales with zero padding, and the global scale: as given, from `peaks`, or else 1."""
     batch, first_row, _, first_k = place(program, padded, padded.k, ROWS, WIDTH)
     values = _load_tile(source, extent, batch, first_row, first_k)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from cudnn_srelu.kernels.memory import Vector
 from cudnn_srelu.kernels.tiles import given
 
 # Row tiles are visited in bands this tall, so that the tiles of one wave share their operands in L2.
@@ -32,19 +33,19 @@ class Tile(NamedTuple):
 
 
 @triton.jit
-def ceil_div(value, divisor):
+def ceil_div(value: tl.tensor, divisor: tl.tensor) -> tl.tensor:
     return (value + divisor - 1) // divisor
 
 
 @triton.jit
-def count_tiles(tiling):
+def count_tiles(tiling: Tiling) -> tl.tuple:
     """Along M, all batches together, and along N."""
     row_tiles = tl.load(tiling.table) if given(tiling.table) else ceil_div(tiling.m, tiling.tile_m) * tiling.batches
     return row_tiles, ceil_div(tiling.n, tiling.tile_n)
 
 
 @triton.jit
-def locate(tiling, index, row_tiles, column_tiles):
+def locate(tiling: Tiling, index: tl.tensor, row_tiles: tl.tensor, column_tiles: tl.tensor) -> Tile:
     band, within = index // (BAND * column_tiles), index % (BAND * column_tiles)
     height = tl.minimum(row_tiles - band * BAND, BAND)
     row_tile = band * BAND + within % height
@@ -58,12 +59,14 @@ def locate(tiling, index, row_tiles, column_tiles):
 
 
 @triton.jit
-def _larger(a, b):
+def _larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return tl.maximum(a, b)
 
 
 @triton.jit
-def list_row_tiles(program, tiling, group_rows, GROUPS: tl.constexpr, ENTRIES: tl.constexpr):
+def list_row_tiles(
+    program: tl.tensor, tiling: Tiling, group_rows: Vector, GROUPS: tl.constexpr, ENTRIES: tl.constexpr
+) -> None:
     """A job that fills in `ENTRIES` of the table. Whatever `group_rows` holds, the rows listed are in bounds."""
     group = tl.arange(0, GROUPS)
     pointers = group_rows.pointer + group * group_rows.batch_stride

@@ -27,7 +27,7 @@ def indices(tile: tl.tensor, axis: tl.constexpr, _semantic=None) -> tl.tensor:
 
 
 @triton.jit
-def split_columns(tile, WIDTH: tl.constexpr):
+def split_columns(tile: tl.tensor, WIDTH: tl.constexpr) -> tl.tuple:
     """A matrix as a tuple of matrices `WIDTH` wide, left to right."""
     if tile.shape[1] <= WIDTH:
         return (tile,)
@@ -37,13 +37,13 @@ def split_columns(tile, WIDTH: tl.constexpr):
 
 
 @triton.jit
-def wait_for_previous_kernel():
+def wait_for_previous_kernel() -> None:
     """A dependent launch starts early; what earlier kernels wrote may be touched only after this."""
     if arch_at_least(90):
         tl.inline_asm_elementwise("griddepcontrol.wait; // $0", "=r,~{memory}", [], tl.int32, False, 1)
 
 
 @triton.jit
-def let_next_kernel_start():
+def let_next_kernel_start() -> None:
     if arch_at_least(90):
         tl.inline_asm_elementwise("griddepcontrol.launch_dependents; // $0", "=r", [], tl.int32, False, 1)

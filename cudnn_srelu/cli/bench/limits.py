@@ -46,7 +46,8 @@ def measure_limits(device: torch.device, seconds: float) -> Limits:
     # Few distinct values, like quantized data: clocks follow the data.
     a, b = (2 * torch.randn((2, 2 * size, size), device=device)).round().bfloat16()
     calls = {
-        "copy": functools.partial(torch.empty_like(source).copy_, source),
+        # A kernel: in a CUDA graph, `copy_` becomes a memcpy node, which is slower than the memory.
+        "copy": functools.partial(torch.neg, source.view(torch.int32), out=torch.empty_like(source).view(torch.int32)),
         "bf16": functools.partial(torch.mm, a, b.T),
     }
     if on_gpu and torch.cuda.get_device_capability(device) >= (8, 9):

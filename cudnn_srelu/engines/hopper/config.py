@@ -73,7 +73,7 @@ def possible_configs(problem: Problem, device: Device) -> Iterator[Config]:
     shapes = [
         ("decode", tile_m, tile_n, chunk)
         for tile_m, tile_n, chunk in itertools.product((8, 16, 32, 64, 128), (64, 128, 256), chunks)
-        if (tile_n > 64 or tile_m <= 64) and (chunk == 128 or (tile_m <= 64 and tile_n <= 128))
+        if _fits_registers(tile_m, tile_n, chunk)
     ]
     if _may_use_fp8_cores(problem):
         if problem.sfb is None:
@@ -86,6 +86,13 @@ def possible_configs(problem: Problem, device: Device) -> Iterator[Config]:
         config = Config(*shape, splits)
         if config.tile_m >= least_rows and stage_count(problem, device, config) >= (3 if config.tile_n == 64 else 2):
             yield config
+
+
+def _fits_registers(tile_m: int, tile_n: int, chunk: int) -> bool:
+    """A thread holds its sums and a whole chunk of its packed weights, and three blocks leave it fewer registers."""
+    if tile_m > 64:
+        return tile_n > 64 and chunk == 128
+    return tile_n <= 128 or chunk == 128
 
 
 def _may_use_fp8_cores(problem: Problem) -> bool:

@@ -45,8 +45,9 @@ def microseconds(problem: Problem, device: Device, config: Config) -> float:
     area = config.tile_m * config.tile_n / (128 * 256)
     finishing = (waves + bool(left)) * (0.5 + 4.4 * area)
     combining = 1.0 + (4.0 + 2.0 * parts) * area if parts > 1 else 0.0
-    combining += 0.8 * (config.tile_n > 64 and config.tile_m <= 64)
-    return _preparing(problem, config) + streaming + finishing + combining
+    # A short tile is over quickly, and with one block on the SM nothing hides its start and end.
+    exposed = 0.8 if config.blocks_per_sm == 1 and config.tile_m <= 64 else 0.0
+    return _preparing(problem, config) + streaming + finishing + (combining + exposed)
 
 
 def _row_tiles(problem: Problem, config: Config) -> float:

@@ -3,9 +3,10 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from cudnn_srelu.kernels.epilogue import finish_piece, record_amax
+from cudnn_srelu.kernels.epilogue import Epilogue, finish_piece, record_amax
 from cudnn_srelu.kernels.hopper.compat import reinterpret
 from cudnn_srelu.kernels.memory import element_pointers
+from cudnn_srelu.kernels.schedule import Tile
 from cudnn_srelu.kernels.tiles import split_columns
 
 
@@ -18,7 +19,15 @@ def _staging_layout(tokens: int) -> gl.SharedLinearLayout:
 
 
 @gluon.jit
-def finish(slabs, alpha, prob, out, tile, first_column, PIECE: gl.constexpr):
+def finish(
+    slabs: gl.tuple,
+    alpha: gl.tensor,
+    prob: gl.tensor,
+    out: Epilogue,
+    tile: Tile,
+    first_column: gl.tensor,
+    PIECE: gl.constexpr,
+) -> None:
     """Takes `PIECE` tokens of one slab at a time. `alpha` and `prob` have a value for each token of the tile."""
     # Eight consecutive outputs for each thread.
     if out.d.column_major:
@@ -51,7 +60,9 @@ def finish(slabs, alpha, prob, out, tile, first_column, PIECE: gl.constexpr):
 
 
 @gluon.jit
-def prefetch_gradient(out, tile, rows, first_column, COLUMNS: gl.constexpr):
+def prefetch_gradient(
+    out: Epilogue, tile: Tile, rows: gl.tensor, first_column: gl.tensor, COLUMNS: gl.constexpr
+) -> None:
     """Into L2, so that no piece of the epilogue waits for memory. A slab's part of a 16-bit row is one line."""
     for column in gl.static_range(0, COLUMNS, 64):
         row, start = gl.minimum(rows, tile.row_end - 1), gl.minimum(first_column + column, out.n - 1)

@@ -4,7 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from cudnn_srelu.kernels.decode import E2M1_BIAS, decode_byte, decode_pairs, unpack
-from cudnn_srelu.kernels.hopper.pipeline import panels
+from cudnn_srelu.kernels.hopper.pipeline import Ring, Weights, panels
 from cudnn_srelu.kernels.memory import per_word
 from cudnn_srelu.kernels.tiles import given, indices, split_columns
 
@@ -27,7 +27,9 @@ def _quad_layout(columns: int) -> gl.DistributedLinearLayout:
 
 
 @gluon.jit
-def _load_scales(weights, ring, stage, chunk, upper_half, ROW: gl.constexpr):
+def _load_scales(
+    weights: Weights, ring: Ring, stage: gl.tensor, chunk: gl.tensor, upper_half: gl.tensor, ROW: gl.constexpr
+) -> gl.tuple:
     """For each of its blocks in turn, a thread's fp32 scales in the slab that starts at `ROW`."""
     if not given(weights.scales):
         scales = gl.full((64, 4), 1.0, gl.float32, _quad_layout(4))
@@ -48,7 +50,15 @@ def _load_scales(weights, ring, stage, chunk, upper_half, ROW: gl.constexpr):
 
 
 @gluon.jit
-def load_chunk(weights, ring, stage, chunk, upper_half, ROW: gl.constexpr, SLABS: gl.constexpr):
+def load_chunk(
+    weights: Weights,
+    ring: Ring,
+    stage: gl.tensor,
+    chunk: gl.tensor,
+    upper_half: gl.tensor,
+    ROW: gl.constexpr,
+    SLABS: gl.constexpr,
+) -> gl.tuple:
     """For each slab, a thread's words step by step and its scales block by block."""
     WORDS: gl.constexpr = ring.weights.shape[2]
     words, scales = (), ()
@@ -60,7 +70,7 @@ def load_chunk(weights, ring, stage, chunk, upper_half, ROW: gl.constexpr, SLABS
 
 
 @gluon.jit
-def decode_step(weights, words, scales, TURN: gl.constexpr):
+def decode_step(weights: Weights, words: gl.tuple, scales: gl.tuple, TURN: gl.constexpr) -> gl.tensor:
     """The slabs take turns within each step."""
     SLAB: gl.constexpr = TURN % len(words)
     STEP_INDEX: gl.constexpr = TURN // len(words)
@@ -71,7 +81,7 @@ def decode_step(weights, words, scales, TURN: gl.constexpr):
 
 
 @gluon.jit
-def as_left_operand(pairs, total):
+def as_left_operand(pairs: gl.tensor, total: gl.tensor) -> gl.tensor:
     """Takes a pair from each thread of a quad in turn. The tokens were written in that order of K."""
     values = gl.reshape(gl.permute(gl.reshape(unpack(pairs), (64, 4, STEP // 8, 2)), (0, 2, 1, 3)), (64, STEP))
     return gl.convert_layout(values, gl.DotOperandLayout(0, total.type.layout, 2), assert_trivial=True)

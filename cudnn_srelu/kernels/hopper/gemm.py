@@ -5,20 +5,28 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from cudnn_srelu.kernels.epilogue import load_row_factors
+from cudnn_srelu.kernels.epilogue import Epilogue, load_row_factors
 from cudnn_srelu.kernels.hopper.finish import finish, prefetch_gradient
 from cudnn_srelu.kernels.hopper.fragments import NVFP4_GAIN
 from cudnn_srelu.kernels.hopper.multiply import (
-    FEW_TOKENS,
     accumulator_layout,
-    multiply_few,
+    multiply_decoded,
+    multiply_decoded_ahead,
     multiply_fp8,
-    multiply_many,
 )
-from cudnn_srelu.kernels.hopper.pipeline import copy_tokens, copy_weights, make_ring, produce
-from cudnn_srelu.kernels.hopper.unfold import load_strays, unfold
-from cudnn_srelu.kernels.hopper.work import combine_parts, my_work, segment_of
-from cudnn_srelu.kernels.schedule import locate
+from cudnn_srelu.kernels.hopper.pipeline import (
+    Pace,
+    Ring,
+    Tokens,
+    Weights,
+    copy_tokens,
+    copy_weights,
+    make_ring,
+    produce,
+)
+from cudnn_srelu.kernels.hopper.unfold import Folding, load_strays, unfold
+from cudnn_srelu.kernels.hopper.work import Split, combine_parts, my_work, segment_of
+from cudnn_srelu.kernels.schedule import Tiling, locate
 from cudnn_srelu.kernels.tiles import given, let_next_kernel_start, wait_for_previous_kernel
 
 
@@ -33,7 +41,17 @@ class Team(NamedTuple):
 
 
 @gluon.jit
-def _consume(tokens, weights, folding, ring, tiling, split, out, team, GROUP: gl.constexpr):
+def _consume(
+    tokens: Tokens,
+    weights: Weights,
+    folding: Folding,
+    ring: Ring,
+    tiling: Tiling,
+    split: Split,
+    out: Epilogue,
+    team: Team,
+    GROUP: gl.constexpr,
+) -> None:
     TOKENS: gl.constexpr = tiling.tile_m
     ROWS: gl.constexpr = tiling.tile_n // team.consumers
     ROW: gl.constexpr = GROUP * ROWS
@@ -62,9 +80,9 @@ def _consume(tokens, weights, folding, ring, tiling, split, out, team, GROUP: gl
         if BITS == 8:
             slabs = multiply_fp8(slabs, ring, position, first, last, ROW)
         elif TOKENS * ROWS < 128 * 128 or weights.element != "e2m1":
-            slabs = multiply_few(slabs, tokens, weights, ring, position, first, last, upper_half, ROW)
+            slabs = multiply_decoded(slabs, tokens, weights, ring, position, first, last, upper_half, ROW)
         else:
-            slabs = multiply_many(slabs, tokens, weights, ring, position, first, last, upper_half, ROW)
+            slabs = multiply_decoded_ahead(slabs, tokens, weights, ring, position, first, last, upper_half, ROW)
         position += last - first
         if given(folding):
             slabs = unfold(slabs, strays, folding, tiling, tile, first_column)
@@ -78,7 +96,16 @@ def _consume(tokens, weights, folding, ring, tiling, split, out, team, GROUP: gl
 
 
 @gluon.jit
-def hopper_gemm(tokens, weights, folding, tiling, split, out, team, pace):
+def hopper_gemm(
+    tokens: Tokens,
+    weights: Weights,
+    folding: Folding,
+    tiling: Tiling,
+    split: Split,
+    out: Epilogue,
+    team: Team,
+    pace: Pace,
+) -> None:
     let_next_kernel_start()
     ring = make_ring(tokens, weights, team.stages, team.consumers)
     if team.consumers == 1:

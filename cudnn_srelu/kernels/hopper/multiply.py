@@ -2,13 +2,10 @@
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mma_v2, warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
 from cudnn_srelu.kernels.hopper.fragments import STEP, as_left_operand, decode_step, load_chunk
-from cudnn_srelu.kernels.hopper.pipeline import release, wait_filled
-
-# Up to this many tokens a wgmma takes as long as it would for 64, and each warp's own mma is faster.
-FEW_TOKENS = gl.constexpr(16)
+from cudnn_srelu.kernels.hopper.pipeline import Ring, Tokens, Weights, release, wait_filled
 
 
 @gluon.constexpr_function
@@ -17,12 +14,34 @@ def accumulator_layout(tokens: int, operand_bits: int) -> gl.NVMMADistributedLay
 
 
 @gluon.jit
-def _right_operand(ring, buffer, STEP_INDEX: gl.constexpr):
-    return ring.tokens.index(buffer).slice(STEP_INDEX * STEP, STEP, dim=1).permute((1, 0))
+def _start_step(
+    total: gl.tensor, pairs: gl.tensor, ring: Ring, stage: gl.tensor, TERMS: gl.constexpr, STEP_INDEX: gl.constexpr
+) -> gl.tensor:
+    """Returns once the step before it has finished."""
+    left = as_left_operand(pairs, total)
+    for term in gl.static_range(TERMS):
+        right = ring.tokens.index(stage * TERMS + term).slice(STEP_INDEX * STEP, STEP, dim=1).permute((1, 0))
+        total = warpgroup_mma(left, right, total, is_async=True)
+    return warpgroup_mma_wait(TERMS, deps=[total])
 
 
 @gluon.jit
-def multiply_few(slabs, tokens, weights, ring, position, first, last, upper_half, ROW: gl.constexpr):
+def multiply_decoded(
+    slabs: gl.tuple,
+    tokens: Tokens,
+    weights: Weights,
+    ring: Ring,
+    position: gl.tensor,
+    first: gl.tensor,
+    last: gl.tensor,
+    upper_half: gl.tensor,
+    ROW: gl.constexpr,
+) -> gl.tuple:
+    """Decodes each step while the one before it multiplies. Other warpgroups fill the gap between chunks.
+
+    Nothing may be in flight where a loop turns: ptxas would count those registers against the producers too, and
+    then serialize every wgmma.
+    """
     SLABS: gl.constexpr = len(slabs)
     for chunk in range(first, last):
         stage = wait_filled(ring, position)
@@ -40,21 +59,18 @@ def multiply_few(slabs, tokens, weights, ring, position, first, last, upper_half
 
 
 @gluon.jit
-def _start_step(total, pairs, ring, stage, TERMS: gl.constexpr, STEP_INDEX: gl.constexpr):
-    """Returns once the step before it has finished."""
-    left = as_left_operand(pairs, total)
-    for term in gl.static_range(TERMS):
-        total = warpgroup_mma(left, _right_operand(ring, stage * TERMS + term, STEP_INDEX), total, is_async=True)
-    return warpgroup_mma_wait(TERMS, deps=[total])
-
-
-@gluon.jit
-def multiply_many(slabs, tokens, weights, ring, position, first, last, upper_half, ROW: gl.constexpr):
-    """Decodes each step while the one before it multiplies.
-
-    The loop turns with the next step decoded and nothing in flight: ptxas would count what is in flight there
-    against the producers' registers too, and then serialize every wgmma.
-    """
+def multiply_decoded_ahead(
+    slabs: gl.tuple,
+    tokens: Tokens,
+    weights: Weights,
+    ring: Ring,
+    position: gl.tensor,
+    first: gl.tensor,
+    last: gl.tensor,
+    upper_half: gl.tensor,
+    ROW: gl.constexpr,
+) -> gl.tuple:
+    """The same, with each chunk's first step decoded during the chunk before. That pays for the largest FP4 tile."""
     SLABS: gl.constexpr = len(slabs)
     stage = wait_filled(ring, position)
     words, scales = load_chunk(weights, ring, stage, first, upper_half, ROW, SLABS)
@@ -78,7 +94,9 @@ def multiply_many(slabs, tokens, weights, ring, position, first, last, upper_hal
 
 
 @gluon.jit
-def multiply_fp8(slabs, ring, position, first, last, ROW: gl.constexpr):
+def multiply_fp8(
+    slabs: gl.tuple, ring: Ring, position: gl.tensor, first: gl.tensor, last: gl.tensor, ROW: gl.constexpr
+) -> gl.tuple:
     """The FP8 tensor cores keep about 14 bits of a sum, so each chunk's is added to the total in fp32.
 
     The tensor cores serve the other warpgroup meanwhile.

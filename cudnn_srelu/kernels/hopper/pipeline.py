@@ -7,8 +7,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from cudnn_srelu.kernels.hopper.compat import sync_warpgroup, tma_load
-from cudnn_srelu.kernels.hopper.work import my_work, segment_of
-from cudnn_srelu.kernels.schedule import locate
+from cudnn_srelu.kernels.hopper.work import Split, my_work, segment_of
+from cudnn_srelu.kernels.schedule import Tile, Tiling, locate
 from cudnn_srelu.kernels.tiles import given, wait_for_previous_kernel
 
 PRODUCERS = gl.constexpr(2)
@@ -55,7 +55,7 @@ def panels(rows: int) -> int:
 
 
 @gluon.jit
-def _make_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr):
+def _make_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
     barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
     for index in gl.static_range(COUNT):
         mbarrier.init(barriers.index(index), count=ARRIVALS)
@@ -63,13 +63,13 @@ def _make_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr):
 
 
 @gluon.jit
-def _make_buffers(descriptor, COUNT: gl.constexpr):
+def _make_buffers(descriptor: gl.tensor, COUNT: gl.constexpr) -> gl.shared_memory_descriptor:
     SHAPE: gl.constexpr = descriptor.block_shape
     return gl.allocate_shared_memory(descriptor.dtype, [COUNT, SHAPE[0], SHAPE[1]], descriptor.layout)
 
 
 @gluon.jit
-def make_ring(tokens, weights, STAGES: gl.constexpr, CONSUMERS: gl.constexpr):
+def make_ring(tokens: Tokens, weights: Weights, STAGES: gl.constexpr, CONSUMERS: gl.constexpr) -> Ring:
     PANELS: gl.constexpr = panels(weights.descriptor.block_shape[0])
     return Ring(
         _make_buffers(tokens.descriptor, STAGES * tokens.terms),
@@ -82,7 +82,7 @@ def make_ring(tokens, weights, STAGES: gl.constexpr, CONSUMERS: gl.constexpr):
 
 
 @gluon.jit
-def _place(ring, position):
+def _place(ring: Ring, position: gl.tensor) -> gl.tuple:
     """A stage, and the parity of the lap around the ring."""
     STAGES: gl.constexpr = ring.weights.shape[0]
     unsigned = position.to(gl.uint32)
@@ -90,7 +90,7 @@ def _place(ring, position):
 
 
 @gluon.jit
-def wait_filled(ring, position, really=True):
+def wait_filled(ring: Ring, position: gl.tensor, really: gl.tensor = True) -> gl.tensor:
     """The stage of the `position`th chunk that this block loads, once it has arrived."""
     stage, lap = _place(ring, position)
     mbarrier.wait(ring.filled.index(stage), lap, pred=really)
@@ -98,13 +98,21 @@ def wait_filled(ring, position, really=True):
 
 
 @gluon.jit
-def release(ring, position):
+def release(ring: Ring, position: gl.tensor) -> None:
     sync_warpgroup()  # one thread arrives for all
     mbarrier.arrive(ring.drained.index(_place(ring, position)[0]))
 
 
 @gluon.jit
-def copy_tokens(tokens, ring, stage, filled, tile, chunk, chunks):
+def copy_tokens(
+    tokens: Tokens,
+    ring: Ring,
+    stage: gl.tensor,
+    filled: gl.shared_memory_descriptor,
+    tile: Tile,
+    chunk: gl.tensor,
+    chunks: gl.tensor,
+) -> None:
     descriptor = tokens.descriptor
     mbarrier.expect(filled, tokens.terms * descriptor.block_type.nbytes)
     row = tile.row_batch * tokens.batch_rows + tile.first_row
@@ -114,7 +122,15 @@ def copy_tokens(tokens, ring, stage, filled, tile, chunk, chunks):
 
 
 @gluon.jit
-def copy_weights(weights, ring, stage, filled, tile, chunk, chunks):
+def copy_weights(
+    weights: Weights,
+    ring: Ring,
+    stage: gl.tensor,
+    filled: gl.shared_memory_descriptor,
+    tile: Tile,
+    chunk: gl.tensor,
+    chunks: gl.tensor,
+) -> None:
     descriptor = weights.descriptor
     PANELS: gl.constexpr = panels(descriptor.block_shape[0]) if given(weights.scales) else 0
     SCALE_BYTES: gl.constexpr = weights.scales.block_type.nbytes if given(weights.scales) else 0
@@ -128,7 +144,7 @@ def copy_weights(weights, ring, stage, filled, tile, chunk, chunks):
 
 
 @gluon.jit
-def produce(copy: gl.constexpr, operand, ring, tiling, split, pace):
+def produce(copy: gl.constexpr, operand: gl.tuple, ring: Ring, tiling: Tiling, split: Split, pace: Pace) -> None:
     """One warp for each operand.
 
     What a rehearsal copies may be stale and is never used, but the real copy then finds it in L2.

@@ -10,8 +10,8 @@ from cudnn_srelu.kernels.decode import decode_byte, decode_pairs, unpack
 from cudnn_srelu.kernels.fold import BLOCK, PANEL, Folded
 from cudnn_srelu.kernels.hopper.compat import sync_warpgroup
 from cudnn_srelu.kernels.hopper.multiply import accumulator_layout
-from cudnn_srelu.kernels.memory import element_pointers, scale_pointers, wide
-from cudnn_srelu.kernels.schedule import ceil_div
+from cudnn_srelu.kernels.memory import Matrix, element_pointers, scale_pointers, wide
+from cudnn_srelu.kernels.schedule import Tile, Tiling, ceil_div
 from cudnn_srelu.kernels.tiles import indices
 
 NONE_LEFT = gl.constexpr(1 << 30)
@@ -25,7 +25,7 @@ class Folding(NamedTuple):
 
 
 @gluon.jit
-def _panels(tiling, tile, first_column):
+def _panels(tiling: Tiling, tile: Tile, first_column: gl.tensor) -> gl.tuple:
     """The numbers of the panels of A and B. A warpgroup's rows lie within one of each."""
     a_panel = tile.batch * ceil_div(tiling.m, PANEL) + tile.first_row // PANEL
     b_panel = tile.batch * ceil_div(tiling.n, PANEL) + gl.minimum(first_column, tiling.n - 1) // PANEL
@@ -33,7 +33,15 @@ def _panels(tiling, tile, first_column):
 
 
 @gluon.jit
-def load_strays(folding, tiling, tile, first_column, first, last, chunks):
+def load_strays(
+    folding: Folding,
+    tiling: Tiling,
+    tile: Tile,
+    first_column: gl.tensor,
+    first: gl.tensor,
+    last: gl.tensor,
+    chunks: gl.tensor,
+) -> gl.tensor:
     """Flags for the columns of blocks that the chunks `[first, last)` leave out."""
     block = gl.arange(0, folding.most_blocks, gl.BlockedLayout([1], [32], [4], [0]))
     mine = (block >= 4 * first) & (block < 4 * last)
@@ -43,7 +51,15 @@ def load_strays(folding, tiling, tile, first_column, first, last, chunks):
 
 
 @gluon.jit
-def _load_block(source, batch, first_row, row_end, block, k, ROWS: gl.constexpr):
+def _load_block(
+    source: Matrix,
+    batch: gl.tensor,
+    first_row: gl.tensor,
+    row_end: gl.tensor,
+    block: gl.tensor,
+    k: gl.tensor,
+    ROWS: gl.constexpr,
+) -> gl.tuple:
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, 1], [8, 4], [4, 1], [1, 0])
     rows = first_row + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))[:, None]
     columns = 4 * block + gl.arange(0, 4, gl.SliceLayout(0, LAYOUT))[None, :]
@@ -52,14 +68,16 @@ def _load_block(source, batch, first_row, row_end, block, k, ROWS: gl.constexpr)
 
 
 @gluon.jit
-def _decode_block(words, codes):
+def _decode_block(words: gl.tensor, codes: gl.tensor) -> gl.tensor:
     """With K in the order that wgmma takes pairs from a quad."""
     pairs = unpack(decode_pairs(words, decode_byte(codes, "e8m0"), "e2m1"))
     return gl.reshape(gl.permute(pairs, (0, 2, 1, 3)), (words.shape[0], BLOCK))
 
 
 @gluon.jit
-def unfold(slabs, strays, folding, tiling, tile, first_column):
+def unfold(
+    slabs: gl.tuple, strays: gl.tensor, folding: Folding, tiling: Tiling, tile: Tile, first_column: gl.tensor
+) -> gl.tuple:
     TOKENS: gl.constexpr = slabs[0].shape[1]
     BF16_SUMS: gl.constexpr = accumulator_layout(TOKENS, 16)
     gl.static_assert(TOKENS == PANEL)

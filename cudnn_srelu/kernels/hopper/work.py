@@ -10,7 +10,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from cudnn_srelu.kernels.hopper.compat import sync_warpgroup
-from cudnn_srelu.kernels.schedule import ceil_div, count_tiles
+from cudnn_srelu.kernels.schedule import Tiling, ceil_div, count_tiles
 from cudnn_srelu.kernels.tiles import given, indices, wait_for_previous_kernel
 
 
@@ -37,7 +37,7 @@ class Work(NamedTuple):
 
 
 @gluon.jit
-def my_work(tiling, split):
+def my_work(tiling: Tiling, split: Split) -> Work:
     if given(tiling.table):
         wait_for_previous_kernel()
     row_tiles, column_tiles = count_tiles(tiling)
@@ -56,7 +56,7 @@ def my_work(tiling, split):
 
 
 @gluon.jit
-def segment_of(work, split, segment):
+def segment_of(work: Work, split: Split, segment: gl.tensor) -> gl.tuple:
     """The tile, and the range of its chunks."""
     shared = work.start // work.span + segment - work.waves
     whole = work.shared_tiles + segment * gl.num_programs(0) + gl.program_id(0)
@@ -67,7 +67,9 @@ def segment_of(work, split, segment):
 
 
 @gluon.jit
-def combine_parts(slabs, work, split, tile, GROUP: gl.constexpr, GROUPS: gl.constexpr):
+def combine_parts(
+    slabs: gl.tuple, work: Work, split: Split, tile: gl.tensor, GROUP: gl.constexpr, GROUPS: gl.constexpr
+) -> gl.tuple:
     """Hands in this warpgroup's part of a tile. Returns whether it was the last, and then the whole sum."""
     TOKENS: gl.constexpr = slabs[0].shape[1]
     SLAB: gl.constexpr = 64 * TOKENS
