@@ -12,6 +12,7 @@ SLOTS = {name: slot for slot, name in enumerate(Tensors._fields)}
 WORKSPACE = len(SLOTS)
 SCALES_OF = {"a": "sfa", "b": "sfb", "d": "sfd", "d_col": "sfd_col"}
 
+_SWIZZLE = (16, 4, None, 1, 512, None)
 _POINTEES = {BF16: "bf16", FP16: "fp16", FP32: "fp32", INT32: "i32"}
 
 
@@ -35,7 +36,11 @@ def matrix_argument(
 
 def scales_argument(base: Pointer, scales: described.Scales, batches: int) -> Scales:
     strides = (*scales.strides[:5], scales.strides[5] if batches > 1 else 0)
-    return Scales(base, tuple(map(stride, strides)), scales.element.name, constexpr(scales.block))
+    # Within a panel, the documented layout's strides never change, so they are compiled in.
+    fixed = (
+        constexpr(value) if value == usual else stride(value) for value, usual in zip(strides, _SWIZZLE, strict=True)
+    )
+    return Scales(base, tuple(fixed), scales.element.name, constexpr(scales.block))
 
 
 def is_in_words(matrix: described.Matrix, columns: int, batches: int, alignment: int = 4) -> bool:

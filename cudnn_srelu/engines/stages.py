@@ -74,9 +74,9 @@ class Stages:
             job(run, self.arguments.batches(operand) * tiles, source, extent, *rest)
         )
 
-    def expand(self, operand: str, pitch: int, chunk: int | None = None) -> Pointer:
+    def expand(self, operand: str, pitch: int, chunk: int | None = None, spare_rows: int = 0) -> Pointer:
         """To k-major bf16, `pitch` columns for each term. `chunk` asks for the order of B decoded in registers."""
-        target = self.reserve(2 * self.all_rows(operand) * self.terms(operand) * pitch, "bf16")
+        target = self.reserve(2 * (self.all_rows(operand) + spare_rows) * self.terms(operand) * pitch, "bf16")
         order = (None, None) if chunk is None else (constexpr(chunk), self.problem.b.element.name)
         source = self.arguments.matrix(operand, words=True)
         self.rewrite(jobs.expand, operand, source, (jobs.ROWS, jobs.WIDTH), pitch, target, hinted(pitch), *order)
@@ -85,9 +85,12 @@ class Stages:
     def repack(self, operand: str, pitch: int) -> Pointer:
         """To k-major codes, `pitch` bytes a row."""
         target = self.reserve(self.all_rows(operand) * pitch, "i32")
-        columns = pitch * getattr(self.problem, operand).element.packing
-        source = self.arguments.matrix(operand, words=True)
-        self.rewrite(jobs.repack, operand, source, (jobs.ROWS, jobs.WIDTH), columns, target, hinted(pitch // 4))
+        matrix: Matrix = getattr(self.problem, operand)
+        source, columns = self.arguments.matrix(operand, words=True), pitch * matrix.element.packing
+        k_major = matrix.strides[1] == 1 and not matrix.column_major
+        self.rewrite(
+            jobs.repack, operand, source, (jobs.ROWS, jobs.WIDTH), columns, target, hinted(pitch // 4), k_major
+        )
         return target
 
     def swizzle_scales(self, operand: str, given: Scales) -> tuple[Pointer, Scales]:

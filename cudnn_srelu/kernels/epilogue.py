@@ -7,7 +7,7 @@ import triton.language as tl
 
 from cudnn_srelu.kernels.decode import decode_byte
 from cudnn_srelu.kernels.encode import quantize_blocks, store_scale_codes, store_values
-from cudnn_srelu.kernels.memory import Matrix, Vector, element_pointers, load_vector, wide
+from cudnn_srelu.kernels.memory import Matrix, Vector, element_pointers, load_vector, tile_pointers, wide
 from cudnn_srelu.kernels.schedule import Tile
 from cudnn_srelu.kernels.tiles import given, indices
 
@@ -33,6 +33,12 @@ class Epilogue(NamedTuple):
     dprob_parts: Matrix | None  # a column for each piece along N, which `sum_rows` adds up in a fixed order
 
 
+class Factors(NamedTuple):
+    alpha: tl.tensor  # for each row, all that multiplies it before the activation
+    prob: tl.tensor  # and after it; both are zero past the last row
+    norm: tl.tensor  # of a D that is quantized
+
+
 @triton.jit
 def _store_quantized(
     matrix: Matrix,
@@ -49,8 +55,8 @@ def _store_quantized(
 
 
 @triton.jit
-def load_row_factors(out: Epilogue, tile: Tile, rows: tl.tensor) -> tl.tuple:
-    """All that multiplies a row before the activation, and after it. Worth loading ahead of the product."""
+def load_factors(out: Epilogue, tile: Tile, rows: tl.tensor) -> Factors:
+    """Worth loading ahead of the product. Later, a load would queue behind the stores."""
     ones = tl.where(rows < tile.row_end, 1.0, 0.0)
     alpha = out.alpha * ones
     if given(out.batch_alpha):
@@ -59,30 +65,46 @@ def load_row_factors(out: Epilogue, tile: Tile, rows: tl.tensor) -> tl.tuple:
         alpha *= load_vector(out.a_scale, tile.row_batch, rows, tile.row_end)
     if given(out.b_batch_scale):
         alpha *= tl.load(out.b_batch_scale.pointer + tile.batch * out.b_batch_scale.batch_stride)
-    return alpha, load_vector(out.prob, tile.row_batch, rows, tile.row_end) if given(out.prob) else ones
+    prob = load_vector(out.prob, tile.row_batch, rows, tile.row_end) if given(out.prob) else ones
+    norm = tl.load(out.norm_const.pointer) if given(out.norm_const) else 1.0
+    if given(out.d_scale):
+        norm *= tl.div_rn(1.0, tl.load(out.d_scale.pointer))
+    return Factors(alpha, prob, norm)
+
+
+@triton.jit
+def load_gradient(
+    out: Epilogue, tile: Tile, first_row: tl.tensor, first_column: tl.tensor, like: tl.tensor
+) -> tl.tensor:
+    """A piece of the incoming gradient, as it is stored. Nothing in the forward pass."""
+    if given(out.grad):
+        rows, columns = (first_row + indices(like, 0))[:, None], (first_column + indices(like, 1))[None, :]
+        inside = (rows < tile.row_end) & (columns < out.n)
+        stored = tl.load(tile_pointers(out.grad, tile.row_batch, first_row, first_column, like), inside, other=0)
+    else:
+        stored = 0
+    return stored
 
 
 @triton.jit
 def finish_piece(
     product: tl.tensor,
-    alpha: tl.tensor,
-    prob: tl.tensor,
+    factors: Factors,
+    grad: tl.tensor,
     out: Epilogue,
     tile: Tile,
     first_row: tl.tensor,
     first_column: tl.tensor,
 ) -> tl.tensor:
-    """Stores every output for this piece of the product, and returns `max|D|` for each of its rows."""
+    """Stores every output for a piece. Returns `|D|`: zero or NaN past the edges, if the piece starts within N."""
     rows, columns = first_row + indices(product, 0), first_column + indices(product, 1)
     inside = (rows[:, None] < tile.row_end) & (columns[None, :] < out.n)
 
-    x, prob = product * alpha[:, None], prob[:, None]
+    x, prob = product * factors.alpha[:, None], factors.prob[:, None]
     if given(out.b_scale):
         x *= load_vector(out.b_scale, tile.batch, columns, out.n)[None, :]
     if given(out.bias):
         x += load_vector(out.bias, tile.batch, columns, out.n)[None, :]
-    if out.activation == "dsrelu":
-        grad = _load_gradient(out.grad, tile.row_batch, rows, columns, inside)
     if given(out.c):
         store_values(out.c, x, tile.row_batch, first_row, tile.row_end, first_column, out.n)
 
@@ -90,11 +112,11 @@ def finish_piece(
     if out.activation == "srelu":
         d = rectified * prob * rectified
     elif out.activation == "dsrelu":
-        d = grad * rectified * (2 * prob)
+        gated = rectified * (decode_byte(grad, out.grad.element) if grad.dtype == tl.uint8 else grad.to(tl.float32))
+        d = gated * (2 * prob)
         if given(out.dprob_parts):
-            part = tl.sum(tl.where(inside, grad * rectified * rectified, 0.0), 1)
-            piece = first_column // product.shape[1]
-            pointers = element_pointers(out.dprob_parts, tile.row_batch, rows, piece)
+            part = tl.sum(tl.where(inside, gated * rectified, 0.0) if out.ragged else gated * rectified, 1)
+            pointers = element_pointers(out.dprob_parts, tile.row_batch, rows, first_column // product.shape[1])
             tl.store(pointers, part, (rows < tile.row_end) & (first_column < out.n))
     else:
         d = x * prob
@@ -105,22 +127,12 @@ def finish_piece(
     if not given(out.d.scales):
         store_values(out.d, d, tile.row_batch, first_row, tile.row_end, first_column, out.n)
     else:
-        normalized = d
-        if given(out.norm_const):
-            normalized *= tl.load(out.norm_const.pointer)
-        if given(out.d_scale):
-            normalized *= tl.div_rn(1.0, tl.load(out.d_scale.pointer))
+        normalized = d * factors.norm
         _store_quantized(out.d, normalized, tile.row_batch, first_row, tile.row_end, first_column, out.n)
         if given(out.d_transposed):
             transposed = tl.permute(normalized, (1, 0))
             _store_quantized(out.d_transposed, transposed, 0, first_column, out.n, first_row, tile.row_end)
-    return tl.where((rows < tile.row_end) & (first_column < out.n), tl.max(tl.abs(d), 1), 0.0)
-
-
-@triton.jit
-def _load_gradient(grad: Matrix, batch: tl.tensor, rows: tl.tensor, columns: tl.tensor, inside: tl.tensor) -> tl.tensor:
-    stored = tl.load(element_pointers(grad, batch, rows[:, None], columns[None, :]), inside, other=0)
-    return decode_byte(stored, grad.element) if stored.dtype == tl.uint8 else stored.to(tl.float32)
+    return tl.abs(d)
 
 
 @triton.jit

@@ -12,11 +12,20 @@ import triton.language as tl
 
 from cudnn_srelu.kernels.decode import decode_byte
 from cudnn_srelu.kernels.jobs import Extent, place
-from cudnn_srelu.kernels.memory import Matrix, load_scale_codes, load_words, scale_pointers, wide
+from cudnn_srelu.kernels.memory import (
+    Matrix,
+    Scales,
+    element_pointers,
+    load_scale_codes,
+    load_words,
+    scale_pointers,
+    wide,
+)
 
 PANEL = tl.constexpr(128)
 BLOCK = tl.constexpr(32)
 WIDTH = tl.constexpr(128)  # columns for each program
+SCALES_WIDTH = tl.constexpr(512)
 # 6 * 2^13 is E5M2's last binade, and 0.5 * 2^-15 its smallest number.
 HIGHEST_SHIFT = tl.constexpr(13)
 LOWEST_SHIFT = tl.constexpr(-15)
@@ -44,22 +53,31 @@ def _pick_bytes(low: tl.tensor, high: tl.tensor, selector: tl.tensor) -> tl.tens
 
 
 @triton.jit
+def _atom_rows() -> tl.tensor:
+    """Whose scales each word of an atom holds."""
+    return tl.arange(0, PANEL) % 4 * 32 + tl.arange(0, PANEL) // 4
+
+
+@triton.jit
+def _panel_words(scales: Scales, batch: tl.tensor, first_row: tl.tensor, atoms: tl.tensor) -> tl.tensor:
+    start = tl.multiple_of(scale_pointers(scales, batch, first_row, 0), 16).to(tl.pointer_type(tl.int32))
+    return start + atoms * PANEL + tl.arange(0, PANEL)[None, :]
+
+
+@triton.jit
 def find_units(program: tl.tensor, folded: Folded, extent: Extent) -> None:
     """A job for each panel, which reads its swizzled scales as words of four blocks."""
     ATOMS: tl.constexpr = 32
     panels, blocks = tl.cdiv(extent.rows, PANEL), tl.cdiv(extent.k, BLOCK)
-    start = scale_pointers(folded.source.scales, program // panels, program % panels * PANEL, 0)
-    start = tl.multiple_of(start, 16)
     largest = tl.zeros((ATOMS, PANEL), tl.int32)
     for first in range(0, tl.cdiv(blocks, 4), ATOMS):
         atom = first + tl.arange(0, ATOMS)[:, None]
-        pointers = start.to(tl.pointer_type(tl.int32)) + atom * PANEL + tl.arange(0, PANEL)[None, :]
+        pointers = _panel_words(folded.source.scales, program // panels, program % panels * PANEL, atom)
         words = tl.load(pointers, 4 * atom < blocks, other=0) << 8 * tl.minimum(tl.maximum(4 * atom + 4 - blocks, 0), 3)
         largest = _larger_halves(largest, _larger_halves(words, words << 8))  # the top byte of each half decides
     largest = tl.max(tl.maximum(largest >> 8 & 255, largest >> 24 & 255), 0)
     unit = tl.minimum(tl.maximum(largest - HIGHEST_SHIFT, 127 - UNIT_RANGE), 127 + UNIT_RANGE)
-    row = tl.arange(0, PANEL) % 4 * 32 + tl.arange(0, PANEL) // 4
-    tl.store(folded.units + wide(program) * PANEL + row, decode_byte(unit, "e8m0"))
+    tl.store(folded.units + wide(program) * PANEL + _atom_rows(), decode_byte(unit, "e8m0"))
 
 
 @triton.jit
@@ -76,28 +94,68 @@ def _magnitudes(scale: tl.tensor, PAIRS: tl.constexpr, MORE_PAIRS: tl.constexpr)
 
 
 @triton.jit
+def fold_words(words: tl.tensor, scales: tl.tensor) -> tl.tensor:
+    """Words of eight FP4 codes times fp16 `scales`, as two words of E5M2 each, along a new last axis."""
+    small = _magnitudes(scales, 0x38000000, 0x3E003C00)  # 0, 0.5, 1, 1.5
+    large = _magnitudes(scales, 0x42004000, 0x46004400)  # 2, 3, 4, 6
+    sizes, halves = words & 0x77777777, ()
+    for half in tl.static_range(2):
+        signs = _pick_bytes(words << 4, words, 0x5140 + 0x2222 * half) & 0x80808080 - 2**32
+        halves += (_pick_bytes(small, large, sizes >> 16 * half) | signs,)
+    return tl.join(halves[0], halves[1])
+
+
+@triton.jit
+def _shifted_scales(
+    folded: Folded, extent: Extent, batch: tl.tensor, first_row: tl.tensor, rows: tl.tensor, codes: tl.tensor
+) -> tl.tuple:
+    """The panel's number, and its scales over their rows' units in fp16: zero outside the window."""
+    panel = wide(batch * tl.cdiv(extent.rows, PANEL) + first_row // PANEL)
+    shift = codes - (tl.load(folded.units + panel * PANEL + rows).to(tl.int32, bitcast=True) >> 23)
+    fits = (shift >= LOWEST_SHIFT) & (shift <= HIGHEST_SHIFT)
+    return panel, tl.where(fits, (shift + 127 << 23).to(tl.float32, bitcast=True), 0.0).to(tl.float16)
+
+
+@triton.jit
 def fold(program: tl.tensor, folded: Folded, extent: Extent, target: tl.tensor, pitch: tl.tensor) -> None:
-    """Writes rows of `pitch` words. Within each 128 of K the order changes, in the same way for both operands."""
+    """Writes rows of `pitch` words, each 128 of K in the order that wgmma takes four codes from a quad's threads."""
     BLOCKS: tl.constexpr = WIDTH // BLOCK
     batch, first_row, row_end, first_k = place(program, extent, 4 * pitch, PANEL, WIDTH)
     rows = first_row + tl.arange(0, PANEL)
     words = tl.reshape(load_words(folded.source, batch, rows, row_end, first_k, extent.k, WIDTH), (PANEL, BLOCKS, 4))
     codes = load_scale_codes(folded.source.scales, batch, rows, row_end, first_k, extent.k, WIDTH).to(tl.int32)
-    panel = wide(batch * tl.cdiv(extent.rows, PANEL) + first_row // PANEL)
-    unit = tl.load(folded.units + panel * PANEL + tl.arange(0, PANEL)).to(tl.int32, bitcast=True) >> 23
-    shift, sizes = codes - unit[:, None], words & 0x77777777
-    fits = (shift >= LOWEST_SHIFT) & (shift <= HIGHEST_SHIFT)
-    stray = tl.max((~fits & ((tl.max(sizes, 2) != 0) | (codes == 255))).to(tl.int32), 0)
-    blocks = first_k // BLOCK + tl.arange(0, BLOCKS)
-    tl.store(folded.strays + panel * (pitch // 8) + blocks, stray, blocks < pitch // 8)
+    panel, scales = _shifted_scales(folded, extent, batch, first_row, tl.arange(0, PANEL)[:, None], codes)
+    stray = tl.max(((scales == 0) & ((tl.max(words & 0x77777777, 2) != 0) | (codes == 255))).to(tl.int32), 0)
+    tl.store(folded.strays + panel * (pitch // 8) + first_k // BLOCK + tl.arange(0, BLOCKS), stray)
 
-    scale = tl.where(fits & (stray[None, :] == 0), (shift + 127 << 23).to(tl.float32, bitcast=True), 0.0).to(tl.float16)
-    small = _magnitudes(scale, 0x38000000, 0x3E003C00)[:, :, None]  # 0, 0.5, 1, 1.5
-    large = _magnitudes(scale, 0x42004000, 0x46004400)[:, :, None]  # 2, 3, 4, 6
-    word = tl.multiple_of(first_k // 8, WIDTH // 8) + tl.arange(0, WIDTH // 8)[None, :]
-    columns = word // 16 * 32 + word % 16
+    by_block = fold_words(words, tl.where(stray[None, :] == 0, scales, 0.0).to(tl.float16)[:, :, None])
+    columns = tl.multiple_of(first_k // 4, WIDTH // 4) + tl.arange(0, WIDTH // 4)[None, :]
     pointers = target + (wide(batch) * extent.rows + rows[:, None]) * pitch + columns
-    for half in tl.static_range(2):
-        signs = _pick_bytes(words << 4, words, 0x5140 + 0x2222 * half) & 0x80808080 - 2**32
-        bytes = tl.reshape(_pick_bytes(small, large, sizes >> 16 * half) | signs, (PANEL, WIDTH // 8))
-        tl.store(pointers + 16 * half, bytes, (rows[:, None] < row_end) & (word < pitch // 2))
+    tl.store(pointers, tl.reshape(tl.permute(by_block, (0, 2, 3, 1)), (PANEL, WIDTH // 4)), rows[:, None] < row_end)
+
+
+@triton.jit
+def fold_scales(program: tl.tensor, folded: Folded, extent: Extent, target: tl.tensor, atoms: tl.tensor) -> None:
+    """For an operand that the GEMM folds in registers: swizzled E5M2 scales, `atoms` for each panel."""
+    batch, first_row, row_end, first_k = place(program, extent, 4 * BLOCK * atoms, PANEL, SCALES_WIDTH)
+    atom = first_k // (4 * BLOCK) + tl.arange(0, SCALES_WIDTH // (4 * BLOCK))[:, None]
+    byte, rows = tl.arange(0, 4)[None, None, :], _atom_rows()[None, :, None]
+    blocks = 4 * atom[:, :, None] + byte
+    words = tl.load(_panel_words(folded.source.scales, batch, first_row, atom), atom < atoms)
+    codes = words[:, :, None] >> 8 * byte & 255
+    panel, scales = _shifted_scales(folded, extent, batch, first_row, rows, codes)
+    inside = (first_row + rows < row_end) & (BLOCK * blocks < extent.k)
+    outlying = (inside & (scales == 0)).to(tl.int32)
+    if tl.max(outlying) != 0:  # only then are the codes worth reading
+        occupied, row = tl.zeros_like(words), first_row + _atom_rows()[None, :]
+        for word in range(16):  # a bit for each
+            wanted = (row < row_end) & (8 * (16 * atom + word) < extent.k)
+            values = tl.load(element_pointers(folded.source, batch, row, 16 * atom + word), wanted, other=0)
+            occupied |= (values & 0x77777777 != 0).to(tl.int32) << word
+        outlying &= ((occupied[:, :, None] >> 4 * byte & 15 != 0) | (codes == 255)).to(tl.int32)
+    stray = tl.max(outlying, 1, keep_dims=True)
+    tl.store(folded.strays + panel * (4 * atoms) + blocks, stray, blocks < 4 * atoms)
+
+    kept = tl.where(inside & (stray == 0), scales.to(tl.int16, bitcast=True).to(tl.int32) >> 8, 0)
+    pointers = target + (panel * atoms + atom) * PANEL + tl.arange(0, PANEL)[None, :]
+    tl.store(pointers, tl.sum(kept << 8 * byte, 2), atom < atoms)

@@ -7,7 +7,16 @@ import triton.language as tl
 
 from cudnn_srelu.kernels.decode import load_values
 from cudnn_srelu.kernels.encode import store_scale_codes
-from cudnn_srelu.kernels.memory import Matrix, Scales, load_scale_codes, load_words, per_word, scale_pointers, wide
+from cudnn_srelu.kernels.memory import (
+    Matrix,
+    Scales,
+    load_scale_codes,
+    load_unaligned_words,
+    load_words,
+    per_word,
+    scale_pointers,
+    wide,
+)
 from cudnn_srelu.kernels.tiles import given, let_next_kernel_start, wait_for_previous_kernel
 
 # The part of an operand that one program rewrites.
@@ -94,12 +103,17 @@ def expand(
 
 
 @triton.jit
-def repack(program: tl.tensor, source: Matrix, extent: Extent, target: tl.tensor, pitch: tl.tensor) -> None:
+def repack(
+    program: tl.tensor, source: Matrix, extent: Extent, target: tl.tensor, pitch: tl.tensor, K_MAJOR: tl.constexpr
+) -> None:
     """Copies FP4 or FP8 codes to aligned k-major rows of `pitch` words, which the copy engine can read."""
     PER_WORD: tl.constexpr = per_word(source.element)
     batch, first_row, row_end, first_k = place(program, extent, pitch * PER_WORD, ROWS, WIDTH)
     rows, columns = first_row + tl.arange(0, ROWS), first_k // PER_WORD + tl.arange(0, WIDTH // PER_WORD)[None, :]
-    words = load_words(source, batch, rows, row_end, first_k, extent.k, WIDTH)
+    if K_MAJOR and not source.in_words and first_k > 0 and first_k + WIDTH + PER_WORD <= extent.k:
+        words = load_unaligned_words(source, batch, rows[:, None], row_end, columns)
+    else:
+        words = load_words(source, batch, rows, row_end, first_k, extent.k, WIDTH)
     pointers = target + (wide(batch) * extent.rows + rows[:, None]) * pitch + columns
     tl.store(pointers, words, (rows[:, None] < row_end) & (columns < pitch))
 

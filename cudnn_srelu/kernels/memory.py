@@ -5,6 +5,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from cudnn_srelu.kernels.tiles import indices
+
 
 class Scales(NamedTuple):
     pointer: tl.tensor  # uint8
@@ -47,10 +49,20 @@ def element_pointers(matrix: Matrix, batch: tl.tensor, rows: tl.tensor, columns:
 
 
 @triton.jit
+def tile_pointers(
+    matrix: Matrix, batch: tl.tensor, first_row: tl.tensor, first_column: tl.tensor, like: tl.tensor
+) -> tl.tensor:
+    """As a corner plus offsets, which a loop over tiles computes only once."""
+    rows, columns = indices(like, 0)[:, None], indices(like, 1)[None, :]
+    offsets = wide(rows) * matrix.row_stride + wide(columns) * matrix.column_stride
+    return element_pointers(matrix, batch, first_row, first_column) + offsets
+
+
+@triton.jit
 def scale_pointers(scales: Scales, batch: tl.tensor, rows: tl.tensor, blocks: tl.tensor) -> tl.tensor:
     s = scales.strides
     row_offsets = (rows & 31) * wide(s[0]) + (rows >> 5 & 3) * wide(s[1]) + (rows >> 7) * wide(s[2])
-    return scales.pointer + wide(batch) * s[5] + row_offsets + (blocks % 4 * wide(s[3]) + blocks // 4 * wide(s[4]))
+    return scales.pointer + wide(batch) * s[5] + row_offsets + (blocks % 4 * wide(s[3]) + (blocks >> 2) * wide(s[4]))
 
 
 @triton.jit
@@ -103,3 +115,17 @@ def load_words(
             stored = stored.to(tl.int32)
             packed |= (stored >> row % 2 * 4 & 15 if NIBBLES else stored) << 32 // PARTS * part
     return packed
+
+
+@triton.jit
+def load_unaligned_words(
+    matrix: Matrix, batch: tl.tensor, rows: tl.tensor, row_end: tl.tensor, words: tl.tensor
+) -> tl.tensor:
+    """From k-major rows that start at any byte. Touches the word before and after each of `words`."""
+    addresses = element_pointers(matrix, batch, rows, 4 * words).to(tl.int64, bitcast=True)
+    aligned = (addresses & -4).to(tl.pointer_type(tl.int32), bitcast=True)
+    low, high = tl.load(aligned, rows < row_end), tl.load(aligned + 1, rows < row_end)
+    shift = 8 * addresses.to(tl.int32)  # the instruction takes it modulo 32
+    return tl.inline_asm_elementwise(
+        "shf.r.wrap.b32 $0, $1, $2, $3;", "=r,r,r,r", [low, high, shift], tl.int32, True, 1
+    )

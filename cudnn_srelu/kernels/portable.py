@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from cudnn_srelu.kernels.decode import load_values
-from cudnn_srelu.kernels.epilogue import Epilogue, finish_piece, load_row_factors, record_amax
+from cudnn_srelu.kernels.epilogue import Epilogue, finish_piece, load_factors, load_gradient, record_amax
 from cudnn_srelu.kernels.memory import Matrix, element_pointers, load_scale_codes
 from cudnn_srelu.kernels.schedule import Tiling, count_tiles, locate
 from cudnn_srelu.kernels.tiles import given, let_next_kernel_start, split_columns, wait_for_previous_kernel
@@ -98,9 +98,11 @@ def portable_gemm(
                 product = tl.dot(x, w.T, product)
 
         pieces = split_columns(product, PIECE)
-        alpha, prob = load_row_factors(out, tile, tile.first_row + tl.arange(0, TILE_M))
+        factors = load_factors(out, tile, tile.first_row + tl.arange(0, TILE_M))
         peaks = tl.zeros((TILE_M,), tl.float32)
         for piece in tl.static_range(len(pieces)):
             first_column = tile.first_column + piece * PIECE
-            peaks = tl.maximum(peaks, finish_piece(pieces[piece], alpha, prob, out, tile, tile.first_row, first_column))
+            grad = load_gradient(out, tile, tile.first_row, first_column, pieces[piece])
+            sizes = finish_piece(pieces[piece], factors, grad, out, tile, tile.first_row, first_column)
+            peaks = tl.maximum(peaks, tl.where(first_column < out.n, tl.max(sizes, 1), 0.0))
         record_amax(out, tile, peaks)

@@ -24,10 +24,10 @@ def _load_tile(source: Matrix, extent: Extent, batch: tl.tensor, first_row: tl.t
 
 @triton.jit
 def find_peaks(program: tl.tensor, source: Matrix, extent: Extent, tiles: tl.tensor, peaks: tl.tensor) -> None:
-    """Each program's largest finite magnitude."""
+    """Each program's largest finite magnitude. Going backwards leaves in L2 what is quantized first."""
     peak = tl.zeros((ROWS, WIDTH), tl.float32)
     for tile in range(program, tiles, PEAKS):
-        batch, first_row, _, first_k = place(tile, extent, extent.k, ROWS, WIDTH)
+        batch, first_row, _, first_k = place(tiles - 1 - tile, extent, extent.k, ROWS, WIDTH)
         sizes = tl.abs(_load_tile(source, extent, batch, first_row, first_k))
         peak = tl.maximum(peak, tl.where(sizes < float("inf"), sizes, 0.0))
     tl.store(peaks + program, tl.max(peak))

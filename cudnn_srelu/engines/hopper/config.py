@@ -4,23 +4,26 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from triton import next_power_of_2
+
 from cudnn_srelu.device import Device
 from cudnn_srelu.engines.arguments import is_in_words
-from cudnn_srelu.formats import E2M1, FORMATS, FP16
+from cudnn_srelu.formats import E2M1, FORMATS, FP16, ceil_div
 from cudnn_srelu.problem import Problem, format_of
 
 KNOBS = {
-    "method": ("decode", "fold", "fp8"),
-    "tile_m": (8, 16, 32, 64, 128),
-    "tile_n": (64, 128, 256),
-    "chunk": (128, 256),
+    "method": ("decode", "fold", "fold_in_registers", "fp8"),
+    "tile_m": (8, 16, 32, 64, 128, 192, 256),
+    "tile_n": (64, 128, 192, 256),
+    "chunk": (64, 128, 256),
     "splits": (1, 2, 3, 4, 6, 8),
 }
 
 
 @dataclass(frozen=True)
 class Config:
-    # decode: B becomes bf16 in registers. fold: both MXFP4 operands become E5M2 first. fp8: both are FP8 already.
+    # decode: B becomes bf16 in registers. fp8: both operands are FP8 already.
+    # fold: both MXFP4 operands become E5M2 first. fold_in_registers: only A does, and B on its way.
     method: str
     tile_m: int
     tile_n: int
@@ -29,16 +32,27 @@ class Config:
 
     @property
     def consumers(self) -> int:
-        return 1 if self.tile_n == 64 else 2
+        return 2 if self.tile_n == 256 else self.tile_n // 64
 
     @property
     def blocks_per_sm(self) -> int:
         return 3 if self.tile_n == 64 else 1
 
     @property
-    def piece(self) -> int:
-        """The tokens that the epilogue takes at a time."""
-        return min(self.tile_m, 32 if self.method == "decode" else 64)
+    def strip(self) -> int:
+        """The tokens of one wgmma: the largest power of two that divides the tile's."""
+        return self.tile_m & -self.tile_m
+
+    @property
+    def takes_turns(self) -> bool:
+        """Turns only hold up a consumer that overlaps its own work: one with two slabs, or that reads ahead."""
+        reads_ahead = self.chunk == 64 and self.consumers == 2
+        return self.method == "decode" and self.tile_m >= 128 and self.tile_n < 256 and not reads_ahead
+
+
+def piece(problem: Problem, config: Config) -> int:
+    """The tokens that the epilogue takes at a time. Waiting for a gradient, it needs more to do."""
+    return min(config.strip, 64 if config.method == "fp8" or (problem.grad and config.tile_n != 192) else 32)
 
 
 def registers(config: Config) -> tuple[int, int, int]:
@@ -51,11 +65,11 @@ def registers(config: Config) -> tuple[int, int, int]:
 
 
 def stage_bytes(problem: Problem, config: Config) -> int:
-    if config.method != "decode":
+    token_bytes = 1 if config.method != "decode" else 4 if problem.a.element == FP16 else 2
+    if config.method == "fold":
         return (config.tile_m + config.tile_n) * config.chunk
-    tokens = config.tile_m * config.chunk * (4 if problem.a.element == FP16 else 2)
-    scales = max(config.tile_n, 128) * config.chunk // problem.sfb.block if problem.sfb else 0
-    return tokens + config.tile_n * config.chunk * problem.b.element.bits // 8 + scales
+    atoms = ceil_div(config.tile_n, 128) * ceil_div(config.chunk, 4 * problem.sfb.block) if problem.sfb else 0
+    return (config.tile_m * token_bytes + config.tile_n // problem.b.element.packing) * config.chunk + 512 * atoms
 
 
 def shared_memory(device: Device, config: Config) -> int:
@@ -64,22 +78,18 @@ def shared_memory(device: Device, config: Config) -> int:
 
 
 def stage_count(problem: Problem, device: Device, config: Config) -> int:
-    epilogue = config.consumers * 4 * (64 * config.piece + 2 * config.tile_m)
+    epilogue = config.consumers * 4 * (64 * piece(problem, config) + 2 * next_power_of_2(config.tile_m))
     return min((shared_memory(device, config) - epilogue - 512) // stage_bytes(problem, config), 6)
 
 
 def possible_configs(problem: Problem, device: Device) -> Iterator[Config]:
-    chunks = (128, 256) if problem.b.element == E2M1 and problem.k > 128 else (128,)
-    shapes = [
-        ("decode", tile_m, tile_n, chunk)
-        for tile_m, tile_n, chunk in itertools.product((8, 16, 32, 64, 128), (64, 128, 256), chunks)
-        if _fits_registers(tile_m, tile_n, chunk)
-    ]
+    shapes = [("decode", *shape) for shape in _decoding_shapes(problem)]
     if _may_use_fp8_cores(problem):
         if problem.sfb is None:
-            shapes += [("fp8", tile_m, tile_n, 128) for tile_m in (16, 32, 64, 128) for tile_n in (128, 256)]
+            shapes += [("fp8", tile_m, tile_n, 128) for tile_m in (8, 16, 32) for tile_n in (64, 128)]
+            shapes += [("fp8", tile_m, tile_n, 128) for tile_m in (64, 128) for tile_n in (128, 256)]
         elif _folds(problem):
-            shapes += [("fold", 128, tile_n, 128) for tile_n in (128, 256)]
+            shapes += [("fold", 128, 128, 128), ("fold", 128, 256, 128), ("fold_in_registers", 128, 128, 128)]
     # A column-wise block must lie within one piece.
     least_rows = problem.sfd_col.block if problem.sfd_col else 1
     for shape, splits in itertools.product(shapes, (1, 2, 3, 4, 6, 8)):
@@ -88,11 +98,13 @@ def possible_configs(problem: Problem, device: Device) -> Iterator[Config]:
             yield config
 
 
-def _fits_registers(tile_m: int, tile_n: int, chunk: int) -> bool:
-    """A thread holds its sums and a whole chunk of its packed weights, and three blocks leave it fewer registers."""
-    if tile_m > 64:
-        return tile_n > 64 and chunk == 128
-    return tile_n <= 128 or chunk == 128
+def _decoding_shapes(problem: Problem) -> list[tuple[int, int, int]]:
+    """Those that fit the registers, which hold a thread's sums and a whole chunk of its packed weights."""
+    shapes = [(tile_m, tile_n, 128) for tile_m in (8, 16, 32, 64) for tile_n in (64, 128, 192, 256)]
+    shapes += [(128, 128, 128), (128, 192, 128), (128, 256, 128), (192, 128, 64), (192, 192, 64), (256, 128, 64)]
+    if problem.b.element == E2M1 and problem.k > 128:
+        shapes += [(tile_m, tile_n, 256) for tile_m in (8, 16, 32, 64) for tile_n in (64, 128, 192)] + [(128, 128, 256)]
+    return shapes
 
 
 def _may_use_fp8_cores(problem: Problem) -> bool:

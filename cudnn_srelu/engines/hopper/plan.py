@@ -8,13 +8,14 @@ from triton.experimental.gluon.language import NVMMASharedLayout, constexpr
 from cudnn_srelu.device import Device
 from cudnn_srelu.engines.arguments import SLOTS, is_in_words
 from cudnn_srelu.engines.compiler import Call, Pointer, TensorMap, compile_call, hinted
-from cudnn_srelu.engines.hopper.config import Config, registers, shared_memory, stage_count
+from cudnn_srelu.engines.hopper.config import Config, piece, registers, shared_memory, stage_count
 from cudnn_srelu.engines.launcher import KernelPlan
 from cudnn_srelu.engines.stages import Stages
-from cudnn_srelu.formats import E4M3, E5M2, ceil_div, round_up
+from cudnn_srelu.formats import E4M3, E5M2, Element, ceil_div, round_up
 from cudnn_srelu.kernels import fold
-from cudnn_srelu.kernels.hopper.gemm import Team, hopper_gemm
-from cudnn_srelu.kernels.hopper.pipeline import Pace, Tokens, Weights
+from cudnn_srelu.kernels.hopper.gemm import hopper_gemm
+from cudnn_srelu.kernels.hopper.pipeline import Pace, Tokens, Weights, WeightScales
+from cudnn_srelu.kernels.hopper.team import Team
 from cudnn_srelu.kernels.hopper.unfold import Folding
 from cudnn_srelu.kernels.hopper.work import Split
 from cudnn_srelu.problem import Matrix, Problem, Scales
@@ -22,6 +23,8 @@ from cudnn_srelu.problem import Matrix, Problem, Scales
 _FP8_TYPES = {E4M3: "fp8e4nv", E5M2: "fp8e5"}
 _BYTES = {"fp8e4nv": 1, "fp8e5": 1, "bf16": 2, "i32": 4}
 _ATOM = 512
+_SLAB = 64
+_BYTES_IN_FLIGHT = 5_500_000  # of weights, in the whole GPU: enough to keep memory busy
 
 
 def make_plan(problem: Problem, device: Device, config: Config) -> KernelPlan:
@@ -43,19 +46,24 @@ def make_plan(problem: Problem, device: Device, config: Config) -> KernelPlan:
     each, consumer, producer = registers(config)
     # Some epilogues' reductions take a little more shared memory, and so cost a stage.
     for depth in range(stage_count(problem, device, config), 1, -1):
-        team = Team(*map(constexpr, (config.consumers, depth, config.piece, consumer, producer)))
-        arguments = tokens, weights, folding, tiling, split, epilogue, team, _pace(problem, config, depth)
+        team = Team(
+            *map(constexpr, (config.consumers, depth, piece(problem, config), config.takes_turns, consumer, producer))
+        )
+        arguments = tokens, weights, folding, tiling, split, epilogue, team, _pace(problem, config, blocks, depth)
         gemm = Call(hopper_gemm, blocks, arguments, {"num_warps": 4, "maxnreg": each})
         if compile_call(gemm, device.arch).metadata.shared <= shared_memory(device, config):
             break
     return stages.plan(gemm)
 
 
-def _pace(problem: Problem, config: Config, depth: int) -> Pace:
-    if config.tile_m > 64:  # the tensor cores set it
-        return Pace(0, depth)
-    # Groups are known only once the previous kernel has ended.
-    return Pace(2 if problem.grouping == "dense" else 0, 2)
+def _pace(problem: Problem, config: Config, blocks: int, depth: int) -> Pace:
+    """Both matter where the weights are read only once or twice, so that memory sets the pace."""
+    is_dense = problem.grouping == "dense"  # groups are known only once the previous kernel has ended
+    rehearsals = 2 if is_dense and problem.m <= 256 else 0
+    if problem.typical_m > 128:
+        return Pace(rehearsals, depth)
+    chunk_bytes = blocks * config.tile_n * config.chunk // problem.b.element.packing
+    return Pace(rehearsals, min(max(ceil_div(_BYTES_IN_FLIGHT, chunk_bytes), 2 if is_dense else 3), depth))
 
 
 def _tiles_of(base: Pointer, dtype: str, rows: int, row_bytes: int, pitch: int, box: tuple[int, int]) -> TensorMap:
@@ -65,6 +73,11 @@ def _tiles_of(base: Pointer, dtype: str, rows: int, row_bytes: int, pitch: int, 
     return TensorMap(
         replace(base, dtype=dtype), (rows, row_bytes // size), pitch // size, (box[0], box[1] // size), layout
     )
+
+
+def _atoms_of(base: Pointer, atoms: int, box: int) -> TensorMap:
+    words = _ATOM // 4
+    return TensorMap(replace(base, dtype="i32"), (atoms, words), words, (box, words), NVMMASharedLayout(0, 32))
 
 
 def _codes(stages: Stages, operand: str, dtype: str, box: tuple[int, int]) -> tuple[TensorMap, int]:
@@ -86,22 +99,29 @@ def _codes(stages: Stages, operand: str, dtype: str, box: tuple[int, int]) -> tu
     return _tiles_of(base, dtype, (batches - 1) * batch_rows + rows, row_bytes, pitch, box), batch_rows
 
 
-def _unscaled(descriptor: TensorMap, batch_rows: int, element: str) -> Weights:
-    return Weights(descriptor, batch_rows, element, None, None, None, None, None)
+def _tokens(descriptor: TensorMap, batch_rows: int, config: Config, terms: int = 1) -> Tokens:
+    return Tokens(descriptor, batch_rows, constexpr(terms), constexpr(config.tile_m // config.strip))
+
+
+def _weights(
+    descriptor: TensorMap, batch_rows: int, config: Config, element: Element, scales: WeightScales | None = None
+) -> Weights:
+    biased = scales is not None and scales.element == E4M3.name
+    return Weights(descriptor, batch_rows, element.name, constexpr(config.tile_n // _SLAB), scales, biased)
 
 
 def _operands_to_decode(stages: Stages, config: Config, chunks: int) -> tuple[Tokens, Weights]:
     problem, terms, pitch = stages.problem, stages.terms("a"), chunks * config.chunk
-    expanded, row_bytes = stages.expand("a", pitch, config.chunk), 2 * terms * pitch
-    tiles = _tiles_of(expanded, "bf16", stages.all_rows("a"), row_bytes, row_bytes, (config.tile_m, 2 * config.chunk))
-    codes, batch_rows = _codes(stages, "b", "i32", (config.tile_n, config.chunk // problem.b.element.packing))
-    weights = _unscaled(codes, batch_rows, problem.b.element.name)
-    if problem.sfb is not None:
-        weights = _with_scales(weights, stages, problem.sfb, config.chunk, chunks)
-    return Tokens(tiles, problem.m, constexpr(terms)), weights
+    # The copy engine is slow to fill in rows that are out of bounds, so the last tile reads spare ones instead.
+    expanded, row_bytes = stages.expand("a", pitch, config.chunk, spare_rows=config.tile_m), 2 * terms * pitch
+    rows = stages.all_rows("a") + config.tile_m
+    tiles = _tiles_of(expanded, "bf16", rows, row_bytes, row_bytes, (config.strip, 2 * config.chunk))
+    codes, batch_rows = _codes(stages, "b", "i32", (_SLAB, config.chunk // problem.b.element.packing))
+    scales = None if problem.sfb is None else _weight_scales(stages, problem.sfb, config.chunk, chunks)
+    return _tokens(tiles, problem.m, config, terms), _weights(codes, batch_rows, config, problem.b.element, scales)
 
 
-def _with_scales(weights: Weights, stages: Stages, scales: Scales, chunk: int, chunks: int) -> Weights:
+def _weight_scales(stages: Stages, scales: Scales, chunk: int, chunks: int) -> WeightScales:
     problem, base = stages.problem, Pointer(SLOTS["sfb"], "u8")
     aligned = scales.alignment == 16 and (problem.l == 1 or scales.strides[5] % _ATOM == 0)
     in_place = aligned and problem.k > 0 and scales.is_swizzled(problem.n, problem.k)
@@ -110,39 +130,54 @@ def _with_scales(weights: Weights, stages: Stages, scales: Scales, chunk: int, c
     panel_atoms, batch_atoms = scales.strides[2] // _ATOM, scales.strides[5] // _ATOM
     atoms = (problem.l - 1) * batch_atoms + ceil_div(problem.n, 128) * panel_atoms
     blocks, chunk_blocks = ceil_div(problem.k, scales.block), chunk // scales.block
-    half = _ATOM // 2  # a box is at most 256 elements wide
-    return weights._replace(
-        scales=TensorMap(base, (2 * atoms, half), half, (chunk_blocks // 2, half), NVMMASharedLayout(0, 8)),
-        batch_atoms=batch_atoms,
-        panel_atoms=panel_atoms,
-        scale_element=scales.element.name,
-        blocks=None if blocks == chunks * chunk_blocks else blocks,
+    return WeightScales(
+        _atoms_of(base, atoms, ceil_div(chunk_blocks, 4)),
+        batch_atoms,
+        panel_atoms,
+        scales.element.name,
+        constexpr(chunk_blocks),
+        None if blocks == chunks * chunk_blocks else blocks,
     )
 
 
 def _fp8_operands(stages: Stages, config: Config) -> tuple[Tokens, Weights]:
     a, b = stages.problem.a.element, stages.problem.b.element
     tokens, a_rows = _codes(stages, "a", _FP8_TYPES[a], (config.tile_m, config.chunk))
-    weights, b_rows = _codes(stages, "b", _FP8_TYPES[b], (config.tile_n, config.chunk))
-    return Tokens(tokens, a_rows, constexpr(1)), _unscaled(weights, b_rows, b.name)
+    weights, b_rows = _codes(stages, "b", _FP8_TYPES[b], (_SLAB, config.chunk))
+    return _tokens(tokens, a_rows, config), _weights(weights, b_rows, config, b)
 
 
 def _folded_operands(stages: Stages, config: Config, chunks: int) -> tuple[Tokens, Weights, Folding]:
     problem, pitch = stages.problem, chunks * config.chunk
-    blocks = pitch // int(fold.BLOCK)
+    a, b = (_units(stages, operand, pitch) for operand in "ab")
+    tokens = _tokens(_folded(stages, "a", a, pitch, (config.tile_m, config.chunk)), problem.m, config)
+    if config.method == "fold":
+        weights = _weights(_folded(stages, "b", b, pitch, (_SLAB, config.chunk)), problem.n, config, E5M2)
+    else:
+        panel_atoms, batch_atoms = chunks, ceil_div(problem.n, 128) * chunks
+        atoms = stages.reserve(problem.l * batch_atoms * _ATOM, "i32")
+        stages.rewrite(fold.fold_scales, "b", b, (fold.PANEL, fold.SCALES_WIDTH), pitch, atoms, panel_atoms)
+        descriptor = _atoms_of(atoms, problem.l * batch_atoms, 1)
+        scales = WeightScales(descriptor, batch_atoms, panel_atoms, E5M2.name, constexpr(4), None)
+        weights = _weights(*_codes(stages, "b", "i32", (_SLAB, config.chunk // 2)), config, problem.b.element, scales)
+    most_blocks = max(triton.next_power_of_2(pitch // int(fold.BLOCK)), 128)
+    return tokens, weights, Folding(a, b, problem.k, constexpr(most_blocks))
 
-    def folded(operand: str, tile_rows: int) -> tuple[TensorMap, fold.Folded]:
-        rows, panels = stages.all_rows(operand), problem.l * ceil_div(stages.rows(operand), int(fold.PANEL))
-        codes = stages.reserve(rows * pitch, "i32")
-        units, strays = stages.reserve(4 * panels * int(fold.PANEL), "fp32"), stages.reserve(panels * blocks, "u8")
-        rest = fold.Folded(stages.arguments.matrix(operand, words=True), units, strays)
-        stages.rewrite(fold.find_units, operand, rest, (fold.PANEL, pitch), pitch, early=True)
-        stages.rewrite(fold.fold, operand, rest, (fold.PANEL, fold.WIDTH), pitch, codes, hinted(pitch // 4))
-        return _tiles_of(codes, "fp8e5", rows, pitch, pitch, (tile_rows, config.chunk)), rest
 
-    (tokens, a), (weights, b) = folded("a", config.tile_m), folded("b", config.tile_n)
-    folding = Folding(a, b, problem.k, constexpr(max(triton.next_power_of_2(blocks), 128)))
-    return Tokens(tokens, problem.m, constexpr(1)), _unscaled(weights, problem.n, E5M2.name), folding
+def _units(stages: Stages, operand: str, pitch: int) -> fold.Folded:
+    panels = stages.problem.l * ceil_div(stages.rows(operand), int(fold.PANEL))
+    units = stages.reserve(4 * panels * int(fold.PANEL), "fp32")
+    strays = stages.reserve(panels * pitch // int(fold.BLOCK), "u8")
+    folded = fold.Folded(stages.arguments.matrix(operand, words=True), units, strays)
+    stages.rewrite(fold.find_units, operand, folded, (fold.PANEL, pitch), pitch, early=True)
+    return folded
+
+
+def _folded(stages: Stages, operand: str, folded: fold.Folded, pitch: int, box: tuple[int, int]) -> TensorMap:
+    rows = stages.all_rows(operand) + box[0]  # with spare ones, as for decoding
+    codes = stages.reserve(rows * pitch, "i32")
+    stages.rewrite(fold.fold, operand, folded, (fold.PANEL, fold.WIDTH), pitch, codes, hinted(pitch // 4))
+    return _tiles_of(codes, "fp8e5", rows, pitch, pitch, box)
 
 
 def _split(stages: Stages, config: Config, tiles: int, chunks: int) -> tuple[Split, int]:

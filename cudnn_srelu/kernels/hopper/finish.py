@@ -3,11 +3,15 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from cudnn_srelu.kernels.epilogue import Epilogue, finish_piece, record_amax
+from cudnn_srelu.kernels.epilogue import Epilogue, Factors, finish_piece, load_factors, load_gradient, record_amax
 from cudnn_srelu.kernels.hopper.compat import reinterpret
-from cudnn_srelu.kernels.memory import element_pointers
 from cudnn_srelu.kernels.schedule import Tile
 from cudnn_srelu.kernels.tiles import split_columns
+
+
+@gluon.constexpr_function
+def _power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
 
 
 @gluon.constexpr_function
@@ -19,52 +23,66 @@ def _staging_layout(tokens: int) -> gl.SharedLinearLayout:
 
 
 @gluon.jit
+def _thread_peaks(sizes: gl.tensor, COLUMN_MAJOR: gl.constexpr) -> gl.tensor:
+    """The largest of each eight values that a thread holds. Threads compare theirs only once for a tile."""
+    lines = gl.permute(sizes, (1, 0)) if COLUMN_MAJOR else sizes
+    return gl.max(gl.reshape(lines, (sizes.numel // 8, 8)), 1)
+
+
+@gluon.jit
+def load_tile_factors(out: Epilogue, tile: Tile, TOKENS: gl.constexpr) -> Factors:
+    rows = gl.arange(0, _power_of_two(TOKENS), gl.BlockedLayout([1], [32], [4], [0]))
+    return load_factors(out, tile, tile.first_row + rows)
+
+
+@gluon.jit
 def finish(
-    slabs: gl.tuple,
-    alpha: gl.tensor,
-    prob: gl.tensor,
+    sums: gl.tuple,
+    factors: Factors,
     out: Epilogue,
     tile: Tile,
     first_column: gl.tensor,
+    GAIN: gl.constexpr,
+    TOKENS: gl.constexpr,
     PIECE: gl.constexpr,
 ) -> None:
-    """Takes `PIECE` tokens of one slab at a time. `alpha` and `prob` have a value for each token of the tile."""
+    """Takes `PIECE` tokens of one slab at a time. The sums lack a factor of `GAIN`."""
     # Eight consecutive outputs for each thread.
     if out.d.column_major:
         LAYOUT: gl.constexpr = gl.BlockedLayout([8, 1], [2, 16], [1, 4], [0, 1])
     else:
         LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
     BY_ROW: gl.constexpr = gl.SliceLayout(1, LAYOUT)
-    ACROSS: gl.constexpr = slabs[0].shape[1] // PIECE
+    ACROSS: gl.constexpr = TOKENS // PIECE
     PLAIN: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
-    factors = gl.allocate_shared_memory(gl.float32, [2, ACROSS * PIECE], PLAIN)
-    factors.index(0).store(alpha)
-    factors.index(1).store(prob)
-    by_piece = reinterpret(factors, gl.float32, [2 * ACROSS, PIECE], PLAIN)
+    by_row = gl.allocate_shared_memory(gl.float32, [2, _power_of_two(TOKENS)], PLAIN)
+    by_row.index(0).store(factors.alpha * GAIN)
+    by_row.index(1).store(factors.prob)
+    by_piece = reinterpret(by_row, gl.float32, [2 * _power_of_two(ACROSS), PIECE], PLAIN)
     staging = gl.allocate_shared_memory(gl.float32, [PIECE, 64], _staging_layout(PIECE))
     pieces = ()
-    for slab in gl.static_range(len(slabs)):
-        pieces += split_columns(slabs[slab], PIECE)
-    peaks = gl.zeros((PIECE,), gl.float32, BY_ROW)
+    for each in gl.static_range(len(sums)):
+        pieces += split_columns(sums[each], PIECE)
+    blank = gl.zeros((PIECE, 64), gl.float32, LAYOUT)
+    peaks = _thread_peaks(blank, out.d.column_major)
+    row, column = tile.first_row, first_column
+    end_row = gl.minimum(tile.row_end, tile.first_row + TOKENS)
+    end_column = gl.minimum(out.n, first_column + 64 * (len(pieces) // ACROSS))
+    next_grad = load_gradient(out, tile, row, column, blank)
     # A real loop, so that the epilogue is compiled once. Registers cannot be indexed, hence the inner switch.
-    for piece in range(len(pieces)):
-        row, column = tile.first_row + piece % ACROSS * PIECE, first_column + piece // ACROSS * 64
+    while column < end_column:
+        across = (row - tile.first_row) // PIECE
+        piece = (column - first_column) // 64 * ACROSS + across
+        slab_is_done = row + PIECE >= end_row
+        next_row, next_column = gl.where(slab_is_done, tile.first_row, row + PIECE), column + 64 * slab_is_done
+        # The gradient is requested a piece ahead. Beyond the last piece, it is read in vain.
+        grad, next_grad = next_grad, load_gradient(out, tile, next_row, next_column, blank)
         for each in gl.static_range(len(pieces)):
             if piece == each:
                 staging.store(gl.permute(pieces[each], (1, 0)))
         product = staging.load(LAYOUT)
-        alphas = by_piece.index(piece % ACROSS).load(BY_ROW)
-        probs = by_piece.index(ACROSS + piece % ACROSS).load(BY_ROW)
-        peaks = gl.maximum(finish_piece(product, alphas, probs, out, tile, row, column), peaks)
+        alpha, prob = by_piece.index(across).load(BY_ROW), by_piece.index(_power_of_two(ACROSS) + across).load(BY_ROW)
+        sizes = finish_piece(product, Factors(alpha, prob, factors.norm), grad, out, tile, row, column)
+        peaks = gl.maximum(peaks, _thread_peaks(sizes, out.d.column_major))
+        row, column = next_row, next_column
     record_amax(out, tile, peaks)
-
-
-@gluon.jit
-def prefetch_gradient(
-    out: Epilogue, tile: Tile, rows: gl.tensor, first_column: gl.tensor, COLUMNS: gl.constexpr
-) -> None:
-    """Into L2, so that no piece of the epilogue waits for memory. A slab's part of a 16-bit row is one line."""
-    for column in gl.static_range(0, COLUMNS, 64):
-        row, start = gl.minimum(rows, tile.row_end - 1), gl.minimum(first_column + column, out.n - 1)
-        pointers = element_pointers(out.grad, tile.row_batch, row, start)
-        gl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [pointers], gl.int32, False, 1)

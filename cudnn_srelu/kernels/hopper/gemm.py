@@ -1,19 +1,12 @@
 """The persistent kernel: two producer warps, and consumer warpgroups that multiply and finish tiles."""
 
-from typing import NamedTuple
-
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from cudnn_srelu.kernels.epilogue import Epilogue, load_row_factors
-from cudnn_srelu.kernels.hopper.finish import finish, prefetch_gradient
+from cudnn_srelu.kernels.epilogue import Epilogue
+from cudnn_srelu.kernels.hopper.finish import finish, load_tile_factors
 from cudnn_srelu.kernels.hopper.fragments import NVFP4_GAIN
-from cudnn_srelu.kernels.hopper.multiply import (
-    accumulator_layout,
-    multiply_decoded,
-    multiply_decoded_ahead,
-    multiply_fp8,
-)
+from cudnn_srelu.kernels.hopper.multiply import accumulator_layout, multiply_decoded, multiply_fp8
 from cudnn_srelu.kernels.hopper.pipeline import (
     Pace,
     Ring,
@@ -24,20 +17,11 @@ from cudnn_srelu.kernels.hopper.pipeline import (
     make_ring,
     produce,
 )
+from cudnn_srelu.kernels.hopper.team import Team, await_turn, pass_turn
 from cudnn_srelu.kernels.hopper.unfold import Folding, load_strays, unfold
 from cudnn_srelu.kernels.hopper.work import Split, combine_parts, my_work, segment_of
 from cudnn_srelu.kernels.schedule import Tiling, locate
 from cudnn_srelu.kernels.tiles import given, let_next_kernel_start, wait_for_previous_kernel
-
-
-class Team(NamedTuple):
-    """The consumers share a tile's tokens and divide its weights. Only the ring keeps them in step."""
-
-    consumers: gl.constexpr
-    stages: gl.constexpr
-    piece: gl.constexpr
-    consumer_registers: gl.constexpr
-    producer_registers: gl.constexpr
 
 
 @gluon.jit
@@ -52,47 +36,54 @@ def _consume(
     team: Team,
     GROUP: gl.constexpr,
 ) -> None:
-    TOKENS: gl.constexpr = tiling.tile_m
-    ROWS: gl.constexpr = tiling.tile_n // team.consumers
-    ROW: gl.constexpr = GROUP * ROWS
+    SLABS: gl.constexpr = weights.slabs // team.consumers
+    STRIP: gl.constexpr = tiling.tile_m // tokens.strips
     BITS: gl.constexpr = tokens.descriptor.dtype.primitive_bitwidth
-    GAIN: gl.constexpr = NVFP4_GAIN if weights.scale_element == "e4m3" else 1.0
+    GAIN: gl.constexpr = NVFP4_GAIN if weights.biased else 1.0
     work = my_work(tiling, split)
     position = 0
+    if team.consumers == GROUP + 1:
+        pass_turn(team, GROUP)
     for segment in range(work.segments):
         index, first, last = segment_of(work, split, segment)
         tile = locate(tiling, index, work.row_tiles, work.column_tiles)
-        first_column = tile.first_column + ROW
-        upper_half = first_column % 128 != 0
+        first_column = tile.first_column + 64 * SLABS * GROUP
 
         # Whatever the epilogue reads is requested now: after the main loop, nothing would hide the wait.
         wait_for_previous_kernel()
-        rows = tile.first_row + gl.arange(0, TOKENS, gl.BlockedLayout([1], [32], [4], [0]))
-        alpha, prob = load_row_factors(out, tile, rows)
-        if given(out.grad):
-            prefetch_gradient(out, tile, rows, first_column, ROWS)
+        factors = load_tile_factors(out, tile, tiling.tile_m)
         if given(folding):
             strays = load_strays(folding, tiling, tile, first_column, first, last, split.chunks)
 
-        slabs = ()
-        for _ in gl.static_range(ROWS // 64):
-            slabs += (gl.zeros((64, TOKENS), gl.float32, accumulator_layout(TOKENS, BITS)),)
+        sums = ()
+        for _ in gl.static_range(SLABS * tokens.strips):
+            sums += (gl.zeros((64, STRIP), gl.float32, accumulator_layout(STRIP, BITS)),)
         if BITS == 8:
-            slabs = multiply_fp8(slabs, ring, position, first, last, ROW)
-        elif TOKENS * ROWS < 128 * 128 or weights.element != "e2m1":
-            slabs = multiply_decoded(slabs, tokens, weights, ring, position, first, last, upper_half, ROW)
+            sums = multiply_fp8(sums, weights, ring, position, tile, first, last, GROUP)
         else:
-            slabs = multiply_decoded_ahead(slabs, tokens, weights, ring, position, first, last, upper_half, ROW)
+            sums = multiply_decoded(sums, tokens, weights, ring, position, tile, first, last, team, GROUP)
         position += last - first
         if given(folding):
-            slabs = unfold(slabs, strays, folding, tiling, tile, first_column)
+            sums = unfold(sums, strays, folding, tiling, tile, first_column)
 
         complete = last - first == split.chunks
         if given(split.parts):
             if not complete:
-                complete, slabs = combine_parts(slabs, work, split, index, GROUP, team.consumers)
+                complete, sums = combine_parts(sums, work, split, index, GROUP, team.consumers)
         if complete:
-            finish(slabs, alpha * GAIN, prob, out, tile, first_column, team.piece)
+            finish(sums, factors, out, tile, first_column, GAIN, tiling.tile_m, team.piece)
+    if GROUP == 0:
+        await_turn(team, GROUP)  # leaves no barrier half reached
+
+
+@gl._core.builtin
+def _specialize(team: Team, consumer_arguments: gl.tuple, producers: gl.tuple, _semantic=None, _generator=None) -> None:
+    """In Python, since a kernel cannot build a list of partitions whose length varies."""
+    consumers = [(_consume, (*consumer_arguments, gl.constexpr(group))) for group in range(team.consumers)]
+    warps = [4] * len(consumers[1:]) + [1] * len(producers)
+    registers = [team.consumer_registers] * len(consumers[1:]) + [team.producer_registers] * len(producers)
+    partitions = consumers + [(produce, arguments) for arguments in producers]
+    gl.warp_specialize(partitions, warps, registers, _semantic=_semantic, _generator=_generator)
 
 
 @gluon.jit
@@ -108,24 +99,11 @@ def hopper_gemm(
 ) -> None:
     let_next_kernel_start()
     ring = make_ring(tokens, weights, team.stages, team.consumers)
-    if team.consumers == 1:
-        gl.warp_specialize(
-            [
-                (_consume, (tokens, weights, folding, ring, tiling, split, out, team, 0)),
-                (produce, (gl.constexpr(copy_weights), weights, ring, tiling, split, pace)),
-                (produce, (gl.constexpr(copy_tokens), tokens, ring, tiling, split, pace)),
-            ],
-            [1, 1],
-            [team.producer_registers, team.producer_registers],
-        )
-    else:
-        gl.warp_specialize(
-            [
-                (_consume, (tokens, weights, folding, ring, tiling, split, out, team, 0)),
-                (_consume, (tokens, weights, folding, ring, tiling, split, out, team, 1)),
-                (produce, (gl.constexpr(copy_weights), weights, ring, tiling, split, pace)),
-                (produce, (gl.constexpr(copy_tokens), tokens, ring, tiling, split, pace)),
-            ],
-            [4, 1, 1],
-            [team.consumer_registers, team.producer_registers, team.producer_registers],
-        )
+    _specialize(
+        team,
+        (tokens, weights, folding, ring, tiling, split, out, team),
+        (
+            (gl.constexpr(copy_weights), weights, ring, tiling, split, pace),
+            (gl.constexpr(copy_tokens), tokens, ring, tiling, split, pace),
+        ),
+    )

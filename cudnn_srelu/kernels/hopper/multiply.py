@@ -1,11 +1,14 @@
-"""The main loops. Each adds the chunks `[first, last)` to a warpgroup's slabs, which start at `ROW` of the tile."""
+"""The main loops. Each adds the chunks `[first, last)` to a warpgroup's sums: for each slab, one for each strip."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
-from cudnn_srelu.kernels.hopper.fragments import STEP, as_left_operand, decode_step, load_chunk
+from cudnn_srelu.kernels.hopper.fragments import STEP, decode_step, fold_slab, load_chunk
 from cudnn_srelu.kernels.hopper.pipeline import Ring, Tokens, Weights, release, wait_filled
+from cudnn_srelu.kernels.hopper.team import Team, await_turn, pass_turn
+from cudnn_srelu.kernels.schedule import Tile
+from cudnn_srelu.kernels.tiles import given
 
 
 @gluon.constexpr_function
@@ -15,103 +18,103 @@ def accumulator_layout(tokens: int, operand_bits: int) -> gl.NVMMADistributedLay
 
 @gluon.jit
 def _start_step(
-    total: gl.tensor, pairs: gl.tensor, ring: Ring, stage: gl.tensor, TERMS: gl.constexpr, STEP_INDEX: gl.constexpr
+    total: gl.tensor,
+    left: gl.tensor,
+    tokens: Tokens,
+    ring: Ring,
+    stage: gl.tensor,
+    STRIP: gl.constexpr,
+    STEP_INDEX: gl.constexpr,
 ) -> gl.tensor:
-    """Returns once the step before it has finished."""
-    left = as_left_operand(pairs, total)
-    for term in gl.static_range(TERMS):
-        right = ring.tokens.index(stage * TERMS + term).slice(STEP_INDEX * STEP, STEP, dim=1).permute((1, 0))
-        total = warpgroup_mma(left, right, total, is_async=True)
-    return warpgroup_mma_wait(TERMS, deps=[total])
+    for term in gl.static_range(tokens.terms):
+        box = ring.tokens.index((stage * tokens.terms + term) * tokens.strips + STRIP)
+        total = warpgroup_mma(left, box.slice(STEP_INDEX * STEP, STEP, dim=1).permute((1, 0)), total, is_async=True)
+    return total
 
 
 @gluon.jit
 def multiply_decoded(
-    slabs: gl.tuple,
+    sums: gl.tuple,
     tokens: Tokens,
     weights: Weights,
     ring: Ring,
     position: gl.tensor,
+    tile: Tile,
     first: gl.tensor,
     last: gl.tensor,
-    upper_half: gl.tensor,
-    ROW: gl.constexpr,
+    team: Team,
+    GROUP: gl.constexpr,
 ) -> gl.tuple:
     """Decodes each step while the one before it multiplies. Other warpgroups fill the gap between chunks.
 
     Nothing may be in flight where a loop turns: ptxas would count those registers against the producers too, and
     then serialize every wgmma.
     """
-    SLABS: gl.constexpr = len(slabs)
-    for chunk in range(first, last):
+    SLABS: gl.constexpr = weights.slabs // team.consumers
+    STEPS: gl.constexpr = ring.tokens.shape[2] // STEP
+    # With a single long step, the next chunk is read during it.
+    EARLY: gl.constexpr = STEPS == 1 and team.consumers == 2
+    if EARLY:
         stage = wait_filled(ring, position)
-        words, scales = load_chunk(weights, ring, stage, chunk, upper_half, ROW, SLABS)
-        for step in gl.static_range(len(words[0])):
-            sums = ()
-            for slab in gl.static_range(SLABS):
-                pairs = decode_step(weights, words, scales, step * SLABS + slab)
-                sums += (_start_step(slabs[slab], pairs, ring, stage, tokens.terms, step),)
-            slabs = sums
-        slabs = [warpgroup_mma_wait(0, deps=[each]) for each in slabs]
-        release(ring, position)
-        position += 1
-    return slabs
-
-
-@gluon.jit
-def multiply_decoded_ahead(
-    slabs: gl.tuple,
-    tokens: Tokens,
-    weights: Weights,
-    ring: Ring,
-    position: gl.tensor,
-    first: gl.tensor,
-    last: gl.tensor,
-    upper_half: gl.tensor,
-    ROW: gl.constexpr,
-) -> gl.tuple:
-    """The same, with each chunk's first step decoded during the chunk before. That pays for the largest FP4 tile."""
-    SLABS: gl.constexpr = len(slabs)
-    stage = wait_filled(ring, position)
-    words, scales = load_chunk(weights, ring, stage, first, upper_half, ROW, SLABS)
-    STEPS: gl.constexpr = len(words[0])
-    pairs = decode_step(weights, words, scales, 0)
-    for following in range(first + 1, last + 1):
+        words, scales = load_chunk(weights, ring, stage, tile, first, GROUP * SLABS, SLABS)
+    for chunk in range(first, last):
+        if not EARLY:
+            stage = wait_filled(ring, position)
+            words, scales = load_chunk(weights, ring, stage, tile, chunk, GROUP * SLABS, SLABS)
         for step in gl.static_range(STEPS):
-            started = ()
+            advanced = ()
             for slab in gl.static_range(SLABS):
-                started += (_start_step(slabs[slab], pairs, ring, stage, tokens.terms, step),)
+                left = decode_step(weights, words[slab], scales[slab], sums[0], step)
+                if step == 0 and slab == 0:
+                    await_turn(team, GROUP)
+                started = ()
+                for strip in gl.static_range(tokens.strips):
+                    started += (
+                        _start_step(sums[slab * tokens.strips + strip], left, tokens, ring, stage, strip, step),
+                    )
                 if step == STEPS - 1 and slab == SLABS - 1:
-                    # After the last chunk this decodes whatever the stage holds, and nothing uses it.
-                    stage = wait_filled(ring, position + 1, following < last)
-                    words, scales = load_chunk(weights, ring, stage, following, upper_half, ROW, SLABS)
-                pairs = decode_step(weights, words, scales, (step * SLABS + slab + 1) % (STEPS * SLABS))
-            slabs = started
-        slabs = [warpgroup_mma_wait(0, deps=[each]) for each in slabs]
+                    pass_turn(team, GROUP)
+                advanced += [warpgroup_mma_wait(tokens.terms * tokens.strips, deps=[each]) for each in started]
+            sums = advanced
+        if EARLY:  # after the last chunk this reads whatever the stage holds, and nothing uses it
+            stage = wait_filled(ring, position + 1, chunk + 1 < last)
+            words, scales = load_chunk(weights, ring, stage, tile, chunk + 1, GROUP * SLABS, SLABS)
+        sums = [warpgroup_mma_wait(0, deps=[each]) for each in sums]
         release(ring, position)
         position += 1
-    return slabs
+    return sums
 
 
 @gluon.jit
 def multiply_fp8(
-    slabs: gl.tuple, ring: Ring, position: gl.tensor, first: gl.tensor, last: gl.tensor, ROW: gl.constexpr
+    sums: gl.tuple,
+    weights: Weights,
+    ring: Ring,
+    position: gl.tensor,
+    tile: Tile,
+    first: gl.tensor,
+    last: gl.tensor,
+    GROUP: gl.constexpr,
 ) -> gl.tuple:
     """The FP8 tensor cores keep about 14 bits of a sum, so each chunk's is added to the total in fp32.
 
     The tensor cores serve the other warpgroup meanwhile.
     """
-    part = gl.zeros_like(slabs[0])
-    for _ in range(first, last):
+    SLABS: gl.constexpr = len(sums)
+    part = gl.zeros_like(sums[0])
+    for chunk in range(first, last):
         stage = wait_filled(ring, position)
         right = ring.tokens.index(stage).permute((1, 0))
-        sums = ()
-        for slab in gl.static_range(len(slabs)):
-            left = ring.weights.index(stage).slice(ROW + 64 * slab, 64)
+        advanced = ()
+        for slab in gl.static_range(SLABS):
+            if given(weights.scales):
+                left = fold_slab(weights, ring, stage, tile, chunk, part, GROUP * SLABS + slab)
+            else:
+                left = ring.weights.index(stage * weights.slabs + GROUP * SLABS + slab)
             part = warpgroup_mma_wait(0, deps=[warpgroup_mma(left, right, part, use_acc=False, is_async=True)])
-            if slab == len(slabs) - 1:
+            if slab == SLABS - 1:
                 release(ring, position)
-            sums += (slabs[slab] + part,)
-        slabs = sums
+            advanced += (sums[slab] + part,)
+        sums = advanced
         position += 1
-    return slabs
+    return sums

@@ -19,17 +19,25 @@ class Tokens(NamedTuple):
     descriptor: gl.tensor
     batch_rows: gl.tensor  # the descriptor's rows run through all batches
     terms: gl.constexpr  # matrices to be added, side by side
+    strips: gl.constexpr  # boxes in a tile, one above the other: a box's height must be a power of two
+
+
+class WeightScales(NamedTuple):
+    descriptor: gl.tensor  # a row is an atom: for each of a panel's 128 rows, a word of four scales
+    batch_atoms: gl.tensor
+    panel_atoms: gl.tensor
+    element: gl.constexpr
+    chunk_blocks: gl.constexpr
+    blocks: gl.tensor | None  # along K, if the last chunk runs past them
 
 
 class Weights(NamedTuple):
-    descriptor: gl.tensor  # int32 words to be decoded, or FP8
+    descriptor: gl.tensor  # int32 words to be decoded, or FP8; a box is a slab
     batch_rows: gl.tensor
     element: gl.constexpr
-    scales: gl.tensor | None  # a descriptor of 512-byte atoms, as two rows each
-    batch_atoms: gl.tensor
-    panel_atoms: gl.tensor
-    scale_element: gl.constexpr
-    blocks: gl.tensor | None  # along K, if the last chunk runs past them
+    slabs: gl.constexpr  # in a tile
+    scales: WeightScales | None
+    biased: gl.constexpr  # the scales are E4M3, and can absorb most of FP4's bias
 
 
 class Pace(NamedTuple):
@@ -49,9 +57,9 @@ class Ring(NamedTuple):
 
 
 @gluon.constexpr_function
-def panels(rows: int) -> int:
-    """Scales come in panels of 128 rows."""
-    return max(rows // 128, 1)
+def panels(slabs: int) -> int:
+    """Scales come in panels of two slabs."""
+    return (slabs + 1) // 2
 
 
 @gluon.jit
@@ -70,11 +78,10 @@ def _make_buffers(descriptor: gl.tensor, COUNT: gl.constexpr) -> gl.shared_memor
 
 @gluon.jit
 def make_ring(tokens: Tokens, weights: Weights, STAGES: gl.constexpr, CONSUMERS: gl.constexpr) -> Ring:
-    PANELS: gl.constexpr = panels(weights.descriptor.block_shape[0])
     return Ring(
-        _make_buffers(tokens.descriptor, STAGES * tokens.terms),
-        _make_buffers(weights.descriptor, STAGES),
-        _make_buffers(weights.scales, STAGES * PANELS) if given(weights.scales) else (),
+        _make_buffers(tokens.descriptor, STAGES * tokens.terms * tokens.strips),
+        _make_buffers(weights.descriptor, STAGES * weights.slabs),
+        _make_buffers(weights.scales.descriptor, STAGES * panels(weights.slabs)) if given(weights.scales) else (),
         _make_barriers(STAGES, PRODUCERS),
         _make_barriers(STAGES, CONSUMERS),
         _make_barriers(REHEARSALS, PRODUCERS),
@@ -84,7 +91,7 @@ def make_ring(tokens: Tokens, weights: Weights, STAGES: gl.constexpr, CONSUMERS:
 @gluon.jit
 def _place(ring: Ring, position: gl.tensor) -> gl.tuple:
     """A stage, and the parity of the lap around the ring."""
-    STAGES: gl.constexpr = ring.weights.shape[0]
+    STAGES: gl.constexpr = ring.filled.shape[0]
     unsigned = position.to(gl.uint32)
     return (unsigned % STAGES).to(gl.int32), (unsigned // STAGES & 1).to(gl.int32)
 
@@ -109,16 +116,18 @@ def copy_tokens(
     ring: Ring,
     stage: gl.tensor,
     filled: gl.shared_memory_descriptor,
+    tiling: Tiling,
     tile: Tile,
     chunk: gl.tensor,
     chunks: gl.tensor,
 ) -> None:
     descriptor = tokens.descriptor
-    mbarrier.expect(filled, tokens.terms * descriptor.block_type.nbytes)
-    row = tile.row_batch * tokens.batch_rows + tile.first_row
-    for term in gl.static_range(tokens.terms):
-        column = (term * chunks + chunk) * descriptor.block_shape[1]
-        tma_load(descriptor, [row, column], filled, ring.tokens.index(stage * tokens.terms + term))
+    BOXES: gl.constexpr = tokens.terms * tokens.strips
+    mbarrier.expect(filled, BOXES * descriptor.block_type.nbytes)
+    for box in gl.static_range(BOXES):
+        row = tile.row_batch * tokens.batch_rows + tile.first_row + box % tokens.strips * descriptor.block_shape[0]
+        column = (box // tokens.strips * chunks + chunk) * descriptor.block_shape[1]
+        tma_load(descriptor, [row, column], filled, ring.tokens.index(stage * BOXES + box))
 
 
 @gluon.jit
@@ -127,20 +136,25 @@ def copy_weights(
     ring: Ring,
     stage: gl.tensor,
     filled: gl.shared_memory_descriptor,
+    tiling: Tiling,
     tile: Tile,
     chunk: gl.tensor,
     chunks: gl.tensor,
 ) -> None:
+    """A slab past N repeats the last one, since the copy engine is slow to fill in rows that are out of bounds."""
     descriptor = weights.descriptor
-    PANELS: gl.constexpr = panels(descriptor.block_shape[0]) if given(weights.scales) else 0
-    SCALE_BYTES: gl.constexpr = weights.scales.block_type.nbytes if given(weights.scales) else 0
-    mbarrier.expect(filled, descriptor.block_type.nbytes + PANELS * SCALE_BYTES)
-    row = tile.batch * weights.batch_rows + tile.first_column
-    tma_load(descriptor, [row, chunk * descriptor.block_shape[1]], filled, ring.weights.index(stage))
+    PANELS: gl.constexpr = panels(weights.slabs) if given(weights.scales) else 0
+    SCALE_BYTES: gl.constexpr = weights.scales.descriptor.block_type.nbytes if given(weights.scales) else 0
+    mbarrier.expect(filled, weights.slabs * descriptor.block_type.nbytes + PANELS * SCALE_BYTES)
+    last_slab = (tiling.n - 1) & -64
+    for slab in gl.static_range(weights.slabs):
+        row = tile.batch * weights.batch_rows + gl.minimum(tile.first_column + 64 * slab, last_slab)
+        target = ring.weights.index(stage * weights.slabs + slab)
+        tma_load(descriptor, [row, chunk * descriptor.block_shape[1]], filled, target)
     for panel in gl.static_range(PANELS):
-        atom = tile.batch * weights.batch_atoms + (tile.first_column // 128 + panel) * weights.panel_atoms
-        atom += chunk * (SCALE_BYTES // 512)
-        tma_load(weights.scales, [2 * atom, 0], filled, ring.scales.index(stage * PANELS + panel))
+        atom = tile.batch * weights.scales.batch_atoms + (chunk * weights.scales.chunk_blocks >> 2)
+        atom += (gl.minimum(tile.first_column + 128 * panel, last_slab) >> 7) * weights.scales.panel_atoms
+        tma_load(weights.scales.descriptor, [atom, 0], filled, ring.scales.index(stage * PANELS + panel))
 
 
 @gluon.jit
@@ -156,13 +170,13 @@ def produce(copy: gl.constexpr, operand: gl.tuple, ring: Ring, tiling: Tiling, s
         tile = locate(tiling, index, work.row_tiles, work.column_tiles)
         rehearsals = gl.minimum(rehearsals, last - first)
         for ahead in range(rehearsals):
-            copy(operand, ring, ahead, ring.rehearsed.index(ahead), tile, first + ahead, split.chunks)
+            copy(operand, ring, ahead, ring.rehearsed.index(ahead), tiling, tile, first + ahead, split.chunks)
         wait_for_previous_kernel()
         for chunk in range(first, last):
             stage, lap = _place(ring, position)
             mbarrier.wait(ring.rehearsed.index(position % REHEARSALS), 0, pred=position < rehearsals)
             mbarrier.wait(ring.drained.index(stage), lap ^ 1)
             wait_filled(ring, position - pace.in_flight, position >= pace.in_flight)
-            copy(operand, ring, stage, ring.filled.index(stage), tile, chunk, split.chunks)
+            copy(operand, ring, stage, ring.filled.index(stage), tiling, tile, chunk, split.chunks)
             position += 1
         rehearsals = 0

@@ -43,6 +43,11 @@ def run(engine, case, **knobs):
         ("nvfp4", 64, 128, 256),
         ("mxfp8_e5m2", 128, 128, 128),
         ("nvfp4", 128, 256, 128),
+        ("nvfp4", 32, 192, 256),
+        ("mxfp4", 128, 192, 128),
+        ("mxfp8", 192, 192, 64),
+        ("nvfp4", 192, 128, 64),
+        ("mxfp4", 256, 128, 64),
     ],
 )
 def test_hopper_decoding(format, tile_m, tile_n, chunk, splits):
@@ -50,7 +55,7 @@ def test_hopper_decoding(format, tile_m, tile_n, chunk, splits):
         run("hopper", Case(format, size), method="decode", tile_m=tile_m, tile_n=tile_n, chunk=chunk, splits=splits)
 
 
-@pytest.mark.parametrize(("tile_m", "tile_n", "splits"), [(32, 128, 4), (128, 256, 1)])
+@pytest.mark.parametrize(("tile_m", "tile_n", "splits"), [(32, 192, 4), (128, 256, 1), (192, 128, 2)])
 @pytest.mark.parametrize(
     "case",
     [
@@ -65,10 +70,12 @@ def test_hopper_epilogues(case, tile_m, tile_n, splits):
     run("hopper", case, method="decode", tile_m=tile_m, tile_n=tile_n, splits=splits)
 
 
-@pytest.mark.parametrize(("tile_n", "splits"), [(128, 4), (256, 1)])
+@pytest.mark.parametrize(
+    ("method", "tile_n", "splits"), [("fold", 128, 4), ("fold", 256, 1), ("fold_in_registers", 128, 2)]
+)
 @pytest.mark.parametrize("case", [{}, {"backward": True, "majors": "kkm"}], ids=label)
-def test_hopper_folding(case, tile_n, splits):
-    run("hopper", Case("mxfp4", RAGGED, **case), method="fold", tile_n=tile_n, splits=splits)
+def test_hopper_folding(case, method, tile_n, splits):
+    run("hopper", Case("mxfp4", RAGGED, **case), method=method, tile_n=tile_n, splits=splits)
 
 
 @pytest.mark.parametrize(
@@ -88,10 +95,12 @@ def test_hopper_folding(case, tile_n, splits):
     ],
     ids=lambda value: getattr(value, "__name__", None) or label(value),
 )
-@pytest.mark.parametrize("splits", [1, 4])
-def test_folding_at_the_edges_of_its_range(test, arguments, splits):
+@pytest.mark.parametrize(
+    ("method", "tile_n", "splits"), [("fold", 256, 1), ("fold", 256, 4), ("fold_in_registers", 128, 4)]
+)
+def test_folding_at_the_edges_of_its_range(test, arguments, method, tile_n, splits):
     """The cost model folds only large problems, so the public API's tests are repeated with it pinned."""
-    with only("hopper", method="fold", tile_n=256, splits=splits):
+    with only("hopper", method=method, tile_n=tile_n, splits=splits):
         test("hopper", torch.device("cuda"), *arguments)
 
 
