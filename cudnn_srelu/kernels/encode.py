@@ -5,7 +5,7 @@ import math
 import triton
 import triton.language as tl
 
-from cudnn_srelu.kernels.memory import Matrix, Scales, scale_pointers, tile_pointers
+from cudnn_srelu.kernels.memory import Matrix, Scales, element_pointers, scale_pointers
 from cudnn_srelu.kernels.tiles import arch_at_least, indices
 
 
@@ -108,8 +108,7 @@ def store_values(
     else:
         stored = values.to(matrix.pointer.dtype.element_ty)
     rows, columns = (first_row + indices(stored, 0))[:, None], (first_column + indices(stored, 1))[None, :]
-    pointers = tile_pointers(matrix, batch, first_row, first_column, stored)
-    tl.store(pointers, stored, (rows < row_end) & (columns < column_end))
+    tl.store(element_pointers(matrix, batch, rows, columns), stored, (rows < row_end) & (columns < column_end))
 
 
 @triton.jit

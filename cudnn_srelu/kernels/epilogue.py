@@ -7,7 +7,7 @@ import triton.language as tl
 
 from cudnn_srelu.kernels.decode import decode_byte
 from cudnn_srelu.kernels.encode import quantize_blocks, store_scale_codes, store_values
-from cudnn_srelu.kernels.memory import Matrix, Vector, element_pointers, load_vector, tile_pointers, wide
+from cudnn_srelu.kernels.memory import Matrix, Vector, element_pointers, load_vector, wide
 from cudnn_srelu.kernels.schedule import Tile
 from cudnn_srelu.kernels.tiles import given, indices
 
@@ -80,7 +80,7 @@ def load_gradient(
     if given(out.grad):
         rows, columns = (first_row + indices(like, 0))[:, None], (first_column + indices(like, 1))[None, :]
         inside = (rows < tile.row_end) & (columns < out.n)
-        stored = tl.load(tile_pointers(out.grad, tile.row_batch, first_row, first_column, like), inside, other=0)
+        stored = tl.load(element_pointers(out.grad, tile.row_batch, rows, columns), inside, other=0)
     else:
         stored = 0
     return stored

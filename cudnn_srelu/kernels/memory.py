@@ -5,8 +5,6 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from cudnn_srelu.kernels.tiles import indices
-
 
 class Scales(NamedTuple):
     pointer: tl.tensor  # uint8
@@ -46,16 +44,6 @@ def wide(index: tl.tensor) -> tl.tensor:
 def element_pointers(matrix: Matrix, batch: tl.tensor, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
     start = matrix.pointer + wide(batch) * matrix.batch_stride
     return start + wide(rows) * matrix.row_stride + wide(columns) * matrix.column_stride
-
-
-@triton.jit
-def tile_pointers(
-    matrix: Matrix, batch: tl.tensor, first_row: tl.tensor, first_column: tl.tensor, like: tl.tensor
-) -> tl.tensor:
-    """As a corner plus offsets, which a loop over tiles computes only once."""
-    rows, columns = indices(like, 0)[:, None], indices(like, 1)[None, :]
-    offsets = wide(rows) * matrix.row_stride + wide(columns) * matrix.column_stride
-    return element_pointers(matrix, batch, first_row, first_column) + offsets
 
 
 @triton.jit
