@@ -19,6 +19,8 @@ KNOBS = {
     "splits": (1, 2, 3, 4, 6, 8),
 }
 
+_TWO_JOBS = 18 * 1024  # of shared memory
+
 
 @dataclass(frozen=True)
 class Config:
@@ -44,6 +46,17 @@ class Config:
         return self.tile_m & -self.tile_m
 
     @property
+    def slack(self) -> int:
+        """The chunks that take as long as handing in a part of a tile."""
+        return 512 // self.chunk
+
+    @property
+    def leaves_room(self) -> bool:
+        """On its SM, for the next call's jobs to start early."""
+        is_small = self.tile_m <= 16 or (self.method == "decode" and self.tile_m <= 128 and self.tile_n == 128)
+        return is_small and self.blocks_per_sm == 1
+
+    @property
     def takes_turns(self) -> bool:
         """Turns only hold up a consumer that overlaps its own work: one with two slabs, or that reads ahead."""
         reads_ahead = self.chunk == 64 and self.consumers == 2
@@ -58,8 +71,8 @@ def piece(problem: Problem, config: Config) -> int:
 def registers(config: Config) -> tuple[int, int, int]:
     """For each thread at launch, then for a consumer and a producer, who divide them. All are multiples of 8."""
     warpgroups = config.consumers + 1
-    # A small tile leaves room on the SM for the next call's jobs to start early.
-    each = min(512 // (warpgroups * config.blocks_per_sm) // 8 * 8, 112 if config.tile_m <= 16 else 168)
+    wanted = 168 if not config.leaves_room else 112 if config.tile_m <= 16 else 128
+    each = min(512 // (warpgroups * config.blocks_per_sm) // 8 * 8, wanted)
     producer = 32 if config.method == "decode" else 24
     return each, (warpgroups * each - producer) // config.consumers // 8 * 8, producer
 
@@ -79,7 +92,8 @@ def shared_memory(device: Device, config: Config) -> int:
 
 def stage_count(problem: Problem, device: Device, config: Config) -> int:
     epilogue = config.consumers * 4 * (64 * piece(problem, config) + 2 * next_power_of_2(config.tile_m))
-    return min((shared_memory(device, config) - epilogue - 512) // stage_bytes(problem, config), 6)
+    spare = _TWO_JOBS if config.leaves_room else 0
+    return min((shared_memory(device, config) - epilogue - spare - 512) // stage_bytes(problem, config), 6)
 
 
 def possible_configs(problem: Problem, device: Device) -> Iterator[Config]:

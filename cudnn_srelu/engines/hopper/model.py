@@ -1,6 +1,7 @@
-"""A model of the kernel's time, good enough to rank its configurations. The constants come from an H100."""
+"""A model of the kernel's time, good enough to rank its configurations. The constants are fitted to an H100."""
 
 import math
+from typing import NamedTuple
 
 from cudnn_srelu.device import Device
 from cudnn_srelu.engines.hopper.config import Config, possible_configs, stage_bytes, stage_count
@@ -9,13 +10,25 @@ from cudnn_srelu.problem import Problem
 
 # In a microsecond.
 _CLOCKS = 1750
-_MEMORY_BYTES = 3e6
+_MEMORY_BYTES = 2.9e6
 _L2_BYTES = 12e6
+_UNSHARED_L2_BYTES = 5.3e6  # small groups: no two SMs want the same tokens at once
 
-# Clocks of one SM. A step is 64 weight rows by 64 of K.
-_DECODE_STEP = {4: 110, 8: 150}  # by the weights' bits
-_LONE_STEP = 330  # a warpgroup cannot hide its own latencies
-_CHUNK_BARRIERS = 200
+# Clocks of one SM, by the weights' bits. A step is 64 weight rows by 64 of K.
+_DECODING = {4: 125, 8: 150}
+_UNHIDDEN_DECODING = {4: 35, 8: 73}  # even where the tensor cores set the pace
+_LONE_DECODING = {4: 257, 8: 293}  # a warpgroup cannot hide its own latencies
+_BARRIERS, _LONE_BARRIERS = 100, 150  # for each chunk
+
+
+class _Waves(NamedTuple):
+    """What `kernels/hopper/work.py` will decide."""
+
+    whole: int
+    left: int  # tiles in the last, partial wave
+    share: int  # one block's chunks of those
+    parts: int  # of each
+    straddles: bool  # a share may lie in two tiles
 
 
 def ranked_configs(problem: Problem, device: Device) -> list[Config]:
@@ -25,29 +38,37 @@ def ranked_configs(problem: Problem, device: Device) -> list[Config]:
 
 
 def microseconds(problem: Problem, device: Device, config: Config) -> float:
-    groups = min(problem.l, problem.m) if problem.grouping == "contiguous" else problem.l
+    groups = _busy_groups(problem)
     tiles = math.ceil(groups * _row_tiles(problem, config)) * ceil_div(problem.n, config.tile_n)
-    chunks = max(ceil_div(problem.k, config.chunk), 1)
+    chunks, slots = max(ceil_div(problem.k, config.chunk), 1), device.sm_count * config.blocks_per_sm
+    waves = _waves(config, tiles, chunks, slots)
 
-    # The busiest SM's work: whole tiles, then its shares of the last wave's.
-    blocks = device.sm_count * config.blocks_per_sm
-    waves, left = divmod(tiles, blocks)
-    share = max(ceil_div(left * chunks, blocks), ceil_div(chunks, config.splits))
-    parts = ceil_div(chunks, share) if left else 0
-    multiplying = waves * chunks * _chunk_time(problem, device, config, config.blocks_per_sm)
-    if left:
-        resident = min(ceil_div(left * parts, device.sm_count), config.blocks_per_sm)
-        multiplying += share * _chunk_time(problem, device, config, resident)
     reading = groups * problem.n * problem.k * problem.b.element.bits / 8 / _MEMORY_BYTES
-    copying = tiles * chunks * stage_bytes(problem, config) / _L2_BYTES
-    streaming = (multiplying**4 + reading**4 + copying**4) ** 0.25  # none quite hides behind another
+    copied = tiles * chunks * stage_bytes(problem, config)
+    multiplying = _multiplying(problem, device, config, waves, chunks)
+    streaming = (multiplying**4 + reading**4 + (copied / _L2_BYTES) ** 4) ** 0.25  # none quite hides behind another
+    if problem.grouping != "dense" and config.tile_m <= 64:
+        streaming = max(streaming, copied / _UNSHARED_L2_BYTES)
 
     area = config.tile_m * config.tile_n / (128 * 256)
-    finishing = (waves + bool(left)) * (0.5 + 4.4 * area)
-    combining = 1.0 + (4.0 + 2.0 * parts) * area if parts > 1 else 0.0
-    # A short tile is over quickly, and with one block on the SM nothing hides its start and end.
-    exposed = 0.8 if config.blocks_per_sm == 1 and config.tile_m <= 64 else 0.0
-    return _preparing(problem, config) + streaming + finishing + (combining + exposed)
+    finishing = (waves.whole + bool(waves.left)) * (0.45 + 3.5 * area)
+    combining = 0.8 + (0.8 + 1.6 * waves.parts + 8 * waves.straddles) * area if waves.parts > 1 else 0.0
+    is_full = waves.whole or waves.left * waves.parts > 0.9 * slots
+    delays = (
+        (0.4, config.splits > 1),  # the counters are cleared first
+        (0.7, stage_count(problem, device, config) < 3),
+        (0.6, config.blocks_per_sm == 1 and config.tile_m <= 32),  # nothing hides a short tile's start and end
+        (0.5, is_full and config.method == "decode" and not config.leaves_room),
+    )
+    fixed = sum(delay for delay, applies in delays if applies)
+    return _preparing(problem, config) + streaming + finishing + combining + fixed
+
+
+def _busy_groups(problem: Problem) -> float:
+    """Experts that get a row, if routing is random."""
+    if problem.grouping == "contiguous" and problem.l:
+        return problem.l * (1 - (1 - 1 / problem.l) ** problem.m)
+    return problem.l
 
 
 def _row_tiles(problem: Problem, config: Config) -> float:
@@ -57,21 +78,47 @@ def _row_tiles(problem: Problem, config: Config) -> float:
     return ceil_div(problem.m, config.tile_m)
 
 
-def _chunk_time(problem: Problem, device: Device, config: Config, resident: int) -> float:
+def _waves(config: Config, tiles: int, chunks: int, slots: int) -> _Waves:
+    whole, left = divmod(tiles, slots)
+    if not left:
+        return _Waves(whole, 0, 0, 0, False)
+    share = max(ceil_div(left * chunks, slots), ceil_div(chunks, config.splits))
+    even_share = max(ceil_div(chunks, slots // left), share)
+    straddles = even_share > share + config.slack
+    share = share if straddles else even_share
+    return _Waves(whole, left, share, ceil_div(chunks, share), straddles)
+
+
+def _multiplying(problem: Problem, device: Device, config: Config, waves: _Waves, chunks: int) -> float:
+    """On the busiest SM: whole tiles, then its shares of the last wave's."""
+    load = waves.left * waves.parts / device.sm_count
+    # Blocks that start beside the previous kernel's are dealt out unevenly.
+    resident = 1 if load <= 1 else 0.3 * math.ceil(load) + 0.7 * config.blocks_per_sm
+    slowness = 0.7 + 0.3 * min(load, 1)  # with SMs idle, the clock and L2 are faster
+    clocks = waves.whole * chunks * _chunk_clocks(problem, config, config.blocks_per_sm)
+    clocks *= 1.02 if config.splits > 1 else 1  # a kernel that can split has fewer registers to spare
+    clocks += waves.share * _chunk_clocks(problem, config, min(resident, config.blocks_per_sm)) * slowness
+    return clocks / _CLOCKS
+
+
+def _chunk_clocks(problem: Problem, config: Config, resident: float) -> float:
     """For each of the blocks that share an SM to get through a chunk."""
-    steps = config.tile_n * config.chunk // (64 * 64)
-    if config.method == "decode":
-        tokens = config.tile_m * (2 if problem.a.element == FP16 else 1)
-        step = max(2 * tokens, _DECODE_STEP[problem.b.element.bits] + tokens)
-        clocks = steps * max(resident * step, _LONE_STEP / config.consumers)
-    else:
-        clocks = steps * max(1.1 * config.tile_m, 40)
-    starved = 1.1 if stage_count(problem, device, config) < 3 else 1.0
-    return starved * (clocks + _CHUNK_BARRIERS) / _CLOCKS
+    steps, bits = config.tile_n * config.chunk // (64 * 64), problem.b.element.bits
+    if config.method != "decode":
+        step = max((1.9 if config.method == "fold_in_registers" else 1.25) * config.tile_m, 65)
+        return resident * steps * step + _BARRIERS
+    tokens = config.tile_m * (2 if problem.a.element == FP16 else 1)
+    tensor_cores = (2 if config.strip == config.tile_m else 2.2) * tokens
+    step = max(tensor_cores + _UNHIDDEN_DECODING[bits], _DECODING[bits] + 1.23 * tokens)
+    alone = steps / config.consumers * (_LONE_DECODING[bits] + 2 * tokens) + _LONE_BARRIERS
+    return max(resident * steps * step + _BARRIERS, alone)
 
 
 def _preparing(problem: Problem, config: Config) -> float:
+    """The launches themselves, and the jobs that rewrite operands."""
     a, b = problem.row_batches * problem.m * problem.k, problem.l * problem.n * problem.k
-    if config.method == "fold":
-        return 5 + 1.7 * (a + b) / _MEMORY_BYTES
-    return 2 + (2 + problem.a.element.bits / 8) * a / _MEMORY_BYTES if config.method == "decode" else 0.0
+    if config.method == "decode":
+        return 3.2 + (2 + problem.a.element.bits / 8) * a / _MEMORY_BYTES
+    if config.method == "fp8":
+        return 2.4
+    return 7.1 + 1.8 * (a + b if config.method == "fold" else a) / _MEMORY_BYTES

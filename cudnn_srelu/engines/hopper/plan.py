@@ -190,4 +190,4 @@ def _split(stages: Stages, config: Config, tiles: int, chunks: int) -> tuple[Spl
     parts = stages.reserve(4 * (blocks + shared) * config.tile_m * config.tile_n if shared else 0, "fp32")
     arrivals = stages.reserve(4 * config.consumers * shared, "i32")
     stages.clear(arrivals, config.consumers * shared)
-    return Split(chunks, share, 512 // config.chunk, parts, arrivals), blocks
+    return Split(chunks, share, config.slack, parts, arrivals), blocks

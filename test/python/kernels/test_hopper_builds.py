@@ -34,24 +34,22 @@ def machine_code(plan, folder):
 
 
 @pytest.mark.parametrize(
-    ("workload", "instruction"),
+    ("workload", "knobs", "instruction"),
     [
-        (Workload("nvfp4", *CUBE), "HGMMA"),
-        (Workload("mxfp8", *CUBE, d_dtype="mxfp8"), "HGMMA"),
-        (Workload("mxfp4", *CUBE), "QGMMA"),
-        (Workload("fp8", 16, 4096, 4127, per_channel=True), "QGMMA"),
-        (Workload("nvfp4", 64, 2688, 464, backward=True, transposed=True), "HGMMA"),
-        (Workload("mxfp4", 4096, 1856, 2688, 128, grouping="contiguous", a_dtype="fp16", d_dtype="nvfp4"), "HGMMA"),
+        (Workload("nvfp4", *CUBE), {}, "HGMMA"),
+        (Workload("mxfp8", *CUBE, d_dtype="mxfp8"), {"tile_m": 256}, "HGMMA"),
+        (Workload("nvfp4", 160, 21504, 4096), {"tile_m": 192, "tile_n": 192, "splits": 2}, "HGMMA"),
+        (Workload("mxfp4", *CUBE), {"method": "fold"}, "QGMMA"),
+        (Workload("mxfp4", 512, 4096, 7168), {"method": "fold_in_registers"}, "QGMMA"),
+        (Workload("fp8", 16, 4096, 4127, per_channel=True), {}, "QGMMA"),
+        (Workload("nvfp4", 64, 2688, 464, backward=True, transposed=True), {"tile_m": 64}, "HGMMA"),
+        (Workload("mxfp4", 4096, 1856, 2688, 32, grouping="contiguous", a_dtype="fp16", d_dtype="nvfp4"), {}, "HGMMA"),
     ],
     ids=str,
 )
-def test_ptxas_keeps_the_wgmmas_asynchronous(workload, instruction, tmp_path):
+def test_ptxas_keeps_the_wgmmas_asynchronous(workload, knobs, instruction, tmp_path):
     """When it cannot, it only warns, and closes a group after every one."""
-    lines = [
-        line
-        for line in machine_code(build(workload, tile_m=min(workload.m, 128)), tmp_path).splitlines()
-        if instruction in line
-    ]
+    lines = [line for line in machine_code(build(workload, **knobs), tmp_path).splitlines() if instruction in line]
     assert 0 < sum("gsb0" in line for line in lines) <= len(lines) / 2
 
 
@@ -79,7 +77,7 @@ def test_the_model_sees_no_cliff_as_m_grows(format):
         return microseconds(problem, H100, ranked_configs(problem, H100)[0])
 
     rows = sorted({2**power + extra for power in range(14) for extra in (0, 1)})
-    assert all(predicted(more) < 1.6 * predicted(m) for m, more in itertools.pairwise(rows) if more == m + 1)
+    assert all(predicted(more) < 1.55 * predicted(m) for m, more in itertools.pairwise(rows) if more == m + 1)
 
 
 def test_a_pin_that_does_not_fit_names_the_knob():
