@@ -47,6 +47,7 @@ class _Frame:
         alpha = next_pointer + 8 * len(launch.pointers)
         self._end = alpha + 8
         self.maps: list[tuple[int, int, int]] = []
+        self.mapped: dict[int, int] = {}  # the address that each map holds
         layouts = iter(binary.metadata.tensordesc_meta or ())
         parameters = []
         for argument in arguments:
@@ -79,6 +80,7 @@ class _Frame:
         size, box, swizzle = layout["elem_size"], layout["block_size"], layout["swizzle"]
         driver.encode_tensor_map(target, address, size, matrix.shape, matrix.pitch, box, swizzle)
         self.maps.append((target, matrix.base.slot, matrix.base.offset))
+        self.mapped[target] = address
         return [
             target,
             *(self._add("i", each) for each in matrix.shape),
@@ -121,8 +123,10 @@ class Launch:
         addresses = [sources[slot].data_ptr() + offset for slot, offset in self.pointers]
         self._pack(frame.memory, _STREAM_OFFSET, stream, frame.attribute, self._attributes, *addresses, alpha)
         for target, slot, offset in frame.maps:
-            if status := self._retarget(target, sources[slot].data_ptr() + offset):
-                driver.check(status, "point the copy engine at an operand")
+            if (address := sources[slot].data_ptr() + offset) != frame.mapped[target]:
+                if status := self._retarget(target, address):
+                    driver.check(status, "point the copy engine at an operand")
+                frame.mapped[target] = address
         if status := self._launch(frame.config, self._function, frame.parameters, None):
             driver.check(status, f"launch {self.binary.metadata.name}")
 

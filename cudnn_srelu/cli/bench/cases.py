@@ -165,6 +165,8 @@ class HostCase:
         op.compile()
         execute = functools.partial(op.execute, **{f"{name}_tensor": tensor for name, tensor in tensors.items()})
         calls = {"wrapper": wrapper, "execute": execute, "gemm_srelu": operands.plain_call(operands.b)}
+        small = torch.ones((64, 64), dtype=torch.bfloat16, device=device)
+        calls["torch.mm"] = functools.partial(torch.mm, small, small)  # a yardstick, since hosts differ severalfold
         row.microseconds = {name: _host_microseconds(call, device) for name, call in calls.items()}
 
 
