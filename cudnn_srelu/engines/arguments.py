@@ -34,13 +34,14 @@ def matrix_argument(
     return Matrix(base, *strides, matrix.element.name, matrix.column_major, in_words, scales)
 
 
-def scales_argument(base: Pointer, scales: described.Scales, batches: int) -> Scales:
+def scales_argument(base: Pointer, scales: described.Scales, batches: int, is_output: bool = False) -> Scales:
+    """An epilogue has the documented layout's fixed strides compiled in, which shortens its address arithmetic."""
     strides = (*scales.strides[:5], scales.strides[5] if batches > 1 else 0)
-    # Within a panel, the documented layout's strides never change, so they are compiled in.
-    fixed = (
-        constexpr(value) if value == usual else stride(value) for value, usual in zip(strides, _SWIZZLE, strict=True)
+    arguments = tuple(
+        constexpr(value) if is_output and value == fixed else stride(value)
+        for value, fixed in zip(strides, _SWIZZLE, strict=True)
     )
-    return Scales(base, tuple(fixed), scales.element.name, constexpr(scales.block))
+    return Scales(base, arguments, scales.element.name, constexpr(scales.block))
 
 
 def is_in_words(matrix: described.Matrix, columns: int, batches: int, alignment: int = 4) -> bool:
@@ -79,7 +80,8 @@ class Arguments:
         scales: described.Scales | None = getattr(self.problem, name, None)
         if scales is None:
             return None
-        return scales_argument(Pointer(SLOTS[name], "u8", scales.alignment), scales, self.batches(owner))
+        base = Pointer(SLOTS[name], "u8", scales.alignment)
+        return scales_argument(base, scales, self.batches(owner), is_output=owner not in ("a", "b"))
 
     def vector(self, name: str) -> Vector | None:
         vector: described.Vector | None = getattr(self.problem, name)

@@ -62,24 +62,36 @@ class Stages:
         return 2 if getattr(self.problem, operand).element == FP16 else 1
 
     def rewrite(
-        self, run: Any, operand: str, source: Any, tile: tuple[Any, Any], columns: int, *rest: Any, early: bool = False
+        self,
+        run: Any,
+        operand: str,
+        source: Any,
+        tile: tuple[Any, Any],
+        columns: int,
+        *rest: Any,
+        rows: int | None = None,
+        early: bool = False,
     ) -> None:
-        """Adds a job with one program for each tile of `columns` columns of an operand."""
-        masked = operand == "a" and self.problem.grouping == "masked"
-        extent = jobs.Extent(
-            self.rows(operand), hinted(self.problem.k), self.arguments.vector("group_rows") if masked else None
-        )
-        tiles = ceil_div(self.rows(operand), int(tile[0])) * ceil_div(columns, int(tile[1]))
+        """Adds a job with one program for each tile of an operand's `columns`, and of all its rows or just `rows`."""
+        counts = self.arguments.vector("group_rows") if self._is_masked(operand) else None
+        extent = jobs.Extent(self.rows(operand), hinted(self.problem.k), counts)
+        tiles = ceil_div(rows or self.rows(operand), int(tile[0])) * ceil_div(columns, int(tile[1]))
         (self.first if early else self.before).append(
             job(run, self.arguments.batches(operand) * tiles, source, extent, *rest)
         )
+
+    def _is_masked(self, operand: str) -> bool:
+        return operand == "a" and self.problem.grouping == "masked"
 
     def expand(self, operand: str, pitch: int, chunk: int | None = None, spare_rows: int = 0) -> Pointer:
         """To k-major bf16, `pitch` columns for each term. `chunk` asks for the order of B decoded in registers."""
         target = self.reserve(2 * (self.all_rows(operand) + spare_rows) * self.terms(operand) * pitch, "bf16")
         order = (None, None) if chunk is None else (constexpr(chunk), self.problem.b.element.name)
-        source = self.arguments.matrix(operand, words=True)
-        self.rewrite(jobs.expand, operand, source, (jobs.ROWS, jobs.WIDTH), pitch, target, hinted(pitch), *order)
+        source, reach = self.arguments.matrix(operand, words=True), self.rows(operand)
+        if self._is_masked(operand):
+            reach = round_up(min(reach, 2 * max(self.problem.typical_m, 1)), int(jobs.ROWS))
+        rest = target, hinted(pitch), reach, *order
+        self.rewrite(jobs.expand, operand, source, (jobs.ROWS, jobs.WIDTH), pitch, *rest, rows=reach)
         return target
 
     def repack(self, operand: str, pitch: int) -> Pointer:
@@ -87,10 +99,12 @@ class Stages:
         target = self.reserve(self.all_rows(operand) * pitch, "i32")
         matrix: Matrix = getattr(self.problem, operand)
         source, columns = self.arguments.matrix(operand, words=True), pitch * matrix.element.packing
-        k_major = matrix.strides[1] == 1 and not matrix.column_major
-        self.rewrite(
-            jobs.repack, operand, source, (jobs.ROWS, jobs.WIDTH), columns, target, hinted(pitch // 4), k_major
-        )
+        row_stride, column_stride, _ = matrix.strides
+        shift = source is not None and not (source.in_words or matrix.column_major) and column_stride == 1
+        shift &= row_stride >= 8  # the next row covers what is touched past this one
+        # Unaligned loads cannot be vectorized, and stores that were would need a trip through shared memory.
+        words = pitch // 4 if shift else hinted(pitch // 4)
+        self.rewrite(jobs.repack, operand, source, (jobs.ROWS, jobs.WIDTH), columns, target, words, shift)
         return target
 
     def swizzle_scales(self, operand: str, given: Scales) -> tuple[Pointer, Scales]:

@@ -51,13 +51,26 @@ def run_jobs(jobs: tl.tuple, COUNT: tl.constexpr) -> None:
 
 
 @triton.jit
-def place(program: tl.tensor, extent: Extent, columns: tl.tensor, ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tuple:
-    """This program's batch, first row, the end of the rows that matter, and first column."""
-    across, down = tl.cdiv(columns, WIDTH), tl.cdiv(extent.rows, ROWS)
-    batch, row_end = program // across // down, extent.rows
+def _row_end(extent: Extent, batch: tl.tensor) -> tl.tensor:
+    row_end = extent.rows
     if given(extent.valid_rows):
         row_end = tl.minimum(row_end, tl.load(extent.valid_rows.pointer + batch * extent.valid_rows.batch_stride))
-    return batch, program // across % down * ROWS, row_end, program % across * WIDTH
+    return row_end
+
+
+@triton.jit
+def _corner(
+    program: tl.tensor, rows: tl.tensor, columns: tl.tensor, ROWS: tl.constexpr, WIDTH: tl.constexpr
+) -> tl.tuple:
+    across, down = tl.cdiv(columns, WIDTH), tl.cdiv(rows, ROWS)
+    return program // across // down, program // across % down * ROWS, program % across * WIDTH
+
+
+@triton.jit
+def place(program: tl.tensor, extent: Extent, columns: tl.tensor, ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tuple:
+    """This program's batch, first row, the end of the rows that matter, and first column."""
+    batch, first_row, first_column = _corner(program, extent.rows, columns, ROWS, WIDTH)
+    return batch, first_row, _row_end(extent, batch), first_column
 
 
 @triton.jit
@@ -76,46 +89,73 @@ def _in_register_order(values: tl.tensor, CHUNK: tl.constexpr, WEIGHTS: tl.const
 
 
 @triton.jit
+def _expand_tile(
+    source: Matrix,
+    extent: Extent,
+    target: tl.tensor,
+    pitch: tl.tensor,
+    batch: tl.tensor,
+    first_row: tl.tensor,
+    row_end: tl.tensor,
+    first_k: tl.tensor,
+    CHUNK: tl.constexpr,
+    WEIGHTS: tl.constexpr,
+) -> None:
+    rows, columns = first_row + tl.arange(0, ROWS), first_k + tl.arange(0, WIDTH)[None, :]
+    values = load_values(source, batch, rows, row_end, first_k, extent.k, WIDTH)
+    if given(CHUNK):
+        values = _in_register_order(values, CHUNK, WEIGHTS)
+    TERMS: tl.constexpr = 2 if source.element == "fp16" else 1
+    pointers = target + (wide(batch) * extent.rows + rows[:, None]) * (TERMS * pitch) + columns
+    inside = (rows[:, None] < row_end) & (columns < pitch)
+    leading = values.to(tl.bfloat16)
+    tl.store(pointers, leading, inside)
+    if TERMS == 2:
+        rest = values.to(tl.float32) - leading.to(tl.float32)
+        tl.store(pointers + pitch, tl.where(rest == rest, rest, 0.0), inside)
+
+
+@triton.jit
 def expand(
     program: tl.tensor,
     source: Matrix,
     extent: Extent,
     target: tl.tensor,
     pitch: tl.tensor,
+    reach: tl.tensor,
     CHUNK: tl.constexpr,
     WEIGHTS: tl.constexpr,
 ) -> None:
-    """Writes an operand as k-major bf16, zero up to `pitch`. fp16 becomes two terms, side by side."""
-    batch, first_row, row_end, first_k = place(program, extent, pitch, ROWS, WIDTH)
-    if first_row < row_end:
-        rows, columns = first_row + tl.arange(0, ROWS), first_k + tl.arange(0, WIDTH)[None, :]
-        values = load_values(source, batch, rows, row_end, first_k, extent.k, WIDTH)
-        if given(CHUNK):
-            values = _in_register_order(values, CHUNK, WEIGHTS)
-        TERMS: tl.constexpr = 2 if source.element == "fp16" else 1
-        pointers = target + (wide(batch) * extent.rows + rows[:, None]) * (TERMS * pitch) + columns
-        inside = (rows[:, None] < row_end) & (columns < pitch)
-        leading = values.to(tl.bfloat16)
-        tl.store(pointers, leading, inside)
-        if TERMS == 2:
-            rest = values.to(tl.float32) - leading.to(tl.float32)
-            tl.store(pointers + pitch, tl.where(rest == rest, rest, 0.0), inside)
+    """Writes an operand as k-major bf16, zero up to `pitch`. fp16 becomes two terms, side by side.
+
+    The programs cover `reach` rows of a batch at a time, since most rows of a masked one are not there.
+    """
+    batch, first_row, first_k = _corner(program, reach, pitch, ROWS, WIDTH)
+    row_end = _row_end(extent, batch)
+    if given(extent.valid_rows):
+        for row in range(first_row, row_end, reach):
+            _expand_tile(source, extent, target, pitch, batch, row, row_end, first_k, CHUNK, WEIGHTS)
+    else:
+        _expand_tile(source, extent, target, pitch, batch, first_row, row_end, first_k, CHUNK, WEIGHTS)
 
 
 @triton.jit
 def repack(
-    program: tl.tensor, source: Matrix, extent: Extent, target: tl.tensor, pitch: tl.tensor, K_MAJOR: tl.constexpr
+    program: tl.tensor, source: Matrix, extent: Extent, target: tl.tensor, pitch: tl.tensor, SHIFT: tl.constexpr
 ) -> None:
-    """Copies FP4 or FP8 codes to aligned k-major rows of `pitch` words, which the copy engine can read."""
+    """Copies FP4 or FP8 codes to aligned k-major rows of `pitch` words, which the copy engine can read.
+
+    With `SHIFT`, rows that have others on both sides are read as whole words.
+    """
     PER_WORD: tl.constexpr = per_word(source.element)
     batch, first_row, row_end, first_k = place(program, extent, pitch * PER_WORD, ROWS, WIDTH)
     rows, columns = first_row + tl.arange(0, ROWS), first_k // PER_WORD + tl.arange(0, WIDTH // PER_WORD)[None, :]
-    if K_MAJOR and not source.in_words and first_k > 0 and first_k + WIDTH + PER_WORD <= extent.k:
-        words = load_unaligned_words(source, batch, rows[:, None], row_end, columns)
+    pointers = target + (wide(batch) * extent.rows + rows[:, None]) * pitch + columns
+    if SHIFT and first_row > 0 and first_row + ROWS < row_end:
+        tl.store(pointers, load_unaligned_words(source, batch, rows, first_k, extent.k, WIDTH), columns < pitch)
     else:
         words = load_words(source, batch, rows, row_end, first_k, extent.k, WIDTH)
-    pointers = target + (wide(batch) * extent.rows + rows[:, None]) * pitch + columns
-    tl.store(pointers, words, (rows[:, None] < row_end) & (columns < pitch))
+        tl.store(pointers, words, (rows[:, None] < row_end) & (columns < pitch))
 
 
 @triton.jit

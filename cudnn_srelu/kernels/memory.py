@@ -50,7 +50,7 @@ def element_pointers(matrix: Matrix, batch: tl.tensor, rows: tl.tensor, columns:
 def scale_pointers(scales: Scales, batch: tl.tensor, rows: tl.tensor, blocks: tl.tensor) -> tl.tensor:
     s = scales.strides
     row_offsets = (rows & 31) * wide(s[0]) + (rows >> 5 & 3) * wide(s[1]) + (rows >> 7) * wide(s[2])
-    return scales.pointer + wide(batch) * s[5] + row_offsets + (blocks % 4 * wide(s[3]) + (blocks >> 2) * wide(s[4]))
+    return scales.pointer + wide(batch) * s[5] + row_offsets + (blocks % 4 * wide(s[3]) + blocks // 4 * wide(s[4]))
 
 
 @triton.jit
@@ -107,13 +107,16 @@ def load_words(
 
 @triton.jit
 def load_unaligned_words(
-    matrix: Matrix, batch: tl.tensor, rows: tl.tensor, row_end: tl.tensor, words: tl.tensor
+    matrix: Matrix, batch: tl.tensor, rows: tl.tensor, first_k: tl.tensor, k: tl.tensor, WIDTH: tl.constexpr
 ) -> tl.tensor:
-    """From k-major rows that start at any byte. Touches the word before and after each of `words`."""
-    addresses = element_pointers(matrix, batch, rows, 4 * words).to(tl.int64, bitcast=True)
-    aligned = (addresses & -4).to(tl.pointer_type(tl.int32), bitcast=True)
-    low, high = tl.load(aligned, rows < row_end), tl.load(aligned + 1, rows < row_end)
-    shift = 8 * addresses.to(tl.int32)  # the instruction takes it modulo 32
-    return tl.inline_asm_elementwise(
-        "shf.r.wrap.b32 $0, $1, $2, $3;", "=r,r,r,r", [low, high, shift], tl.int32, True, 1
-    )
+    """`load_words` for k-major rows that start at any byte. It touches up to seven bytes beside each row."""
+    PER_WORD: tl.constexpr = per_word(matrix.element)
+    starts = element_pointers(matrix, batch, rows[:, None], first_k // (PER_WORD // 4)).to(tl.int64, bitcast=True)
+    words = tl.arange(0, WIDTH // PER_WORD)[None, :]
+    bits_left = (tl.minimum(k - first_k, WIDTH) - PER_WORD * words) * (32 // PER_WORD)
+    aligned = (starts & -4).to(tl.pointer_type(tl.int32), bitcast=True) + words
+    low, high = tl.load(aligned, bits_left > 0), tl.load(aligned + 1, bits_left > 0)
+    # The funnel shift takes its amount modulo 32.
+    ASM: tl.constexpr = "shf.r.wrap.b32 $0, $1, $2, $3;"
+    shifted = tl.inline_asm_elementwise(ASM, "=r,r,r,r", [low, high, 8 * starts.to(tl.int32)], tl.int32, True, 1)
+    return shifted & tl.where(bits_left >= 32, -1, (1 << tl.minimum(tl.maximum(bits_left, 0), 31)) - 1)

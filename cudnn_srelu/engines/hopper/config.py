@@ -92,7 +92,8 @@ def shared_memory(device: Device, config: Config) -> int:
 
 def stage_count(problem: Problem, device: Device, config: Config) -> int:
     epilogue = config.consumers * 4 * (64 * piece(problem, config) + 2 * next_power_of_2(config.tile_m))
-    spare = _TWO_JOBS if config.leaves_room else 0
+    # With FP8 weights, a tall tile needs the fourth stage more.
+    spare = _TWO_JOBS if config.leaves_room and (config.tile_m <= 64 or problem.b.element == E2M1) else 0
     return min((shared_memory(device, config) - epilogue - spare - 512) // stage_bytes(problem, config), 6)
 
 
