@@ -29,10 +29,12 @@ Given = Sequence[Any]  # a tensor or None for each of an entry's `given`
 Wanted = tuple[torch.dtype | None, ...]  # a dtype or None for each of an entry's `allocated`
 Signature = tuple[Any, ...]  # for each given tensor, its Layout less the name
 Matcher = Callable[..., bool]
+Allocator = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]
 Launch = tuple[Problem, Device, Selection]
 
 _OUTPUTS = ("c", "d", "d_col", "sfd", "sfd_col", "amax", "dprob")
 _address_of = torch.Tensor.data_ptr
+_allocate_on_this_gpu: Allocator | None = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,7 +87,7 @@ class Described(NamedTuple):
     problem: Problem
     device: Device
     torch_device: torch.device
-    outputs: list[Any]  # the shape, strides, dtype and device of each `allocated`, or None
+    outputs: list[Any]  # the shape, strides and dtype of each `allocated`, or None
     check_overlap: Callable[[Sequence[int]], None] | None  # of the addresses of the tensors that are present
     arrange: Callable[[list[Any]], tuple[Any, ...]]  # from [*present, *allocated, None] to Tensors' order
 
@@ -129,7 +131,7 @@ def validate(entry: Entry, signature: Signature, wanted: Wanted, options: Sequen
         problem,
         describe_device(torch_device),
         torch_device,
-        [outputs[role][1:5] if role in outputs else None for role in entry.allocated.values()],
+        [outputs[role][1:4] if role in outputs else None for role in entry.allocated.values()],
         overlap_check(checked, written),
         operator.itemgetter(*(used.get(role, -1) for role in Tensors._fields)),
     )
@@ -189,13 +191,22 @@ def run(entry: Entry, given: Given, wanted: Wanted, options: tuple[Any, ...], al
     if handle is None:
         with _switched_to(torch_device, stream):
             return run(entry, given, wanted, options, alpha, None)
-    outputs: list[Any] = layouts and [layout and _allocate(*layout) for layout in layouts]
+    allocate = _allocator(device, torch_device)
+    outputs: list[Any] = layouts and [layout and allocate(*layout) for layout in layouts]
     tensors = tuple.__new__(Tensors, arrange([*present, *outputs, None]))
-    _enqueue(problem, device, torch_device, selection, tensors, alpha, handle)
+    _enqueue(problem, device, allocate, selection, tensors, alpha, handle)
     return outputs
 
 
-def _allocate(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+def _allocator(device: Device, torch_device: torch.device) -> Allocator:
+    """Inductor's own takes half the time, but goes past torch's modes and its deterministic filling."""
+    is_watched = torch._C._is_torch_function_mode_enabled() or torch._C._get_deterministic_algorithms()
+    if device.index is None or is_watched or _allocate_on_this_gpu is None:
+        return functools.partial(_allocate, torch_device)
+    return _allocate_on_this_gpu
+
+
+def _allocate(device: torch.device, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     if dtype is E2M1.dtype:  # in deterministic mode torch fills what it allocates, and it cannot fill FP4
         return torch.empty_strided(shape, strides, dtype=torch.uint8, device=device).view(dtype)
     return torch.empty_strided(shape, strides, dtype=dtype, device=device)
@@ -214,13 +225,13 @@ def launch(problem: Problem, tensors: Tensors, alpha: float = 1.0, stream: Any =
         with _switched_to(torch_device, stream):
             launch(problem, tensors, alpha)
     else:
-        _enqueue(problem, device, torch_device, select(problem, device), tensors, alpha, handle)
+        _enqueue(problem, device, _allocator(device, torch_device), select(problem, device), tensors, alpha, handle)
 
 
 def _enqueue(
     problem: Problem,
     device: Device,
-    torch_device: torch.device,
+    allocate: Allocator,
     selection: Selection,
     tensors: Tensors,
     alpha: float,
@@ -228,7 +239,7 @@ def _enqueue(
 ) -> None:
     plan = selection.plan
     size = plan.workspace_size
-    plan.launch(tensors, alpha, torch.empty(size, dtype=torch.uint8, device=torch_device) if size else None, handle)
+    plan.launch(tensors, alpha, allocate((size,), (1,), torch.uint8) if size else None, handle)
     if _records and selection is not _NO_ENGINE:
         for launches in list(_records.values()):
             launches.append((problem, device, selection))

@@ -12,7 +12,6 @@ _L2_PROMOTION_256B = 3
 @functools.cache
 def library() -> ctypes.CDLL:
     cuda = ctypes.CDLL("libcuda.so.1")
-    cuda.cuLaunchKernelEx.argtypes = [c_void_p] * 4
     cuda.cuTensorMapReplaceAddress.argtypes = [c_void_p] * 2
     return cuda
 
