@@ -11,12 +11,13 @@ from cudnn_srelu.engines.arguments import is_in_words
 from cudnn_srelu.formats import E2M1, FORMATS, FP16, ceil_div
 from cudnn_srelu.problem import Problem, format_of
 
+_SPLITS = (1, 2, 3, 4, 6, 8)
 KNOBS = {
     "method": ("decode", "fold", "fold_in_registers", "fp8"),
     "tile_m": (8, 16, 32, 64, 128, 192, 256),
     "tile_n": (64, 128, 192, 256),
     "chunk": (64, 128, 256),
-    "splits": (1, 2, 3, 4, 6, 8),
+    "splits": _SPLITS,
 }
 
 _TWO_JOBS = 18 * 1024  # of shared memory
@@ -64,7 +65,7 @@ class Config:
 
 
 def piece(problem: Problem, config: Config) -> int:
-    """The tokens that the epilogue takes at a time. Waiting for a gradient, it needs more to do."""
+    """The tokens that the epilogue takes at a time. Twice as many hide the wait for a gradient."""
     return min(config.strip, 64 if config.method == "fp8" or (problem.grad and config.tile_n != 192) else 32)
 
 
@@ -78,9 +79,9 @@ def registers(config: Config) -> tuple[int, int, int]:
 
 
 def stage_bytes(problem: Problem, config: Config) -> int:
-    token_bytes = 1 if config.method != "decode" else 4 if problem.a.element == FP16 else 2
     if config.method == "fold":
         return (config.tile_m + config.tile_n) * config.chunk
+    token_bytes = 1 if config.method != "decode" else 4 if problem.a.element == FP16 else 2
     atoms = ceil_div(config.tile_n, 128) * ceil_div(config.chunk, 4 * problem.sfb.block) if problem.sfb else 0
     return (config.tile_m * token_bytes + config.tile_n // problem.b.element.packing) * config.chunk + 512 * atoms
 
@@ -107,7 +108,7 @@ def possible_configs(problem: Problem, device: Device) -> Iterator[Config]:
             shapes += [("fold", 128, 128, 128), ("fold", 128, 256, 128), ("fold_in_registers", 128, 128, 128)]
     # A column-wise block must lie within one piece.
     least_rows = problem.sfd_col.block if problem.sfd_col else 1
-    for shape, splits in itertools.product(shapes, (1, 2, 3, 4, 6, 8)):
+    for shape, splits in itertools.product(shapes, _SPLITS):
         config = Config(*shape, splits)
         if config.tile_m >= least_rows and stage_count(problem, device, config) >= (3 if config.tile_n == 64 else 2):
             yield config

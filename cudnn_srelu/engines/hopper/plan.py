@@ -44,11 +44,10 @@ def make_plan(problem: Problem, device: Device, config: Config) -> KernelPlan:
     split, blocks = _split(stages, config, tiles, chunks)
 
     each, consumer, producer = registers(config)
+    rest_of_team = piece(problem, config), config.takes_turns, consumer, producer
     # Some epilogues' reductions take a little more shared memory, and so cost a stage.
     for depth in range(stage_count(problem, device, config), 1, -1):
-        team = Team(
-            *map(constexpr, (config.consumers, depth, piece(problem, config), config.takes_turns, consumer, producer))
-        )
+        team = Team(*map(constexpr, (config.consumers, depth, *rest_of_team)))
         arguments = tokens, weights, folding, tiling, split, epilogue, team, _pace(problem, config, blocks, depth)
         gemm = Call(hopper_gemm, blocks, arguments, {"num_warps": 4, "maxnreg": each})
         if compile_call(gemm, device.arch).metadata.shared <= shared_memory(device, config):
@@ -57,7 +56,7 @@ def make_plan(problem: Problem, device: Device, config: Config) -> KernelPlan:
 
 
 def _pace(problem: Problem, config: Config, blocks: int, depth: int) -> Pace:
-    """Both matter where the weights are read only once or twice, so that memory sets the pace."""
+    """Pacing matters where the weights are read only once or twice, so that memory sets the pace."""
     is_dense = problem.grouping == "dense"  # groups are known only once the previous kernel has ended
     rehearsals = 2 if is_dense and problem.m <= 256 else 0
     if problem.typical_m > 128:

@@ -30,7 +30,7 @@ def _quad_layout(columns: int) -> gl.DistributedLinearLayout:
 
 @gluon.constexpr_function
 def _atom_layout(atoms: int) -> gl.DistributedLinearLayout:
-    """The same, for a chunk's atoms of scales. The last axis counts the threads of a quad that share one."""
+    """As `_quad_layout`, for a chunk's atoms of scales. The last axis counts the threads of a quad that share one."""
     sharing = 4 // atoms
     quad = [[0, thread // sharing, thread % sharing] for thread in (1, 2)]
     return gl.DistributedLinearLayout(
