@@ -14,10 +14,10 @@ import torch
 from torch.nn.functional import linear
 
 from cudnn_srelu import quantize
-from cudnn_srelu.cli.machine import local_device, versions
 from cudnn_srelu.cli.output import print_table, to_json
-from cudnn_srelu.cli.timing import Recording, cold_copies, time_in_turn
-from cudnn_srelu.cli.workers import Workers
+from cudnn_srelu.measure.machine import local_device, versions
+from cudnn_srelu.measure.timing import Recording, cold_copies, time_in_turn
+from cudnn_srelu.measure.workers import Workers
 from cudnn_srelu.nn import SquaredReluMLP
 
 # As a share of the element plus the typical element of its row. A quantized activation that lies on a rounding

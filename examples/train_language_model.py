@@ -18,9 +18,9 @@ from matplotlib.figure import Figure
 from torch import nn
 from torch.nn.functional import cross_entropy, scaled_dot_product_attention
 
-from cudnn_srelu.cli.machine import local_device, versions
 from cudnn_srelu.cli.output import print_table, to_json
-from cudnn_srelu.cli.workers import Workers
+from cudnn_srelu.measure.machine import local_device, versions
+from cudnn_srelu.measure.workers import Workers
 from cudnn_srelu.nn import convert
 
 HEAD_SIZE = 32

@@ -1,28 +1,47 @@
 """The fusion as plain functions of ordinary and block-scaled tensors."""
 
 import numbers
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from cudnn_srelu.api.call import Entry
-from cudnn_srelu.api.ops import Operation
-from cudnn_srelu.api.spellings import as_dtype, split_alpha
-from cudnn_srelu.api.validation import (
+from cudnn_srelu.dispatch.entry import Entry
+from cudnn_srelu.dispatch.geometry import Contract, Layouts
+from cudnn_srelu.dispatch.ops import Operation
+from cudnn_srelu.dispatch.spellings import activation_of, as_dtype, split_alpha
+from cudnn_srelu.dispatch.validation import check_dtype, checked_expected_m
+from cudnn_srelu.errors import check_choice, refuse
+from cudnn_srelu.formats import (
+    E2M1,
+    E4M3,
     FLOATS,
+    FORMATS,
     FP4,
     FP8,
     HALF,
-    Contract,
-    Layouts,
-    check_choice,
-    check_dtype,
-    checked_expected_m,
-    refuse,
+    BlockFormat,
+    BlockScaledTensor,
+    block_format,
 )
-from cudnn_srelu.formats import E2M1, E4M3, FORMATS, BlockFormat, BlockScaledTensor, block_format
 
 Operand = BlockScaledTensor | torch.Tensor
+
+
+class _Options(NamedTuple):
+    a_format: str | None  # None for a plain tensor
+    a_batched: bool
+    b_format: str | None
+    b_batched: bool
+    activation: str
+    out_format: str | None = None
+    grouping: Any = "dense"
+    expected_m: int | None = None
+
+
+_OPTIONS_SCHEMA = (
+    "str? a_format, bool a_batched, str? b_format, bool b_batched, str activation, str? out_format, str grouping, "
+    "SymInt? expected_m"
+)
 
 
 def gemm_srelu(
@@ -42,6 +61,7 @@ def gemm_srelu(
     masked_m: torch.Tensor | None = None,
     expected_m: int | None = None,
     return_c: bool = False,
+    tanh_clamp_scale: float | None = None,
 ) -> Any:
     """`D = prob * relu(C)²`, where `C = alpha * a @ b.mT + bias`. Returns D, or `(C, D)` with `return_c`.
 
@@ -59,9 +79,15 @@ def gemm_srelu(
         offsets: int32 `(L,)`. `a` is `(M, K)`, and its rows up to `offsets[l]` that no earlier batch took meet `b[l]`.
         masked_m: int32 `(L,)`. Only the first `masked_m[l]` rows of batch `l` are computed.
         expected_m: the usual value of `masked_m`, for choosing a kernel.
+        tanh_clamp_scale: a positive number `s`, for `D = prob * (s * tanh(relu(C) / s))²`.
     """
     if activation not in ("srelu", None):
         refuse("activation", repr(activation), "'srelu' or None")
+    name, scalars = activation_of(tanh_clamp_scale)
+    if activation is None and scalars:
+        raise ValueError("tanh_clamp_scale was given, but activation is None; only 'srelu' can be clamped")
+    if offsets is not None and masked_m is not None:
+        raise ValueError("offsets and masked_m were both given; a call takes only one of them")
     dtype = d_dtype = _out_dtype(out_dtype, a)
     format = scale_dtype = None
     if out_format is not None:
@@ -69,21 +95,19 @@ def gemm_srelu(
             refuse("out_format", repr(out_format), f"one of {', '.join(FORMATS)}")
         format = block_format(out_format)
         d_dtype, scale_dtype = format.element.dtype, format.scale.dtype
-    operands, formats = _parts(a, b)
+    tensors, formats = _operands(a, a_scale, b, b_scale)
     d_scale = _out_global_scale(out_global_scale, format, a)
-    alpha, alpha_tensor = split_alpha(alpha)
-    c, d, sfd = _FORWARD(
-        (*operands, prob, alpha_tensor, bias, a_scale, b_scale, d_scale, offsets, masked_m),
-        (dtype if return_c else None, d_dtype, scale_dtype),
-        (*formats, activation or "none", None if format is None else format.name, expected_m),
-        alpha,
-        None,
-    )
+    scalars["alpha"], tensors["alpha"] = split_alpha(alpha)
+    tensors.update(prob=prob, bias=bias, d_scale=d_scale, group_rows=masked_m if offsets is None else offsets)
+    grouping = "contiguous" if offsets is not None else "masked" if masked_m is not None else "dense"
+    options = _Options(*formats, name if activation else "none", format.name if format else None, grouping, expected_m)
+    results = _FORWARD(tensors, {"c": dtype if return_c else None, "d": d_dtype, "sfd": scale_dtype}, options, scalars)
+    d = results["d"]
     if format is not None:
         global_scale = torch.ones((), dtype=torch.float32, device=d.device) if d_scale is None else d_scale
         batched = a.batched if isinstance(a, BlockScaledTensor) else a.ndim == 3
-        d = BlockScaledTensor(d, sfd, global_scale, format.name, batched)
-    return (c, d) if return_c else d
+        d = BlockScaledTensor(d, results["sfd"], global_scale, format.name, batched)
+    return (results["c"], d) if return_c else d
 
 
 def gemm_dsrelu(
@@ -97,29 +121,30 @@ def gemm_dsrelu(
     out_dtype: torch.dtype | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The gradients of `gemm_srelu`'s C and `prob`, from that of its D. C is computed again, and not stored."""
-    operands, formats = _parts(a, b)
-    alpha, alpha_tensor = split_alpha(alpha)
-    d, dprob = _BACKWARD(
-        (*operands, prob, alpha_tensor, bias, grad),
-        (_out_dtype(out_dtype, a), torch.float32),
-        (*formats, "dsrelu", None, None),
-        alpha,
-        None,
-    )
-    return d, dprob
+    tensors, formats = _operands(a, None, b, None)
+    alpha, tensors["alpha"] = split_alpha(alpha)
+    tensors.update(prob=prob, bias=bias, grad=grad)
+    outputs = {"d": _out_dtype(out_dtype, a), "dprob": torch.float32}
+    results = _BACKWARD(tensors, outputs, _Options(*formats, "srelu"), {"alpha": alpha})
+    return results["d"], results["dprob"]
 
 
-def _parts(a: Operand, b: Operand) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-    """The operands' tensors in the order of `_OPERANDS`, and their options."""
-    plain_a, a_data, sfa, a_global, a_format, a_batched = _split(a)
-    plain_b, b_data, sfb, b_global, b_format, b_batched = _split(b)
-    return (plain_a, a_data, plain_b, b_data, sfa, sfb, a_global, b_global), (a_format, a_batched, b_format, b_batched)
+def _operands(
+    a: Operand, a_scale: Any, b: Operand, b_scale: Any
+) -> tuple[dict[str, Any], tuple[str | None, bool, str | None, bool]]:
+    """Their tensors by role, and the leading fields of the options."""
+    a_data, sfa, a_scale, a_format, a_batched = _parts("a", a, a_scale)
+    b_data, sfb, b_scale, b_format, b_batched = _parts("b", b, b_scale)
+    tensors = {"a": a_data, "b": b_data, "sfa": sfa, "sfb": sfb, "a_scale": a_scale, "b_scale": b_scale}
+    return tensors, (a_format, a_batched, b_format, b_batched)
 
 
-def _split(operand: Operand) -> tuple[Any, ...]:
-    if isinstance(operand, BlockScaledTensor):
-        return None, operand.data, operand.scales, operand.global_scale, operand.format, operand.batched
-    return operand, None, None, None, None, False
+def _parts(name: str, operand: Operand, scale: Any) -> tuple[Any, Any, Any, str | None, bool]:
+    if not isinstance(operand, BlockScaledTensor):
+        return operand, None, scale, None, False
+    if scale is not None:
+        raise ValueError(f"{name}.global_scale and {name}_scale were both given; a call takes only one of them")
+    return operand.data, operand.scales, operand.global_scale, operand.format, operand.batched
 
 
 def _out_dtype(out_dtype: Any, a: Operand) -> torch.dtype:
@@ -144,26 +169,26 @@ def _out_global_scale(scale: Any, format: BlockFormat | None, a: Operand) -> tor
     return torch.full((), float(scale), dtype=torch.float32, device=device)
 
 
-def _rules(
-    layouts: Layouts,
-    a_format: str | None,
-    a_batched: bool,
-    b_format: str | None,
-    b_batched: bool,
-    activation: Any,
-    out_format: str | None,
-    expected_m: int | None,
-) -> Contract:
+def _names(options: _Options) -> dict[str, str]:
+    names = {role: role for role in ("a", "b", "a_scale", "b_scale", "prob", "alpha", "bias", "grad", "dprob")}
+    names |= {"c": "C", "d": "out_format" if options.out_format else "D", "sfd": "D's scales"}
+    names |= {"d_scale": "out_global_scale", "group_rows": "masked_m" if options.grouping == "masked" else "offsets"}
+    for role, format in (("a", options.a_format), ("b", options.b_format)):
+        if format is not None:
+            names |= {role: f"{role}.data", f"sf{role}": f"{role}.scales", f"{role}_scale": f"{role}.global_scale"}
+    return names
+
+
+def _rules(layouts: Layouts, options: _Options) -> Contract:
+    a_format, a_batched, b_format, b_batched, activation, out_format, grouping, expected_m = options
     forms: dict[str, tuple[str, ...]] = {}
     blocks: dict[str, int] = {}
-    group_rows = layouts.get("group_rows")
-    contiguous = group_rows is not None and group_rows.name == "offsets"
     batch_axis = {}
     for role, rows, format_name, batched in (("a", "M", a_format, a_batched), ("b", "N", b_format, b_batched)):
         operand, scale = layouts[role], f"{role}_scale"
         if format_name is None:
             batched = len(operand.shape) > 2
-        if batched and contiguous and role == "a":
+        if batched and grouping == "contiguous" and role == "a":
             refuse("a", "batched", "(M, K) with offsets, which divide its rows among the batches of b")
         l = batch_axis[role] = "L" if batched else ""
         if format_name is None:
@@ -199,10 +224,9 @@ def _rules(
         check_dtype(layouts.get(role), FLOATS)
     for role in ("alpha", "a_scale", "b_scale", "d_scale"):
         check_dtype(layouts.get(role), (torch.float32,))
-    check_dtype(group_rows, (torch.int32,))
-    masked = group_rows is not None and not contiguous
-    grouping: Any = "contiguous" if contiguous else "masked" if masked else "dense"
-    return Contract(forms, blocks, activation, grouping, checked_expected_m(expected_m, masked), packed_along_k=True)
+    check_dtype(layouts.get("group_rows"), (torch.int32,))
+    expected_m = checked_expected_m(expected_m, masked=grouping == "masked")
+    return Contract(forms, blocks, activation, "grad" in layouts, grouping, expected_m, packed_along_k=True)
 
 
 def _check_plain_operand(role: str, layouts: Layouts) -> None:
@@ -215,32 +239,5 @@ def _check_plain_operand(role: str, layouts: Layouts) -> None:
         raise ValueError(f"{role}_scale was given, but {role} is {operand.dtype}; only plain FP8 takes one")
 
 
-_OPERANDS = {
-    "a": "a",
-    "a.data": "a",
-    "b": "b",
-    "b.data": "b",
-    "a.scales": "sfa",
-    "b.scales": "sfb",
-    "a.global_scale": "a_scale",
-    "b.global_scale": "b_scale",
-}
-_SHARED = _OPERANDS | {"prob": "prob", "alpha": "alpha", "bias": "bias"}
-_FORWARD_ONLY = {
-    "a_scale": "a_scale",
-    "b_scale": "b_scale",
-    "out_global_scale": "d_scale",
-    "offsets": "group_rows",
-    "masked_m": "group_rows",
-}
-_OPTIONS = (
-    "str? a_format, bool a_batched, str? b_format, bool b_batched, str activation, str? out_format, SymInt? expected_m"
-)
-_FORWARD = Operation(
-    "gemm_srelu",
-    Entry(_SHARED | _FORWARD_ONLY, {"C": "c", "out_format": "d", "D's scales": "sfd"}, ("a", "b"), _rules),
-    _OPTIONS,
-)
-_BACKWARD = Operation(
-    "gemm_dsrelu", Entry(_SHARED | {"grad": "grad"}, {"D": "d", "dprob": "dprob"}, ("a", "b", "grad"), _rules), _OPTIONS
-)
+_FORWARD = Operation("gemm_srelu", Entry(_names, ("a", "b"), _rules), _Options, _OPTIONS_SCHEMA)
+_BACKWARD = Operation("gemm_dsrelu", Entry(_names, ("a", "b", "grad"), _rules), _Options, _OPTIONS_SCHEMA)

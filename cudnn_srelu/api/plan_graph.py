@@ -9,17 +9,17 @@ from typing import Any
 
 import torch
 
-from cudnn_srelu.api.call import select
-from cudnn_srelu.api.overlap import overlap_check
-from cudnn_srelu.api.validation import Layout, refuse
-from cudnn_srelu.device import describe_device
+from cudnn_srelu import compat
+from cudnn_srelu.dispatch.geometry import Layout
+from cudnn_srelu.dispatch.overlap import overlap_check
+from cudnn_srelu.dispatch.prepared import Planned, select
+from cudnn_srelu.errors import refuse
 from cudnn_srelu.formats import ceil_div
 from cudnn_srelu.graph.declarations import POINTER_ALIGNMENT, declare
 from cudnn_srelu.graph.layouts import element_of
-from cudnn_srelu.graph.nodes import OUTPUTS
 from cudnn_srelu.graph.recognizer import Recognized, recognize
 from cudnn_srelu.planning import Selection
-from cudnn_srelu.problem import Tensors, Vector
+from cudnn_srelu.problem import ROLES, describe_device
 
 WORKSPACE_ALIGNMENT = 256
 
@@ -43,7 +43,7 @@ class GraphPlan:
     def __init__(self, graph: Any, recognized: Recognized) -> None:
         self._graph, self._recognized = graph, recognized
         self._declared = {name: declare(recognized.problem, name) for name in recognized.tensors}
-        outputs = [i for i, name in enumerate(recognized.tensors) if name in OUTPUTS]
+        outputs = [i for i, name in enumerate(recognized.tensors) if ROLES[name].written]
         self._check_overlap = overlap_check([self._footprint(name) for name in recognized.tensors], outputs)
 
     @property
@@ -86,15 +86,18 @@ class GraphPlan:
         views = {name: self._view(name, buffer, device) for name, buffer in buffers.items()}
         if self._check_overlap:
             self._check_overlap([view.data_ptr() for view in views.values()])
-        plan = self._select(device).plan
-        scratch = _aligned_workspace(workspace, plan.workspace_size, device)
+        planned = Planned(recognized.problem, describe_device(device), self._select(device))
 
-        tensors = Tensors(**views)
+        def allocate(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+            if planned.selection.stands_in:  # the caller's workspace was sized for the plan that was refused
+                return torch.empty(shape, dtype=dtype, device=device)
+            return _aligned_workspace(workspace, shape[0], device)
+
         with _on_stream_of(handle, device) as stream:
-            plan.launch(tensors, alpha, scratch, stream)
+            planned.launch(views, {"m": recognized.problem.m, "alpha": alpha}, allocate, stream)
             if recognized.rectify:
                 # Read as an integer, a float keeps its sign.
-                d, bits = self._declared["d"], tensors.d.view(_SIGNED[tensors.d.element_size()])
+                d, bits = self._declared["d"], views["d"].view(_SIGNED[views["d"].element_size()])
                 bits.as_strided(d.dim, d.stride).clamp_(min=0)
 
     def _select(self, device: torch.device) -> Selection:
@@ -123,11 +126,11 @@ class GraphPlan:
         declared, label = self._declared[name], repr(self._recognized.tensors[name].name)
         dtype = declared.element.dtype
         address = _address_of(label, buffer, declared.span)
-        is_vector = isinstance(getattr(self._recognized.problem, name), Vector)
+        is_vector = ROLES[name].kind == "vector"
         alignment = dtype.itemsize if is_vector else POINTER_ALIGNMENT
         if address % alignment:
             raise ValueError(f"the buffer of {label} is at {address:#x}; it must be aligned to {alignment} bytes")
-        return _memory_at(address, declared.span, dtype, device)
+        return compat.bytes_at(address, declared.span, device).view(dtype)
 
     def _footprint(self, name: str) -> Layout:
         """The memory that a tensor occupies, in torch's elements."""
@@ -182,22 +185,15 @@ def _address_of(label: str, buffer: torch.Tensor | int | None, size: int) -> int
     return buffer
 
 
-def _memory_at(address: int, size: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    storage = torch._C._construct_storage_from_data_pointer(address, device, size)
-    return torch.empty(0, dtype=torch.uint8, device=device).set_(storage).view(dtype)
-
-
 def _with_slack(size: int) -> int:
     return size and size + WORKSPACE_ALIGNMENT
 
 
-def _aligned_workspace(workspace: torch.Tensor | int | None, size: int, device: torch.device) -> torch.Tensor | None:
-    if not size:
-        return None
+def _aligned_workspace(workspace: torch.Tensor | int | None, size: int, device: torch.device) -> torch.Tensor:
     if isinstance(workspace, torch.Tensor) and workspace.device != device:
         raise ValueError(f"the workspace is on {workspace.device}; it must be on {device}")
     address = _address_of("the workspace", workspace, _with_slack(size))
-    return _memory_at(address + -address % WORKSPACE_ALIGNMENT, size, torch.uint8, device)
+    return compat.bytes_at(address + -address % WORKSPACE_ALIGNMENT, size, device)
 
 
 @contextlib.contextmanager

@@ -1,10 +1,12 @@
 """From ordinary tensors to block-scaled operands."""
 
 import math
+from typing import Any
 
 import torch
 
-from cudnn_srelu.device import Device, describe_device
+from cudnn_srelu import compat
+from cudnn_srelu.dispatch.spellings import check_memory
 from cudnn_srelu.formats import (
     E4M3,
     ELEMENTS,
@@ -15,7 +17,7 @@ from cudnn_srelu.formats import (
     empty_scales,
     swizzle,
 )
-from cudnn_srelu.problem import Matrix
+from cudnn_srelu.problem import Device, Matrix, describe_device
 
 Parts = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
 
@@ -78,6 +80,9 @@ def _empty_parts(x: torch.Tensor, name: str, global_scale: torch.Tensor | None) 
 
 
 def _quantize(x: torch.Tensor, name: str, global_scale: torch.Tensor | None) -> Parts:
+    check_memory("x", x)
+    if global_scale is not None:
+        check_memory("global_scale", global_scale)
     parts, device = _empty_parts(x, name, global_scale), describe_device(x.device)
     if device.arch >= 80 and x.numel():
         with torch.cuda.device(x.device):
@@ -93,7 +98,7 @@ def _quantize(x: torch.Tensor, name: str, global_scale: torch.Tensor | None) -> 
 def _quantize_on_gpu(
     x: torch.Tensor, format: BlockFormat, global_scale: torch.Tensor | None, parts: Parts, device: Device
 ) -> None:
-    from cudnn_srelu.engines.quantizer import quantize_plan
+    from cudnn_srelu.lowering.quantize import quantize_plan
 
     (batch, rows, k), (batch_stride, row_stride, column_stride) = x.shape, x.stride()
     alignment = math.gcd(x.data_ptr(), 16)
@@ -101,7 +106,14 @@ def _quantize_on_gpu(
     scale_count = 0 if global_scale is None else global_scale.numel()
     plan = quantize_plan((batch, rows, k), layout, format, scale_count, device)
     workspace = x.new_empty(plan.workspace_size, dtype=torch.uint8) if plan.workspace_size else None
-    plan.launch((x, global_scale, *parts), 1.0, workspace, torch._C._cuda_getCurrentRawStream(x.get_device()))
+    tensors: Any = {
+        "values": x,
+        "given_scale": global_scale,
+        "data": parts[0],
+        "scales": parts[1],
+        "global_scale": parts[2],
+    }
+    plan.launch(tensors, {}, workspace, compat.current_stream(x.get_device()))
 
 
 def _quantize_in_torch(x: torch.Tensor, format: BlockFormat, global_scale: torch.Tensor | None) -> Parts:

@@ -10,20 +10,20 @@ from typing import Annotated, Any
 import typer
 
 import cudnn_srelu
-from cudnn_srelu.cli import check as checking
 from cudnn_srelu.cli import demo as demonstration
 from cudnn_srelu.cli import options
-from cudnn_srelu.cli import tune as tuning
-from cudnn_srelu.cli.bench import run as benchmark
-from cudnn_srelu.cli.bench.suites import SUITES
-from cudnn_srelu.cli.machine import local_device
 from cudnn_srelu.cli.output import note, to_json
-from cudnn_srelu.cli.problems import problem_of
 from cudnn_srelu.engines import ENGINE_NAMES
+from cudnn_srelu.files import check_replaceable
 from cudnn_srelu.formats import FORMATS
+from cudnn_srelu.measure import check as checking
+from cudnn_srelu.measure import tune as tuning
+from cudnn_srelu.measure.bench import run as benchmark
+from cudnn_srelu.measure.bench.suites import SUITES
+from cudnn_srelu.measure.machine import local_device
+from cudnn_srelu.measure.problems import problem_of
 from cudnn_srelu.planning import explain_problem
-from cudnn_srelu.planning.files import check_replaceable
-from cudnn_srelu.planning.schema import FORMAT_NAMES
+from cudnn_srelu.planning.config.schema import FORMAT_NAMES
 
 app = typer.Typer(
     help="Block-scaled GEMM fused with probability-gated squared ReLU.",

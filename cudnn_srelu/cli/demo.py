@@ -7,12 +7,12 @@ from typing import Any
 import torch
 
 from cudnn_srelu import api
-from cudnn_srelu.api.call import record
 from cudnn_srelu.api.quantize import quantize
-from cudnn_srelu.cli.accuracy import relative_error
-from cudnn_srelu.cli.machine import local_device
-from cudnn_srelu.cli.timing import Recording, time_in_turn
-from cudnn_srelu.device import describe_device
+from cudnn_srelu.dispatch.observers import record
+from cudnn_srelu.measure.accuracy import relative_error
+from cudnn_srelu.measure.machine import local_device
+from cudnn_srelu.measure.timing import Recording, time_in_turn
+from cudnn_srelu.problem import describe_device
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _NAMES_LISTED = 8

@@ -9,14 +9,13 @@ from typing import Annotated, Any, get_args
 
 import typer
 
-from cudnn_srelu.cli.machine import local_device
-from cudnn_srelu.cli.workload import PLAIN_ELEMENTS, QUANTIZED_OUTPUTS, Workload
-from cudnn_srelu.device import CPU, KNOWN_GPUS, Device, describe_device
+from cudnn_srelu.measure.machine import local_device
+from cudnn_srelu.measure.workload import PLAIN_ELEMENTS, QUANTIZED_OUTPUTS, Workload
 from cudnn_srelu.planning import engine_config, settings
 from cudnn_srelu.planning.active import CONFIG_VARIABLE, ENGINE_VARIABLE
-from cudnn_srelu.planning.document import unknown
-from cudnn_srelu.planning.schema import FORMAT_NAMES, parse_arch
-from cudnn_srelu.problem import Grouping
+from cudnn_srelu.planning.config.document import unknown
+from cudnn_srelu.planning.config.schema import FORMAT_NAMES, parse_arch
+from cudnn_srelu.problem import CPU, KNOWN_GPUS, Device, Grouping, describe_device
 
 _LARGEST_SIZE = 2**31 - 1
 _FORMATS = ", ".join(FORMAT_NAMES)

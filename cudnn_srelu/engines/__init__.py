@@ -3,13 +3,20 @@
 import importlib
 from typing import cast
 
-from cudnn_srelu.engines.protocol import Engine, Knobs, KnobValue, Plan, Unsupported
+from cudnn_srelu.engines.protocol import Engine, Knobs, KnobValue, Plan
 
-__all__ = ["ENGINE_NAMES", "Engine", "KnobValue", "Knobs", "Plan", "Unsupported", "load_engine"]
+__all__ = ["ENGINE_NAMES", "Engine", "KnobValue", "Knobs", "Plan", "load_engine"]
 
-# In order of preference.
-ENGINE_NAMES = ("cudnn", "hopper", "triton", "cudnn_expanded", "reference")
+# Each engine's module, in order of preference.
+_MODULES = {
+    "cudnn": "cudnn.native",
+    "hopper": "hopper",
+    "triton": "triton",
+    "cudnn_expanded": "cudnn.expanded",
+    "reference": "reference",
+}
+ENGINE_NAMES = tuple(_MODULES)
 
 
 def load_engine(name: str) -> Engine:
-    return cast(Engine, importlib.import_module(f"{__name__}.{name}"))
+    return cast(Engine, importlib.import_module(f"{__name__}.{_MODULES[name]}"))

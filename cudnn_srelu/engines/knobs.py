@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from cudnn_srelu.engines.protocol import Knobs, Unsupported
+from cudnn_srelu.engines.protocol import Knobs
+from cudnn_srelu.errors import Unsupported
 
 
 def agreeing(configs: Sequence[Any], pinned: Knobs | None) -> list[Knobs]:

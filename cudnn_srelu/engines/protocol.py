@@ -1,19 +1,15 @@
 """What an engine is. Each engine is a module with these attributes."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Protocol
 
 import torch
 
-from cudnn_srelu.device import Device
-from cudnn_srelu.problem import Problem, Tensors
+from cudnn_srelu.errors import Unsupported
+from cudnn_srelu.problem import Device, Problem, Scalars, Tensors
 
 KnobValue = int | bool | str
 Knobs = Mapping[str, KnobValue]
-
-
-class Unsupported(ValueError):
-    """An engine cannot run this problem on this device, or with these knobs. The message says why."""
 
 
 class Plan(Protocol):
@@ -22,8 +18,12 @@ class Plan(Protocol):
     @property
     def workspace_size(self) -> int: ...
 
-    def launch(self, tensors: Tensors, alpha: float, workspace: torch.Tensor | None, stream: int) -> None:
-        """Enqueue the work without synchronizing.
+    @property
+    def row_counts(self) -> range:
+        """The values of `scalars["m"]` that it serves: its problem's `row_counts`, or just its M."""
+
+    def launch(self, tensors: Tensors, scalars: Scalars, workspace: torch.Tensor | None, stream: int) -> None:
+        """Enqueue the work without synchronizing. May raise `RefusedAtLaunch`.
 
         The caller has made the tensors' device current, and `stream` (a raw handle; 0 on the CPU) torch's current
         stream. `workspace` is uint8 of any content, aligned to 256 bytes; None if the size is 0.
@@ -43,3 +43,11 @@ class Engine(Protocol):
 
     def build(self, problem: Problem, device: Device, knobs: Knobs) -> Plan:
         """Compile one candidate and load it onto the device, which is current. Raises `Unsupported`."""
+
+
+def check_known(problem: Problem, roles: Collection[str], activations: Collection[str]) -> None:
+    """Every `candidates` starts here, so that a new role or activation is refused until the engine has learnt it."""
+    if problem.activation not in activations:
+        raise Unsupported(f"it does not know the activation {problem.activation}")
+    if unknown := [role for role in problem.roles if role not in roles]:
+        raise Unsupported(f"it does not know the tensor {unknown[0]}")

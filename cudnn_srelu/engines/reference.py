@@ -2,21 +2,26 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
-from cudnn_srelu.device import Device
-from cudnn_srelu.engines.protocol import Knobs, KnobValue, Unsupported
+from cudnn_srelu.engines.protocol import Knobs, KnobValue, check_known
+from cudnn_srelu.errors import Unsupported
 from cudnn_srelu.formats import ceil_div, swizzled_shape
-from cudnn_srelu.problem import Matrix, Problem, Scales, Tensors, Vector, format_of
+from cudnn_srelu.problem import ACTIVATIONS, ROLES, Device, Matrix, Problem, Scalars, Scales, Tensors, Vector, format_of
 
 KNOBS: Mapping[str, tuple[KnobValue, ...] | type] = {}
+_KNOWN_ROLES = (
+    *("a", "sfa", "b", "sfb", "group_rows", "alpha", "a_scale", "b_scale", "bias", "prob", "grad"),
+    *("c", "d", "sfd", "d_col", "sfd_col", "norm_const", "d_scale", "amax", "dprob"),
+)
 
 
 def candidates(problem: Problem, device: Device, pinned: Knobs | None = None) -> list[Knobs]:
     if device.is_gpu and pinned is None:
         raise Unsupported("it is far too slow for a GPU, so it runs there only on request")
+    check_known(problem, _KNOWN_ROLES, ACTIVATIONS)
     return [{}]
 
 
@@ -29,23 +34,26 @@ class ReferencePlan:
     problem: Problem
     workspace_size: int = 0
 
-    def launch(self, tensors: Tensors, alpha: float, workspace: torch.Tensor | None, stream: int) -> None:
-        _Evaluation(self.problem, tensors).run(alpha)
+    @property
+    def row_counts(self) -> range:
+        return self.problem.row_counts
+
+    def launch(self, tensors: Tensors, scalars: Scalars, workspace: torch.Tensor | None, stream: int) -> None:
+        _Evaluation(replace(self.problem, m=scalars["m"]), tensors, scalars).run()
 
 
 class _Evaluation:
     """One call. Values are fp32 `(batch, rows, columns)`; a GPU's are never read by the host."""
 
-    def __init__(self, problem: Problem, tensors: Tensors) -> None:
-        self.problem = problem
-        self.tensors = tensors
-        self.device = tensors.a.device
+    def __init__(self, problem: Problem, tensors: Tensors, scalars: Scalars) -> None:
+        self.problem, self.tensors, self.scalars = problem, tensors, scalars
+        self.device = tensors["a"].device
 
-    def run(self, alpha: float) -> None:
+    def run(self) -> None:
         problem = self.problem
         owners = self._owners()
         valid = (owners < problem.l)[..., None]
-        x = self._product(owners, alpha)
+        x = self._product(owners, self.scalars["alpha"])
         if problem.c:
             self._store("c", problem.c.element.encode(x), valid)
         d = torch.where(valid, self._activate(x, valid), 0.0)
@@ -72,7 +80,7 @@ class _Evaluation:
         problem = self.problem
         m, n, l = problem.m, problem.n, problem.l
         x = torch.zeros(problem.row_batches, m, n, dtype=torch.float32, device=self.device)
-        a = self._operand("a", "sfa", m, problem.row_batches, slice(None))
+        a = self._operand("a", slice(None))
         for batch in range(l):
             row_batch = batch % problem.row_batches
             owned = owners[row_batch] == batch
@@ -81,7 +89,7 @@ class _Evaluation:
             if on_cpu and not owned.any():
                 continue
             rows = owned if on_cpu else slice(None)
-            b = self._operand("b", "sfb", n, l, slice(batch, batch + 1))[0]
+            b = self._operand("b", slice(batch, batch + 1))[0]
             # Neither TF32 nor autocast applies to float64.
             value = (a[row_batch, rows].double() @ b.double().T).float() * alpha
             if problem.alpha:
@@ -97,24 +105,23 @@ class _Evaluation:
 
     def _activate(self, x: torch.Tensor, valid: torch.Tensor) -> torch.Tensor:
         problem = self.problem
-        batches, m, n = x.shape
+        batches, m, _ = x.shape
+        activation = ACTIVATIONS[problem.activation]
+        scalars = [self.scalars[name] for name in activation.scalars]
         prob = self._vector("prob", batches, m).float()[..., None] if problem.prob else 1.0
-        if problem.activation == "none":
-            return prob * x
-        positive = x.relu()
-        if problem.activation == "srelu":
-            return prob * positive.square()
-        grad = self._matrix("grad", batches, m, n).float()
+        if not problem.backward:
+            return prob * activation.value(x, *scalars)
+        grad = self._matrix("grad").float()
         if problem.dprob:
             dprob = self._vector("dprob", batches, m)
-            dprob.copy_(torch.where(valid[..., 0], (grad * positive.square()).sum(dim=-1), dprob))
-        return 2 * grad * prob * positive
+            dprob.copy_(torch.where(valid[..., 0], (grad * activation.value(x, *scalars)).sum(dim=-1), dprob))
+        return grad * prob * activation.derivative(x, *scalars)
 
-    def _operand(self, name: str, scales_name: str, rows: int, batches: int, part: slice) -> torch.Tensor:
+    def _operand(self, name: str, part: slice) -> torch.Tensor:
+        (batches, rows, k), scales_name = self.problem.extent(name), str(ROLES[name].scales)
         matrix: Matrix = getattr(self.problem, name)
         scales: Scales | None = getattr(self.problem, scales_name)
-        k = self.problem.k
-        stored = self._matrix(name, batches, rows, k)[part]
+        stored = self._matrix(name)[part]
         values = matrix.element.decode(stored.mT).mT if matrix.column_major else matrix.element.decode(stored)
         if scales is None:
             return values
@@ -144,7 +151,7 @@ class _Evaluation:
             self._store_scales("sfd_col", scales, valid.new_ones(()))
 
     def _store(self, name: str, stored: torch.Tensor, valid: torch.Tensor) -> None:
-        out = self._matrix(name, self.problem.row_batches, self.problem.m, self.problem.n)
+        out = self._matrix(name)
         if out.itemsize == 1:
             out, stored = out.view(torch.uint8), stored.view(torch.uint8)
         out.copy_(torch.where(valid, stored, out))
@@ -158,7 +165,8 @@ class _Evaluation:
             self._view(name, torch.uint8, swizzled_shape(rows, blocks, batches), layout.strides).zero_()
         memory[places] = stored
 
-    def _matrix(self, name: str, batches: int, rows: int, columns: int) -> torch.Tensor:
+    def _matrix(self, name: str) -> torch.Tensor:
+        batches, rows, columns = self.problem.extent(name)
         matrix: Matrix = getattr(self.problem, name)
         packing = matrix.element.packing
         shape = (rows // packing, columns) if matrix.column_major else (rows, columns // packing)
@@ -184,6 +192,6 @@ class _Evaluation:
 
     def _memory(self, name: str, dtype: torch.dtype) -> torch.Tensor:
         """A tensor's storage from its address on, whatever its own shape and dtype."""
-        tensor: torch.Tensor = getattr(self.tensors, name)
+        tensor = self.tensors[name]
         storage = torch.empty(0, dtype=torch.uint8, device=self.device).view(dtype).set_(tensor.untyped_storage())
         return storage[tensor.storage_offset() * tensor.itemsize // dtype.itemsize :]

@@ -4,16 +4,17 @@ from dataclasses import dataclass
 
 from triton.language import constexpr
 
-from cudnn_srelu.device import Device
-from cudnn_srelu.engines.arguments import matrix_argument
-from cudnn_srelu.engines.compiler import Call, TensorMap, hinted
 from cudnn_srelu.engines.knobs import agreeing
-from cudnn_srelu.engines.launcher import KernelPlan
-from cudnn_srelu.engines.protocol import Knobs, Unsupported
-from cudnn_srelu.engines.stages import Stages
+from cudnn_srelu.engines.protocol import Knobs, check_known
+from cudnn_srelu.errors import Unsupported
 from cudnn_srelu.formats import BF16, E2M1, E8M0, ceil_div, round_up
+from cudnn_srelu.jit.compiler import Launch, TensorMap, hinted
+from cudnn_srelu.jit.launcher import KernelPlan
 from cudnn_srelu.kernels.portable import PIECE, Operand, portable_gemm
-from cudnn_srelu.problem import Matrix, Problem
+from cudnn_srelu.lowering.arguments import matrix_argument
+from cudnn_srelu.lowering.gemm import KNOWN_ACTIVATIONS, KNOWN_ROLES, Lowering
+from cudnn_srelu.problem import Device, Matrix, Problem
+from cudnn_srelu.problem.counts import most
 
 KNOBS = {
     "operands": ("expanded", "streamed", "native"),
@@ -26,7 +27,7 @@ _ASYNCHRONOUS_MMA = range(90, 120)
 
 
 @dataclass(frozen=True)
-class Config:
+class Tactic:
     # expanded: both are first written out in bf16. streamed: only A is, and B is decoded in the main loop.
     # native: the block-scaled tensor cores take both as they are.
     operands: str
@@ -37,7 +38,8 @@ class Config:
 def candidates(problem: Problem, device: Device, pinned: Knobs | None = None) -> list[Knobs]:
     if device.arch < 80:
         raise Unsupported(f"it needs SM80 or later, and this is {device.arch_name}")
-    m = problem.typical_m
+    check_known(problem, KNOWN_ROLES, KNOWN_ACTIVATIONS)
+    m = problem.at_most_rows().typical_m
     tiles = [(128, 256)] if device.shared_memory > 160 << 10 else []
     tiles += [(128, 128), (64, 128), (64, 64)]
 
@@ -45,14 +47,14 @@ def candidates(problem: Problem, device: Device, pinned: Knobs | None = None) ->
         count = problem.l * ceil_div(m, tile[0]) * ceil_div(problem.n, tile[1])
         return ceil_div(count, device.sm_count) * sum(tile)
 
-    expanded = [Config("expanded", *tile) for tile in sorted(tiles, key=waves_by_bytes)]
-    streamed = [Config("streamed", rows, 64) for rows in ((32, 64) if m <= 32 else (64, 32))]
-    configs = streamed + expanded if m <= 64 else expanded + streamed
+    expanded = [Tactic("expanded", *tile) for tile in sorted(tiles, key=waves_by_bytes)]
+    streamed = [Tactic("streamed", rows, 64) for rows in ((32, 64) if m <= 32 else (64, 32))]
+    tactics = streamed + expanded if m <= 64 else expanded + streamed
     if _multiplies_natively(problem, device):
         # Before Blackwell, Triton emulates it: slowly, but through the same indexing.
-        native = [Config("native", 128, 128)]
-        configs = native + configs if device.arch >= 100 else configs + native
-    return agreeing(configs, pinned)
+        native = [Tactic("native", 128, 128)]
+        tactics = native + tactics if device.arch >= 100 else tactics + native
+    return agreeing(tactics, pinned)
 
 
 def _multiplies_natively(problem: Problem, device: Device) -> bool:
@@ -67,34 +69,37 @@ def _multiplies_natively(problem: Problem, device: Device) -> bool:
 
 
 def build(problem: Problem, device: Device, knobs: Knobs) -> KernelPlan:
-    config = Config(**knobs)  # type: ignore[arg-type]
-    stages = Stages(problem, device)
-    native, terms = config.operands == "native", stages.terms("a")
-    tile_k = 64 if config.operands == "expanded" else 128
+    tactic = Tactic(**knobs)  # type: ignore[arg-type]
+    problem = problem.at_most_rows()
+    lowering = Lowering(problem, device, problem.row_counts)
+    native, terms = tactic.operands == "native", lowering.terms("a")
+    tile_k = 64 if tactic.operands == "expanded" else 128
     pitch = round_up(problem.k, 8 if terms == 1 else tile_k)
 
     def operand(name: str, tile_rows: int, expanded: bool) -> Operand:
         if not expanded:
-            return Operand(stages.arguments.matrix(name, words=not native), None)
-        base, columns = stages.expand(name, pitch), stages.terms(name) * pitch
+            return Operand(lowering.arguments.matrix(name, words=not native), None)
+        base, columns = lowering.expand(name, pitch), lowering.terms(name) * pitch
         if device.arch >= 90 and columns:
-            return Operand(None, TensorMap(base, (stages.all_rows(name), columns), columns, (tile_rows, tile_k)))
-        layout = Matrix.compact(BF16, stages.rows(name), columns)
-        return Operand(matrix_argument(base, layout, stages.arguments.batches(name)), None)
+            return Operand(
+                None, TensorMap(base, (most(lowering.all_rows(name)), columns), columns, (tile_rows, tile_k))
+            )
+        layout = Matrix.compact(BF16, most(lowering.rows(name)), columns)
+        return Operand(matrix_argument(base, layout, lowering.arguments.batches(name)), None)
 
-    tiling, tiles = stages.tiling(config.tile_m, config.tile_n)
-    epilogue = stages.epilogue(int(PIECE))
+    tiling, tiles = lowering.tiling(tactic.tile_m, tactic.tile_n)
+    epilogue = lowering.epilogue(int(PIECE))
     if not tiles:
-        return stages.plan(None)
-    a, b = operand("a", config.tile_m, not native), operand("b", config.tile_n, config.operands == "expanded")
-    area = config.tile_m * config.tile_n
-    stage_bytes = (config.tile_m + config.tile_n) * tile_k * (problem.b.element.bits if native else 16) // 8
+        return lowering.plan(None)
+    a, b = operand("a", tactic.tile_m, not native), operand("b", tactic.tile_n, tactic.operands == "expanded")
+    area = tactic.tile_m * tactic.tile_n
+    stage_bytes = (tactic.tile_m + tactic.tile_n) * tile_k * (problem.b.element.bits if native else 16) // 8
     buffers = (device.shared_memory - (32 << 10)) // stage_bytes  # the rest is the epilogue's
     options = {
         "num_warps": 8 if area > 64 * 128 else 4,
         "num_stages": min(4, buffers if device.arch in _ASYNCHRONOUS_MMA else buffers + 1),
     }
     blocks = min(tiles, device.sm_count * (1 if area >= 64 * 128 else 2))
-    k = hinted(pitch) if config.operands == "expanded" else hinted(problem.k, most=32)
+    k = hinted(pitch) if tactic.operands == "expanded" else hinted(problem.k, up_to=32)
     arguments = a, b, tiling, epilogue, k, hinted(pitch), constexpr(tile_k), constexpr(terms), native
-    return stages.plan(Call(portable_gemm, blocks, arguments, options))
+    return lowering.plan(Launch(portable_gemm, blocks, arguments, options))

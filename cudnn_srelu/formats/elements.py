@@ -61,3 +61,9 @@ INT32 = Element("int32", torch.int32, 32, 2**31 - 1)
 
 ELEMENTS = {element.dtype: element for element in (E2M1, E4M3, E5M2, E8M0, BF16, FP16, FP32, INT32)}
 ELEMENTS[torch.uint8] = E2M1
+
+# Families of torch dtypes.
+FP4 = (torch.uint8, E2M1.dtype)
+FP8 = (E4M3.dtype, E5M2.dtype)
+HALF = (torch.bfloat16, torch.float16)
+FLOATS = (*HALF, torch.float32)

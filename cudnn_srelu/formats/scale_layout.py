@@ -10,6 +10,20 @@ from cudnn_srelu.formats.blocks import ceil_div
 
 SixAxes = tuple[int, int, int, int, int, int]
 
+PANEL_ROWS = 128
+# Permutations between the usual memory, whose shape is `stored_shape`, and the six documented axes.
+TO_SIX_AXES = (3, 4, 1, 5, 2, 0)
+TO_STORED = (5, 2, 4, 0, 1, 3)
+
+
+def stored_shape(rows: int, blocks: int, batch: int) -> SixAxes:
+    return (batch, ceil_div(rows, PANEL_ROWS), ceil_div(blocks, 4), 32, 4, 4)
+
+
+def row_major_strides(row: int, block: int, batch: int) -> SixAxes:
+    """The six axes over a plain `(rows, blocks, L)` array with these strides."""
+    return (row, 32 * row, PANEL_ROWS * row, block, 4 * block, batch)
+
 
 def swizzled_shape(rows: int, blocks: int, batch: int) -> SixAxes:
     return (32, 4, ceil_div(rows, 128), 4, ceil_div(blocks, 4), batch)
@@ -31,7 +45,7 @@ def swizzle(scales: torch.Tensor) -> torch.Tensor:
     batch, rows, blocks = scales.shape
     padded = pad(scales.view(torch.uint8), (0, -blocks % 4, 0, -rows % 128))
     atoms = padded.reshape(batch, ceil_div(rows, 128), 4, 32, ceil_div(blocks, 4), 4).transpose(2, 4).contiguous()
-    return atoms.permute(3, 4, 1, 5, 2, 0).view(scales.dtype)
+    return atoms.permute(TO_SIX_AXES).view(scales.dtype)
 
 
 def unswizzle(scales: torch.Tensor, rows: int, blocks: int) -> torch.Tensor:

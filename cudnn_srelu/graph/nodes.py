@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from cudnn_srelu.problem import Problem, Tensors
+from cudnn_srelu.problem import ROLES, Problem
 from cudnn_srelu.resources import data_folder
 
 HOST_ALPHA = "host_alpha"  # the float that every launch is given; the only input that is not in `Tensors`
 OUTPUTS = ("c", "d", "sfd", "amax", "dprob")
-UIDS = {name: uid for uid, name in enumerate((*Tensors._fields, HOST_ALPHA), start=1)}
+UIDS = {name: uid for uid, name in enumerate((*ROLES, HOST_ALPHA), start=1)}
 
 
 class Node(NamedTuple):
@@ -26,11 +26,11 @@ class Fusion(NamedTuple):
 
 
 def tensor_names(problem: Problem) -> list[str]:
-    return [name for name in Tensors._fields if getattr(problem, name) is not None]
+    return problem.roles
 
 
 def fusion_of(problem: Problem) -> Fusion:
-    listed = _read("gemm_dsrelu" if problem.activation == "dsrelu" else "gemm_srelu")
+    listed = _read("gemm_dsrelu" if problem.backward else "gemm_srelu")
     values = {name: name for name in (*tensor_names(problem), HOST_ALPHA)}
     facts = {*values, problem.activation, "contiguous" if problem.grouping == "contiguous" else "dense"}
     nodes = []

@@ -1,4 +1,4 @@
-"""Everything that follows the product, for a piece of a tile. `problem.py` has the equations."""
+"""Everything that follows the product, for a piece of a tile. `problem/problem.py` has the equations."""
 
 from typing import NamedTuple
 
@@ -13,7 +13,8 @@ from cudnn_srelu.kernels.tiles import given, indices
 
 
 class Epilogue(NamedTuple):
-    activation: tl.constexpr
+    activation: tl.constexpr  # a function of activations.py
+    scalars: tuple  # its own
     n: tl.tensor
     ragged: tl.constexpr  # N ends inside a piece
     alpha: tl.tensor
@@ -108,18 +109,15 @@ def finish_piece(
     if given(out.c):
         store_values(out.c, x, tile.row_batch, first_row, tile.row_end, first_column, out.n)
 
-    rectified = tl.maximum(x, 0.0, propagate_nan=tl.PropagateNan.ALL)
-    if out.activation == "srelu":
-        d = rectified * prob * rectified
-    elif out.activation == "dsrelu":
-        gated = rectified * (decode_byte(grad, out.grad.element) if grad.dtype == tl.uint8 else grad.to(tl.float32))
-        d = gated * (2 * prob)
+    if given(out.grad):
+        grad = decode_byte(grad, out.grad.element) if grad.dtype == tl.uint8 else grad.to(tl.float32)
+        d, terms = out.activation(x, grad, prob, *out.scalars[:-1])  # less the seal that the compiler adds
         if given(out.dprob_parts):
-            part = tl.sum(tl.where(inside, gated * rectified, 0.0) if out.ragged else gated * rectified, 1)
+            part = tl.sum(tl.where(inside, terms, 0.0) if out.ragged else terms, 1)
             pointers = element_pointers(out.dprob_parts, tile.row_batch, rows, first_column // product.shape[1])
             tl.store(pointers, part, (rows < tile.row_end) & (first_column < out.n))
     else:
-        d = x * prob
+        d = out.activation(x, prob, *out.scalars[:-1])
     # Past the edges lies another group's data, or padding.
     if out.ragged or given(out.d_transposed):
         d = tl.where(inside, d, 0.0)

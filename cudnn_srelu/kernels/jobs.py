@@ -143,7 +143,7 @@ def expand(
 def repack(
     program: tl.tensor, source: Matrix, extent: Extent, target: tl.tensor, pitch: tl.tensor, SHIFT: tl.constexpr
 ) -> None:
-    """Copies FP4 or FP8 codes to aligned k-major rows of `pitch` words, which the copy engine can read.
+    """Copies FP4 or FP8 codes to aligned k-major rows of `pitch` words, which TMA can read.
 
     With `SHIFT`, rows that have others on both sides are read as whole words.
     """

@@ -15,7 +15,7 @@ PIECE = tl.constexpr(64)  # columns that the epilogue takes at a time
 
 
 class Operand(NamedTuple):
-    """Read by the copy engine where there is a descriptor, whose rows run through all batches."""
+    """Read by TMA where there is a descriptor, whose rows run through all batches."""
 
     matrix: tuple | None
     descriptor: tl.tensor | None

@@ -38,7 +38,7 @@ def split_columns(tile: tl.tensor, WIDTH: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def wait_for_previous_kernel() -> None:
-    """A dependent launch starts early; what earlier kernels wrote may be touched only after this."""
+    """Under PDL a kernel starts early; what earlier kernels wrote may be touched only after this."""
     if arch_at_least(90):
         tl.inline_asm_elementwise("griddepcontrol.wait; // $0", "=r,~{memory}", [], tl.int32, False, 1)
 

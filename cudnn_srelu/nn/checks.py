@@ -5,7 +5,8 @@ from contextlib import contextmanager
 
 import torch
 
-from cudnn_srelu.api.validation import FLOATS, refuse
+from cudnn_srelu.errors import refuse
+from cudnn_srelu.formats import FLOATS
 
 
 def check_floats(name: str, value: object) -> None:

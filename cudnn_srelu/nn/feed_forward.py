@@ -6,8 +6,8 @@ from typing import Any, ClassVar, TypeVar
 
 import torch
 
-from cudnn_srelu.nn.checkpoint import Checkpoint
 from cudnn_srelu.nn.checks import check_floats, naming
+from cudnn_srelu.nn.loading.checkpoint import Checkpoint
 from cudnn_srelu.nn.projection import Projection, State, Weight
 from cudnn_srelu.nn.weights import Weights
 

@@ -7,10 +7,9 @@ from typing import Any
 import torch
 
 from cudnn_srelu.api.quantize import quantize
-from cudnn_srelu.api.validation import FLOATS
-from cudnn_srelu.formats import BlockScaledTensor, block_format
+from cudnn_srelu.formats import FLOATS, BlockScaledTensor, block_format
 from cudnn_srelu.nn.checks import check_floats, check_shape
-from cudnn_srelu.nn.torchao_tensors import from_torchao, is_torchao
+from cudnn_srelu.nn.loading.torchao_tensors import from_torchao, is_torchao
 from cudnn_srelu.nn.weights import Weights, cut, from_storage, quantize_weight, to_storage
 
 STATE_VERSION = 1

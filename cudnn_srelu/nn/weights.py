@@ -7,6 +7,7 @@ import torch
 
 from cudnn_srelu.api.quantize import quantize
 from cudnn_srelu.formats import BlockScaledTensor, block_format, ceil_div, swizzle, unswizzle
+from cudnn_srelu.formats.scale_layout import TO_SIX_AXES, TO_STORED
 
 
 class Weights(NamedTuple):
@@ -69,7 +70,7 @@ def stack(experts: Iterable[Weights], count: int) -> Weights:
 
 def atoms(scales: torch.Tensor) -> torch.Tensor:
     """Six-axis scales as `(L, rows / 128, blocks / 4, 32, 4, 4)` bytes, their usual order in memory."""
-    return scales.view(torch.uint8).permute(5, 2, 4, 0, 1, 3)
+    return scales.view(torch.uint8).permute(TO_STORED)
 
 
 def to_storage(matrix: BlockScaledTensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
@@ -82,7 +83,7 @@ def from_storage(
     data: torch.Tensor, scales: torch.Tensor, global_scale: torch.Tensor, format: str, batched: bool = False
 ) -> BlockScaledTensor:
     blocks = block_format(format)
-    data, scales = data.permute(1, 2, 0), scales.permute(3, 4, 1, 5, 2, 0)
+    data, scales = data.permute(1, 2, 0), scales.permute(TO_SIX_AXES)
     return BlockScaledTensor(
         data.view(blocks.element.dtype), scales.view(blocks.scale.dtype), global_scale, format, batched
     )

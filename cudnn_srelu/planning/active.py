@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from cudnn_srelu.engines import ENGINE_NAMES, Knobs, KnobValue
-from cudnn_srelu.planning.document import ConfigError, suggest
-from cudnn_srelu.planning.rules import Config, Rule
-from cudnn_srelu.planning.schema import read_config
+from cudnn_srelu.planning.config.document import ConfigError, suggest
+from cudnn_srelu.planning.config.rules import Config, Rule
+from cudnn_srelu.planning.config.schema import read_config
 
 ENGINE_VARIABLE = "CUDNN_SRELU_ENGINE"
 CONFIG_VARIABLE = "CUDNN_SRELU_ENGINE_CONFIG"

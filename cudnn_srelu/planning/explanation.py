@@ -3,12 +3,12 @@
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
-from cudnn_srelu.device import Device
-from cudnn_srelu.engines import ENGINE_NAMES, Knobs, Unsupported
+from cudnn_srelu.engines import ENGINE_NAMES, Knobs
+from cudnn_srelu.errors import Unsupported
 from cudnn_srelu.planning.active import settings
+from cudnn_srelu.planning.config.rules import Traits, traits_of
 from cudnn_srelu.planning.ranking import Choice, choices, heuristic_choice, no_engine, under
-from cudnn_srelu.planning.rules import Traits, traits_of
-from cudnn_srelu.problem import Problem
+from cudnn_srelu.problem import Device, Problem
 
 _LISTED_FOR_EACH_ENGINE = 5
 

@@ -5,12 +5,12 @@ import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from cudnn_srelu.device import Device
-from cudnn_srelu.engines import ENGINE_NAMES, Knobs, Unsupported, load_engine
+from cudnn_srelu.engines import ENGINE_NAMES, Knobs, load_engine
+from cudnn_srelu.errors import Unsupported
 from cudnn_srelu.planning.active import ENGINE_VARIABLE, Settings
-from cudnn_srelu.planning.rules import Config, Rule, traits_of
-from cudnn_srelu.planning.schema import read_config
-from cudnn_srelu.problem import Problem
+from cudnn_srelu.planning.config.rules import Config, Rule, traits_of
+from cudnn_srelu.planning.config.schema import read_config
+from cudnn_srelu.problem import Device, Problem
 from cudnn_srelu.resources import data_folder
 
 HEURISTICS = "the heuristics"
@@ -89,7 +89,7 @@ def shipped_config(arch_name: str) -> Config:
 
 
 def _warn_of_another_cudnn(wanted: str, origin: str) -> None:
-    from cudnn_srelu.engines.cudnn import backend_version
+    from cudnn_srelu.engines.cudnn.native import backend_version
 
     try:
         found = backend_version()

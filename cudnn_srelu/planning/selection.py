@@ -1,21 +1,22 @@
 """From a problem to a built plan, once."""
 
 import functools
-import threading
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from cudnn_srelu.device import Device
-from cudnn_srelu.engines import Knobs, KnobValue, Plan, Unsupported, load_engine
+from cudnn_srelu.engines import Knobs, KnobValue, Plan, load_engine
+from cudnn_srelu.errors import RefusedAtLaunch, Unsupported
+from cudnn_srelu.locks import ForkSafeLock
 from cudnn_srelu.planning.active import Settings, settings
-from cudnn_srelu.planning.ranking import Choice, choices, no_engine, under
-from cudnn_srelu.problem import Problem
+from cudnn_srelu.planning.ranking import Choice, choices, no_engine, shipped_config, under
+from cudnn_srelu.problem import Device, Problem
 
 CACHE_SIZE = 4096
 # A build takes seconds, and an engine that fails this often will not do better further down its list.
 BUILD_ATTEMPTS = 3
 
-_building = threading.RLock()
+_building = ForkSafeLock()
+_warned: set[tuple[str, Device, str]] = set()
 
 
 @dataclass(frozen=True)
@@ -23,11 +24,26 @@ class Selection:
     engine: str
     knobs: Knobs
     plan: Plan
+    row_counts: range  # those that the plan serves, and for which the rules choose alike
+    choice: Choice | None = None
+    stands_in: bool = False  # for a plan that was refused at its launch
 
 
 def select(problem: Problem, device: Device) -> Selection:
     """The first candidate that builds. The caller has made `device` current. Raises `Unsupported`."""
     return _select(problem, device, settings())
+
+
+def select_again(problem: Problem, device: Device, refused: Selection, refusal: RefusedAtLaunch) -> Selection:
+    """The next candidate, from now on. Raises if the user pinned the one that was refused."""
+    assert refused.choice is not None
+    refused.choice.give_up(refusal, device)
+    _refusals(under(settings(), problem), device)[refused.engine, _hashable(refused.knobs)] = refusal
+    _select.cache_clear()
+    if (subject := (refused.engine, device, str(refusal))) not in _warned:
+        _warned.add(subject)
+        warnings.warn(f"the engine {refused.engine} gives way to the next candidate: {refusal}", stacklevel=1)
+    return select(problem, device)
 
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
@@ -37,25 +53,53 @@ def _select(problem: Problem, device: Device, settings: Settings) -> Selection:
     with _building:
         for choice in choices(problem, device, settings):
             try:
-                return _build_best(choice, problem, device)
+                knobs, plan = _build_best(choice, problem, device)
             except Unsupported as reason:
                 choice.give_up(reason, device)
                 reasons[choice.rule.engine] = str(reason)
+            else:
+                counts = _agreed_counts(problem, device, settings, plan.row_counts)
+                return Selection(choice.rule.engine, knobs, plan, counts, choice, bool(_refusals(problem, device)))
     raise no_engine(device, reasons)
 
 
-def _build_best(choice: Choice, problem: Problem, device: Device) -> Selection:
+def _build_best(choice: Choice, problem: Problem, device: Device) -> tuple[Knobs, Plan]:
     engine = choice.rule.engine
-    failures = []
+    failures: list[Unsupported] = []
     for knobs in choice.candidates(problem, device)[:BUILD_ATTEMPTS]:
+        if choice.rule.fallback and (refusal := _refusals(problem, device).get((engine, _hashable(knobs)))):
+            failures.append(refusal)
+            continue
         try:
-            return Selection(engine, knobs, _build(engine, problem, device, tuple(sorted(knobs.items()))))
+            return knobs, _build(engine, problem, device, _hashable(knobs))
         except Unsupported as failure:
             failures.append(failure)
             choice.candidates(problem, device)  # raises if the engine has switched itself off, with its own warning
-    if choice.rule.fallback:
+    if choice.rule.fallback and not isinstance(failures[0], RefusedAtLaunch):
         warnings.warn(f"the engine {engine} failed to build, so a slower one may run: {failures[0]}", stacklevel=1)
     raise failures[0]
+
+
+def _agreed_counts(problem: Problem, device: Device, settings: Settings, counts: range) -> range:
+    """`counts`, unless a rule tells some of them apart."""
+    first, last = (replace(problem, m=m) for m in (counts[0], counts[-1]))
+    spans = {"m": (first.m, last.m), "expected_m": (first.typical_m, last.typical_m)}
+    for rule in (*settings.config.rules, *shipped_config(device.arch_name).rules):
+        for key, (low, high) in spans.items():
+            sizes = rule.match.get(key)
+            if isinstance(sizes, range) and (low < sizes.start <= high or low < sizes.stop <= high):
+                return range(problem.m, problem.m + 1)
+    return counts
+
+
+def _hashable(knobs: Knobs) -> tuple[tuple[str, KnobValue], ...]:
+    return tuple(sorted(knobs.items()))
+
+
+@functools.lru_cache(maxsize=CACHE_SIZE)
+def _refusals(problem: Problem, device: Device) -> dict[object, RefusedAtLaunch]:
+    """By engine and knobs."""
+    return {}
 
 
 # Apart from the selections, so that a change of config rebuilds only the plans that it changes.

@@ -43,7 +43,7 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(params=["reference", *(pytest.param(name, marks=pytest.mark.gpu) for name in GPU_ENGINES)])
 def engine(request):
     """The name of the engine that every call of this test must run on."""
-    from cudnn_srelu.api.call import record
+    from cudnn_srelu.dispatch.observers import record
     from cudnn_srelu.planning import pinned
 
     name = request.param
@@ -84,7 +84,7 @@ def pytest_runtest_teardown(item):
 def pytest_runtest_call(item):
     if LAUNCHES not in item.stash:
         return (yield)
-    from cudnn_srelu.engines import Unsupported
+    from cudnn_srelu.errors import Unsupported
 
     name, launches = item.stash[LAUNCHES]
     try:

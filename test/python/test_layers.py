@@ -11,15 +11,21 @@ PACKAGE = Path(cudnn_srelu.__file__).parent
 # Highest first. `__init__` re-exports the API and loads `nn` on request, so only `cli` may import it.
 LAYERS = [
     "cli",
+    "measure",
+    "integrations",
     "__init__",
     "nn",
     "api",
+    "dispatch",
     "planning",
     "engines",
+    "lowering",
     "graph",
+    "jit",
     "kernels",
-    "problem device",
-    "formats resources",
+    "problem",
+    "formats",
+    "compat errors files locks resources",
 ]
 DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer.split()}
 

@@ -10,8 +10,8 @@ from safetensors.torch import load_file
 
 from cudnn_srelu import engine_config, explain, gemm_srelu, quantize
 from cudnn_srelu.nn import SquaredReluExperts, SquaredReluMLP
-from cudnn_srelu.planning.schema import read_config
-from cudnn_srelu.planning.tuning_file import add_rule
+from cudnn_srelu.planning.config.schema import read_config
+from cudnn_srelu.planning.config.tuning_file import add_rule
 
 SAMPLES = Path(__file__).with_name("version_1")
 

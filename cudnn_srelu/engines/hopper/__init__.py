@@ -4,12 +4,13 @@ import warnings
 
 import triton
 
-from cudnn_srelu.device import Device
-from cudnn_srelu.engines.hopper.config import KNOBS, Config
-from cudnn_srelu.engines.hopper.model import ranked_configs
+from cudnn_srelu.engines.hopper.model import ranked_tactics
+from cudnn_srelu.engines.hopper.tactics import KNOBS, Tactic
 from cudnn_srelu.engines.knobs import agreeing
-from cudnn_srelu.engines.protocol import Knobs, Plan, Unsupported
-from cudnn_srelu.problem import Problem
+from cudnn_srelu.engines.protocol import Knobs, Plan, check_known
+from cudnn_srelu.errors import Unsupported
+from cudnn_srelu.lowering.gemm import KNOWN_ACTIVATIONS, KNOWN_ROLES
+from cudnn_srelu.problem import Device, Problem
 
 __all__ = ["KNOBS", "build", "candidates"]
 
@@ -24,7 +25,8 @@ def candidates(problem: Problem, device: Device, pinned: Knobs | None = None) ->
         raise Unsupported(f"it needs SM90, and this is {device.arch_name}")
     if _incompatibility:
         raise Unsupported(_incompatibility)
-    return agreeing(ranked_configs(problem, device), pinned)
+    check_known(problem, KNOWN_ROLES, KNOWN_ACTIVATIONS)
+    return agreeing(ranked_tactics(problem.at_most_rows(), device), pinned)
 
 
 def build(problem: Problem, device: Device, knobs: Knobs) -> Plan:
@@ -32,7 +34,7 @@ def build(problem: Problem, device: Device, knobs: Knobs) -> Plan:
     try:
         from cudnn_srelu.engines.hopper.plan import make_plan
 
-        return make_plan(problem, device, Config(**knobs))  # type: ignore[arg-type]
+        return make_plan(problem.at_most_rows(), device, Tactic(**knobs))  # type: ignore[arg-type]
     except (ImportError, AttributeError, TypeError, triton.CompilationError) as error:
         if ".".join(triton.__version__.split(".")[:2]) in KNOWN_TRITONS:
             raise

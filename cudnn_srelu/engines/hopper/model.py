@@ -1,12 +1,11 @@
-"""A model of the kernel's time, good enough to rank its configurations. The constants are fitted to an H100."""
+"""A model of the kernel's time, good enough to rank its tactics. The constants are fitted to an H100."""
 
 import math
 from typing import NamedTuple
 
-from cudnn_srelu.device import Device
-from cudnn_srelu.engines.hopper.config import Config, possible_configs, stage_bytes, stage_count
+from cudnn_srelu.engines.hopper.tactics import Tactic, possible_tactics, stage_bytes, stage_count
 from cudnn_srelu.formats import FP16, ceil_div
-from cudnn_srelu.problem import Problem
+from cudnn_srelu.problem import Device, Problem
 
 # In a microsecond.
 _CLOCKS = 1750
@@ -31,37 +30,37 @@ class _Waves(NamedTuple):
     straddles: bool  # a share may lie in two tiles
 
 
-def ranked_configs(problem: Problem, device: Device) -> list[Config]:
+def ranked_tactics(problem: Problem, device: Device) -> list[Tactic]:
     return sorted(
-        possible_configs(problem, device), key=lambda config: (microseconds(problem, device, config), config.splits)
+        possible_tactics(problem, device), key=lambda tactic: (microseconds(problem, device, tactic), tactic.splits)
     )
 
 
-def microseconds(problem: Problem, device: Device, config: Config) -> float:
+def microseconds(problem: Problem, device: Device, tactic: Tactic) -> float:
     groups = _busy_groups(problem)
-    tiles = math.ceil(groups * _row_tiles(problem, config)) * ceil_div(problem.n, config.tile_n)
-    chunks, slots = max(ceil_div(problem.k, config.chunk), 1), device.sm_count * config.blocks_per_sm
-    waves = _waves(config, tiles, chunks, slots)
+    tiles = math.ceil(groups * _row_tiles(problem, tactic)) * ceil_div(problem.n, tactic.tile_n)
+    chunks, slots = max(ceil_div(problem.k, tactic.chunk), 1), device.sm_count * tactic.blocks_per_sm
+    waves = _waves(tactic, tiles, chunks, slots)
 
     reading = groups * problem.n * problem.k * problem.b.element.bits / 8 / _MEMORY_BYTES
-    copied = tiles * chunks * stage_bytes(problem, config)
-    multiplying = _multiplying(problem, device, config, waves, chunks)
+    copied = tiles * chunks * stage_bytes(problem, tactic)
+    multiplying = _multiplying(problem, device, tactic, waves, chunks)
     streaming = (multiplying**4 + reading**4 + (copied / _L2_BYTES) ** 4) ** 0.25  # none quite hides behind another
-    if problem.grouping != "dense" and config.tile_m <= 64:
+    if problem.grouping != "dense" and tactic.tile_m <= 64:
         streaming = max(streaming, copied / _UNSHARED_L2_BYTES)
 
-    area = config.tile_m * config.tile_n / (128 * 256)
+    area = tactic.tile_m * tactic.tile_n / (128 * 256)
     finishing = (waves.whole + bool(waves.left)) * (0.45 + 3.5 * area)
     combining = 0.8 + (0.8 + 1.6 * waves.parts + 8 * waves.straddles) * area if waves.parts > 1 else 0.0
     is_full = waves.whole or waves.left * waves.parts > 0.9 * slots
     delays = (
-        (0.4, config.splits > 1),  # the counters are cleared first
-        (0.7, stage_count(problem, device, config) < 3),
-        (0.6, config.blocks_per_sm == 1 and config.tile_m <= 32),  # nothing hides a short tile's start and end
-        (0.5, is_full and config.method == "decode" and not config.leaves_room),
+        (0.4, tactic.splits > 1),  # the counters are cleared first
+        (0.7, stage_count(problem, device, tactic) < 3),
+        (0.6, tactic.blocks_per_sm == 1 and tactic.tile_m <= 32),  # nothing hides a short tile's start and end
+        (0.5, is_full and tactic.method == "decode" and not tactic.leaves_room),
     )
     fixed = sum(delay for delay, applies in delays if applies)
-    return _preparing(problem, config) + streaming + finishing + combining + fixed
+    return _preparing(problem, tactic) + streaming + finishing + combining + fixed
 
 
 def _busy_groups(problem: Problem) -> float:
@@ -71,54 +70,54 @@ def _busy_groups(problem: Problem) -> float:
     return problem.l
 
 
-def _row_tiles(problem: Problem, config: Config) -> float:
+def _row_tiles(problem: Problem, tactic: Tactic) -> float:
     """For one group. One whose size varies leaves half a tile empty on average."""
     if problem.typical_m < problem.m:
-        return max(problem.typical_m / config.tile_m + 0.5, 1)
-    return ceil_div(problem.m, config.tile_m)
+        return max(problem.typical_m / tactic.tile_m + 0.5, 1)
+    return ceil_div(problem.m, tactic.tile_m)
 
 
-def _waves(config: Config, tiles: int, chunks: int, slots: int) -> _Waves:
+def _waves(tactic: Tactic, tiles: int, chunks: int, slots: int) -> _Waves:
     whole, left = divmod(tiles, slots)
     if not left:
         return _Waves(whole, 0, 0, 0, False)
-    share = max(ceil_div(left * chunks, slots), ceil_div(chunks, config.splits))
+    share = max(ceil_div(left * chunks, slots), ceil_div(chunks, tactic.splits))
     even_share = max(ceil_div(chunks, slots // left), share)
-    straddles = even_share > share + config.slack
+    straddles = even_share > share + tactic.slack
     share = share if straddles else even_share
     return _Waves(whole, left, share, ceil_div(chunks, share), straddles)
 
 
-def _multiplying(problem: Problem, device: Device, config: Config, waves: _Waves, chunks: int) -> float:
+def _multiplying(problem: Problem, device: Device, tactic: Tactic, waves: _Waves, chunks: int) -> float:
     """On the busiest SM: whole tiles, then its shares of the last wave's."""
     load = waves.left * waves.parts / device.sm_count
     # Blocks that start beside the previous kernel's are dealt out unevenly.
-    resident = 1 if load <= 1 else 0.3 * math.ceil(load) + 0.7 * config.blocks_per_sm
+    resident = 1 if load <= 1 else 0.3 * math.ceil(load) + 0.7 * tactic.blocks_per_sm
     slowness = 0.7 + 0.3 * min(load, 1)  # with SMs idle, the clock and L2 are faster
-    clocks = waves.whole * chunks * _chunk_clocks(problem, config, config.blocks_per_sm)
-    clocks *= 1.02 if config.splits > 1 else 1  # a kernel that can split has fewer registers to spare
-    clocks += waves.share * _chunk_clocks(problem, config, min(resident, config.blocks_per_sm)) * slowness
+    clocks = waves.whole * chunks * _chunk_clocks(problem, tactic, tactic.blocks_per_sm)
+    clocks *= 1.02 if tactic.splits > 1 else 1  # a kernel that can split has fewer registers to spare
+    clocks += waves.share * _chunk_clocks(problem, tactic, min(resident, tactic.blocks_per_sm)) * slowness
     return clocks / _CLOCKS
 
 
-def _chunk_clocks(problem: Problem, config: Config, resident: float) -> float:
+def _chunk_clocks(problem: Problem, tactic: Tactic, resident: float) -> float:
     """For each of the blocks that share an SM to get through a chunk."""
-    steps, bits = config.tile_n * config.chunk // (64 * 64), problem.b.element.bits
-    if config.method != "decode":
-        step = max((1.9 if config.method == "fold_in_registers" else 1.25) * config.tile_m, 65)
+    steps, bits = tactic.tile_n * tactic.chunk // (64 * 64), problem.b.element.bits
+    if tactic.method != "decode":
+        step = max((1.9 if tactic.method == "fold_in_registers" else 1.25) * tactic.tile_m, 65)
         return resident * steps * step + _BARRIERS
-    tokens = config.tile_m * (2 if problem.a.element == FP16 else 1)
-    tensor_cores = (2 if config.strip == config.tile_m else 2.2) * tokens
+    tokens = tactic.tile_m * (2 if problem.a.element == FP16 else 1)
+    tensor_cores = (2 if tactic.strip == tactic.tile_m else 2.2) * tokens
     step = max(tensor_cores + _UNHIDDEN_DECODING[bits], _DECODING[bits] + 1.23 * tokens)
-    alone = steps / config.consumers * (_LONE_DECODING[bits] + 2 * tokens) + _LONE_BARRIERS
+    alone = steps / tactic.consumers * (_LONE_DECODING[bits] + 2 * tokens) + _LONE_BARRIERS
     return max(resident * steps * step + _BARRIERS, alone)
 
 
-def _preparing(problem: Problem, config: Config) -> float:
+def _preparing(problem: Problem, tactic: Tactic) -> float:
     """The launches themselves, and the jobs that rewrite operands."""
     a, b = problem.row_batches * problem.m * problem.k, problem.l * problem.n * problem.k
-    if config.method == "decode":
+    if tactic.method == "decode":
         return 3.2 + (2 + problem.a.element.bits / 8) * a / _MEMORY_BYTES
-    if config.method == "fp8":
+    if tactic.method == "fp8":
         return 2.4
-    return 7.1 + 1.8 * (a + b if config.method == "fold" else a) / _MEMORY_BYTES
+    return 7.1 + 1.8 * (a + b if tactic.method == "fold" else a) / _MEMORY_BYTES

@@ -1,4 +1,4 @@
-"""The ring of shared-memory stages, and the warps that fill it through the copy engine."""
+"""The ring of shared-memory stages, and the warps that fill it through TMA."""
 
 from typing import NamedTuple
 
@@ -141,7 +141,7 @@ def copy_weights(
     chunk: gl.tensor,
     chunks: gl.tensor,
 ) -> None:
-    """A slab past N repeats the last one, since the copy engine is slow to fill in rows that are out of bounds."""
+    """A slab past N repeats the last one, since TMA is slow to fill in rows that are out of bounds."""
     descriptor = weights.descriptor
     PANELS: gl.constexpr = panels(weights.slabs) if given(weights.scales) else 0
     SCALE_BYTES: gl.constexpr = weights.scales.descriptor.block_type.nbytes if given(weights.scales) else 0

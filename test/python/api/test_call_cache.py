@@ -9,8 +9,9 @@ import pytest
 import torch
 
 from cudnn_srelu import GemmSreluSm100, explain, gemm_srelu, gemm_srelu_wrapper_sm100, planning, quantize
-from cudnn_srelu.api import call
-from cudnn_srelu.engines import Unsupported, reference
+from cudnn_srelu.dispatch import call
+from cudnn_srelu.engines import reference
+from cudnn_srelu.errors import Unsupported
 from cudnn_srelu.problem import Tensors
 
 

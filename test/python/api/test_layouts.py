@@ -10,9 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cudnn_srelu import gemm_srelu_wrapper_sm100
-from cudnn_srelu.api.call import record
-from cudnn_srelu.api.overlap import overlap_check
-from cudnn_srelu.api.validation import Layout
+from cudnn_srelu.dispatch.observers import record
+from cudnn_srelu.dispatch.overlap import overlap_check
+from cudnn_srelu.dispatch.validation import Layout
 from cudnn_srelu.formats import E2M1, FORMATS, ceil_div, empty_scales
 from cudnn_srelu.problem import Matrix, Scales
 

@@ -4,10 +4,11 @@ import pytest
 import torch
 
 from cudnn_srelu import gemm_srelu, quantize
-from cudnn_srelu.api.call import record
-from cudnn_srelu.device import KNOWN_GPUS
-from cudnn_srelu.engines import Unsupported, reference
+from cudnn_srelu.dispatch.observers import record
+from cudnn_srelu.engines import reference
+from cudnn_srelu.errors import Unsupported
 from cudnn_srelu.planning import pinned
+from cudnn_srelu.problem import KNOWN_GPUS
 
 
 def operands(device):

@@ -6,7 +6,8 @@ import torch
 
 from cudnn_srelu.cli import main
 from cudnn_srelu.engines import reference
-from cudnn_srelu.planning import active, engine_config, schema, selection
+from cudnn_srelu.planning import active, engine_config, selection
+from cudnn_srelu.planning.config import schema
 
 
 class Outcome(NamedTuple):

@@ -11,12 +11,12 @@ import pytest
 import torch
 from cli_support import Tampered, command_line, spoil_one_element
 
-from cudnn_srelu.cli import timing, workers
-from cudnn_srelu.cli.bench import peers, suites
-from cudnn_srelu.cli.bench.limits import Limits
 from cudnn_srelu.cli.output import progress_bar
-from cudnn_srelu.cli.problems import problem_of
 from cudnn_srelu.engines import reference
+from cudnn_srelu.measure import timing, workers
+from cudnn_srelu.measure.bench import peers, suites
+from cudnn_srelu.measure.bench.limits import Limits
+from cudnn_srelu.measure.problems import problem_of
 
 SMALL = "--shape 8,32,64,2 --format mxfp8 --seconds 0"
 

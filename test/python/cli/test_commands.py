@@ -12,10 +12,11 @@ from cli_support import Tampered, command_line, spoil_one_element
 from safetensors.torch import save_file
 
 import cudnn_srelu
-from cudnn_srelu.cli import check, tune
-from cudnn_srelu.cli.workload import Workload
-from cudnn_srelu.engines import Unsupported, reference
-from cudnn_srelu.planning import schema
+from cudnn_srelu.engines import reference
+from cudnn_srelu.errors import Unsupported
+from cudnn_srelu.measure import check, tune
+from cudnn_srelu.measure.workload import Workload
+from cudnn_srelu.planning.config import schema
 
 
 @pytest.fixture

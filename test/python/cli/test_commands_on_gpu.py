@@ -8,8 +8,8 @@ import torch
 from cli_support import command_line
 
 import cudnn_srelu
-from cudnn_srelu.cli import check, timing
-from cudnn_srelu.cli.workload import Workload
+from cudnn_srelu.measure import check, timing
+from cudnn_srelu.measure.workload import Workload
 
 pytestmark = pytest.mark.gpu
 
@@ -29,8 +29,8 @@ def test_demo_on_a_gpu(cli):
 def test_run_uses_the_engine_that_explain_names(cli, monkeypatch):
     Path("main.py").write_text(
         "import cudnn, torch\n"
-        "from cudnn_srelu.api.call import record\n"
-        "from cudnn_srelu.cli.operands import Operands, Workload\n"
+        "from cudnn_srelu.dispatch.observers import record\n"
+        "from cudnn_srelu.measure.operands import Operands, Workload\n"
         "operands = Operands(Workload('nvfp4', 16, 1024, 1024), torch.device('cuda'))\n"
         "with record() as launches:\n"
         "    cudnn.gemm_srelu_wrapper_sm100(**operands.wrapper_call(operands.b).keywords)\n"

@@ -5,12 +5,12 @@ from dataclasses import replace
 import pytest
 import torch
 
-from cudnn_srelu.api.call import record
-from cudnn_srelu.cli import check
-from cudnn_srelu.cli.accuracy import Expected, Mismatch
-from cudnn_srelu.cli.operands import Operands
-from cudnn_srelu.cli.problems import problem_of
-from cudnn_srelu.cli.workload import Workload
+from cudnn_srelu.dispatch.observers import record
+from cudnn_srelu.measure import check
+from cudnn_srelu.measure.accuracy import Expected, Mismatch
+from cudnn_srelu.measure.operands import Operands
+from cudnn_srelu.measure.problems import problem_of
+from cudnn_srelu.measure.workload import Workload
 
 CPU = torch.device("cpu")
 SMALL = Workload("nvfp4", 24, 96, 160)

@@ -11,7 +11,7 @@ import pytest
 from oracle import BF16, E2M1, E4M3, E5M2, FORMATS, FP16, FP32
 from test_gemm_srelu_utils import Call, Case, PlainCall, PlainCase
 
-from cudnn_srelu.engines import Unsupported
+from cudnn_srelu.errors import Unsupported
 
 
 def draw_size(rng, longest):

@@ -26,7 +26,7 @@ from test_gemm_srelu_utils import (
 )
 
 import cudnn_srelu
-from cudnn_srelu.api.call import record
+from cudnn_srelu.dispatch.observers import record
 
 FEW_EVEN_ROWS = (14, 560, 1312, 1)  # m-major FP4 packs rows in pairs
 

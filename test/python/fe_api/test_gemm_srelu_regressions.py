@@ -21,8 +21,8 @@ from test_gemm_srelu_utils import (
     same_bits,
 )
 
-from cudnn_srelu.device import KNOWN_GPUS
 from cudnn_srelu.planning import select
+from cudnn_srelu.problem import KNOWN_GPUS
 
 
 def in_fp32(format, size, **changes):
@@ -112,7 +112,7 @@ def test_a_replay_outlives_a_larger_call(engine, device):
 
 @on_engines("triton", "hopper")
 def test_changing_m_costs_at_most_ten_compilations(engine, device):
-    from cudnn_srelu.engines.compiler import compilations
+    from cudnn_srelu.jit.compiler import compilations
 
     before = compilations()
     for m in range(1, 301):

@@ -12,7 +12,7 @@ import pytest
 import torch
 from test_gemm_srelu_utils import FEW_ROWS, MANY_ROWS, Call, Case, both_regimes, on_gpu_engines, same_bits
 
-from cudnn_srelu.api.call import record
+from cudnn_srelu.dispatch.observers import record
 from cudnn_srelu.planning import pinned
 
 pytestmark = pytest.mark.soak

@@ -10,11 +10,11 @@ import sys
 import cudnn
 from graph_problems import problem
 
-from cudnn_srelu.device import KNOWN_GPUS
-from cudnn_srelu.engines import Unsupported, load_engine
+from cudnn_srelu.engines import load_engine
+from cudnn_srelu.errors import Unsupported
 from cudnn_srelu.formats import BF16, E4M3, E5M2, FORMATS, FP16, FP32, INT32
 from cudnn_srelu.planning import explain_problem, pinned, select
-from cudnn_srelu.problem import Matrix, Vector
+from cudnn_srelu.problem import KNOWN_GPUS, Matrix, Vector
 
 M, N, K = 256, 384, 512
 MAJORS = ["".join(each) for each in itertools.product("km", "kn", "nm")]

@@ -7,10 +7,11 @@ import pytest
 import torch
 from graph_problems import Case
 
-from cudnn_srelu.api.call import launch, record
-from cudnn_srelu.device import describe_device
-from cudnn_srelu.engines import Unsupported, cudnn_expanded
+from cudnn_srelu.dispatch.call import launch, record
+from cudnn_srelu.engines.cudnn import expanded as cudnn_expanded
+from cudnn_srelu.errors import Unsupported
 from cudnn_srelu.planning import pinned
+from cudnn_srelu.problem import describe_device
 
 pytestmark = pytest.mark.gpu
 

@@ -17,11 +17,13 @@ from graph_evaluator import EvaluatedGraph, expand_on_cpu
 from graph_problems import Case
 from oracle import E4M3, E5M2, FP16, FP32
 
-from cudnn_srelu.device import KNOWN_GPUS
-from cudnn_srelu.engines import cudnn_backend, cudnn_plan, cudnn_staging, load_engine
+from cudnn_srelu.engines import load_engine
+from cudnn_srelu.engines.cudnn import backend as cudnn_backend
+from cudnn_srelu.engines.cudnn import plan as cudnn_plan
+from cudnn_srelu.engines.cudnn import staging as cudnn_staging
 from cudnn_srelu.formats import ELEMENTS, INT32
 from cudnn_srelu.graph import builder
-from cudnn_srelu.problem import Vector
+from cudnn_srelu.problem import KNOWN_GPUS, Vector
 
 DEVICES = {"cudnn": KNOWN_GPUS[100], "cudnn_expanded": KNOWN_GPUS[90]}
 
@@ -35,7 +37,7 @@ def cudnn_on_the_cpu(monkeypatch):
     monkeypatch.setattr(cudnn_backend, "_require_driver", lambda: None)
     monkeypatch.setattr(cudnn_backend, "_thread", threading.local())
     monkeypatch.setattr(cudnn_backend, "_idle_handles", type(cudnn_backend._idle_handles)(list))
-    monkeypatch.setitem(sys.modules, "cudnn_srelu.engines.expansion", SimpleNamespace(expand_operands=expand_on_cpu))
+    monkeypatch.setitem(sys.modules, "cudnn_srelu.lowering.expansion", SimpleNamespace(expand_operands=expand_on_cpu))
     for cache in ("_ask", "_compile"):
         cached = getattr(cudnn_backend, cache)
         monkeypatch.setattr(cudnn_backend, cache, functools.lru_cache(**cached.cache_parameters())(cached.__wrapped__))

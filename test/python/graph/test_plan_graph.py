@@ -156,8 +156,8 @@ def test_scales_declared_with_padding_on_one_axis_only():
 ALREADY_OFFERED_TO_CUDNN = """
 import cudnn, torch
 from test_plan_graph import UserGraph
-from cudnn_srelu.device import KNOWN_GPUS
-from cudnn_srelu.engines.cudnn_backend import _as_json
+from cudnn_srelu.problem import KNOWN_GPUS
+from cudnn_srelu.engines.cudnn.backend import _as_json
 
 torch.cuda.is_available = lambda: False
 for arch in (90, 100):

@@ -12,8 +12,9 @@ import pytest
 from graph_problems import problem
 from stand_in_driver import run_beside_stand_in
 
-from cudnn_srelu.device import KNOWN_GPUS
-from cudnn_srelu.engines import Unsupported, load_engine
+from cudnn_srelu.engines import load_engine
+from cudnn_srelu.errors import Unsupported
+from cudnn_srelu.problem import KNOWN_GPUS
 
 # What may be refused, with a word of the reason. Anything else must be accepted, so a new refusal fails.
 ON_BLACKWELL = {

@@ -8,7 +8,7 @@ import torch
 from oracle import BF16, E4M3, E5M2, FP16, FP32
 from test_gemm_srelu_utils import Call, Case, label
 
-from cudnn_srelu.api.call import record
+from cudnn_srelu.dispatch.observers import record
 from cudnn_srelu.planning import pinned
 
 pytestmark = pytest.mark.gpu

@@ -6,10 +6,10 @@ import warnings
 
 import pytest
 
-from cudnn_srelu.cli.problems import problem_of
-from cudnn_srelu.cli.workload import Workload
-from cudnn_srelu.device import KNOWN_GPUS
-from cudnn_srelu.engines import Unsupported
+from cudnn_srelu.errors import Unsupported
+from cudnn_srelu.measure.problems import problem_of
+from cudnn_srelu.measure.workload import Workload
+from cudnn_srelu.problem import KNOWN_GPUS
 
 triton = pytest.importorskip("triton")
 hopper = pytest.importorskip("cudnn_srelu.engines.hopper")
@@ -70,11 +70,11 @@ def test_only_narrow_outputs_that_need_not_be_exact_use_the_fp8_tensor_cores():
 
 @pytest.mark.parametrize("format", ["nvfp4", "mxfp4", "mxfp8"])
 def test_the_model_sees_no_cliff_as_m_grows(format):
-    from cudnn_srelu.engines.hopper.model import microseconds, ranked_configs
+    from cudnn_srelu.engines.hopper.model import microseconds, ranked_tactics
 
     def predicted(m):
         problem = problem_of(Workload(format, m, 21504, 4096))
-        return microseconds(problem, H100, ranked_configs(problem, H100)[0])
+        return microseconds(problem, H100, ranked_tactics(problem, H100)[0])
 
     rows = sorted({2**power + extra for power in range(14) for extra in (0, 1)})
     assert all(predicted(more) < 1.55 * predicted(m) for m, more in itertools.pairwise(rows) if more == m + 1)
@@ -90,7 +90,7 @@ def test_only_an_unknown_triton_may_fail_to_compile(version, monkeypatch):
     def fail(*_):
         raise AttributeError("module 'gluon' has no attribute 'warp_specialize'")
 
-    monkeypatch.setattr("cudnn_srelu.engines.launcher.compile_call", fail)
+    monkeypatch.setattr("cudnn_srelu.jit.launcher.compile_kernel", fail)
     monkeypatch.setattr(triton, "__version__", version)
     monkeypatch.setattr(hopper, "_incompatibility", None)
     workload = Workload("nvfp4", *CUBE)

@@ -7,13 +7,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from cudnn_srelu.cli.problems import problem_of
-from cudnn_srelu.cli.workload import Workload
-from cudnn_srelu.device import KNOWN_GPUS
-from cudnn_srelu.problem import Tensors
+from cudnn_srelu.measure.problems import problem_of
+from cudnn_srelu.measure.workload import Workload
+from cudnn_srelu.problem import KNOWN_GPUS, Tensors
 
-compiler = pytest.importorskip("cudnn_srelu.engines.compiler")
-driver = pytest.importorskip("cudnn_srelu.engines.driver")
+compiler = pytest.importorskip("cudnn_srelu.jit.compiler")
+driver = pytest.importorskip("cudnn_srelu.jit.driver")
 hopper = pytest.importorskip("cudnn_srelu.engines.hopper")
 
 

@@ -4,11 +4,10 @@ import re
 
 import pytest
 
-from cudnn_srelu.cli.problems import problem_of
-from cudnn_srelu.cli.workload import Workload
-from cudnn_srelu.device import KNOWN_GPUS
 from cudnn_srelu.formats import BF16, FORMATS
-from cudnn_srelu.problem import Matrix
+from cudnn_srelu.measure.problems import problem_of
+from cudnn_srelu.measure.workload import Workload
+from cudnn_srelu.problem import KNOWN_GPUS, Matrix
 
 triton = pytest.importorskip("cudnn_srelu.engines.triton")
 
@@ -53,7 +52,7 @@ def test_the_workspace_is_at_most_the_operands_in_bf16():
 @pytest.mark.parametrize("arch", [80, 120])
 @pytest.mark.parametrize("format", ["nvfp4", "mxfp8"])
 def test_quantize_is_one_launch_and_a_reduction_for_a_global_scale(format, arch):
-    from cudnn_srelu.engines.quantizer import quantize_plan
+    from cudnn_srelu.lowering.quantize import quantize_plan
 
     plan = quantize_plan((1, 512, 512), Matrix.compact(BF16, 512, 512), FORMATS[format], 0, KNOWN_GPUS[arch])
     assert len(plan.launches) == (2 if format == "nvfp4" else 1)

@@ -16,7 +16,7 @@ SMALL_MLP = "--hidden 128 --intermediate 320 --tokens 1 16 --jobs 0"
 
 @pytest.fixture
 def example(monkeypatch):
-    monkeypatch.setattr("cudnn_srelu.cli.machine.local_device", lambda: torch.device("cpu"))
+    monkeypatch.setattr("cudnn_srelu.measure.machine.local_device", lambda: torch.device("cpu"))
 
     def run(name, options, output):
         runpy.run_path(str(EXAMPLES / name))["main"]([*options.split(), "--output", str(output)])

@@ -6,7 +6,7 @@ import pytest
 import torch
 from mlp_oracle import EXPERTS, HIDDEN, assert_close, layers_of, mlp_weights, probabilities, routing, sample, variants
 
-from cudnn_srelu.api.call import record
+from cudnn_srelu.dispatch.observers import record
 from cudnn_srelu.nn import SquaredReluExperts
 
 TOKENS = 21

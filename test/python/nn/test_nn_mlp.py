@@ -6,7 +6,7 @@ import torch
 from mlp_oracle import HIDDEN, INTERMEDIATE, assert_close, layers_of, mlp_weights, probabilities, sample, variants
 
 from cudnn_srelu import quantize
-from cudnn_srelu.api.call import record
+from cudnn_srelu.dispatch.observers import record
 from cudnn_srelu.nn import SquaredReluMLP
 
 INPUT = sample(3, 11, HIDDEN, seed=0)
@@ -46,7 +46,7 @@ def test_16_bit_activations_need_nothing_but_the_gemms_and_views(monkeypatch):
             return func(*args, **(kwargs or {}))
 
     mlp, prob, work = build(), probabilities(3, 11), []
-    monkeypatch.setattr("cudnn_srelu.api.call._enqueue", lambda *_: work.append("gemm"))
+    monkeypatch.setattr("cudnn_srelu.dispatch.call._enqueue", lambda *_: work.append("gemm"))
     with Work():
         mlp(INPUT, prob)
     assert work == ["gemm", "gemm"]

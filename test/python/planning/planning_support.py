@@ -3,11 +3,13 @@
 import textwrap
 from dataclasses import replace
 
-from cudnn_srelu.cli.problems import problem_of
-from cudnn_srelu.cli.workload import Workload
-from cudnn_srelu.device import KNOWN_GPUS
-from cudnn_srelu.engines import ENGINE_NAMES, Unsupported
-from cudnn_srelu.planning import ranking, schema, selection
+from cudnn_srelu.engines import ENGINE_NAMES
+from cudnn_srelu.errors import Unsupported
+from cudnn_srelu.measure.problems import problem_of
+from cudnn_srelu.measure.workload import Workload
+from cudnn_srelu.planning import ranking, selection
+from cudnn_srelu.planning.config import schema
+from cudnn_srelu.problem import KNOWN_GPUS
 
 H100, B200 = KNOWN_GPUS[90], KNOWN_GPUS[100]
 SECOND_H100 = replace(H100, index=1)

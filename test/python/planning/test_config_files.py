@@ -8,10 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from planning_support import fake_engines
 
-from cudnn_srelu.planning import active, document, engine_config
-from cudnn_srelu.planning.document import ConfigError
-from cudnn_srelu.planning.rules import Rule
-from cudnn_srelu.planning.schema import config_from
+from cudnn_srelu.planning import active, engine_config
+from cudnn_srelu.planning.config import document
+from cudnn_srelu.planning.config.document import ConfigError
+from cudnn_srelu.planning.config.rules import Rule
+from cudnn_srelu.planning.config.schema import config_from
 
 TEXT = """\
 # Décodage

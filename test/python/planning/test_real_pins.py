@@ -10,13 +10,13 @@ from planning_support import problem
 from stand_in_driver import run_beside_stand_in
 
 import cudnn_srelu
-from cudnn_srelu.api.call import record
-from cudnn_srelu.cli.accuracy import Expected
-from cudnn_srelu.cli.operands import Operands
-from cudnn_srelu.cli.workload import Workload
-from cudnn_srelu.device import KNOWN_GPUS
+from cudnn_srelu.dispatch.observers import record
+from cudnn_srelu.measure.accuracy import Expected
+from cudnn_srelu.measure.operands import Operands
+from cudnn_srelu.measure.workload import Workload
 from cudnn_srelu.planning import explain_problem
-from cudnn_srelu.planning.schema import read_config
+from cudnn_srelu.planning.config.schema import read_config
+from cudnn_srelu.problem import KNOWN_GPUS
 from cudnn_srelu.resources import data_folder
 
 
@@ -69,10 +69,10 @@ for more in ([], ["--backward"], ["--config", sys.argv[1]]):
     assert main(["explain", "--arch", "sm100", "--shape", "256,256,512", "--json", *more]) == 0
     print("\\f")
 
-from cudnn_srelu.device import KNOWN_GPUS
+from cudnn_srelu.problem import KNOWN_GPUS
 from cudnn_srelu.planning import engine_config, select
-from cudnn_srelu.cli.problems import problem_of
-from cudnn_srelu.cli.workload import Workload
+from cudnn_srelu.measure.problems import problem_of
+from cudnn_srelu.measure.workload import Workload
 
 pinned.clear()
 cudnn.pygraph.build_plan_at_index = lambda *_: sys.exit(print(json.dumps(pinned[-1])))  # the rest needs the device

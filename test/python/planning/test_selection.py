@@ -9,9 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from planning_support import B200, H100, SECOND_H100, fake_engines, problem, write
 
-from cudnn_srelu.device import CPU, KNOWN_GPUS
-from cudnn_srelu.engines import Unsupported
+from cudnn_srelu.errors import Unsupported
 from cudnn_srelu.planning import active, engine_config, explain_problem, pinned, select, selection, settings
+from cudnn_srelu.problem import CPU, KNOWN_GPUS
 
 
 @pytest.fixture(autouse=True)
@@ -153,7 +153,7 @@ def test_a_bug_in_an_engine_is_not_taken_for_a_refusal(engines):
 
 @pytest.mark.parametrize(("written", "warns"), [("9.20", 0), ("'9.20.1'", 0), ("9.2", 1), ("9.20.0", 1), ("9.29", 1)])
 def test_a_pin_from_another_cudnn_warns(pins, monkeypatch, written, warns):
-    monkeypatch.setattr("cudnn_srelu.engines.cudnn.backend_version", lambda: "9.20.1")
+    monkeypatch.setattr("cudnn_srelu.engines.cudnn.native.backend_version", lambda: "9.20.1")
     with engine_config(pins(f"engine: cudnn, cudnn_version: {written}")), warnings.catch_warnings(record=True) as seen:
         warnings.simplefilter("always")
         assert chosen(B200)[0] == chosen(B200)[0] == "cudnn"

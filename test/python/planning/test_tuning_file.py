@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from planning_support import fake_engines
 
-from cudnn_srelu.planning.schema import config_from, read_config
-from cudnn_srelu.planning.tuning_file import add_rule, config_to_extend
+from cudnn_srelu.planning.config.schema import config_from, read_config
+from cudnn_srelu.planning.config.tuning_file import add_rule, config_to_extend
 
 USERS_FILE = """\
 # Réglages de production

@@ -1,0 +1,66 @@
+"""Every private name of torch's that the package uses, each with a public fallback where there is one.
+
+They are here for speed: a warm call has a few microseconds of Python to spend, and the public forms take most of it.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+Allocator = Callable[[Sequence[int], Sequence[int], torch.dtype], torch.Tensor]
+Pattern = Sequence[int | None]  # sizes or strides; None matches any
+
+_guards: Any = torch._C._dynamo.guards
+_allocate_on_this_gpu: Allocator | None = getattr(_guards, "_empty_strided_cuda", None)
+
+current_device: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
+current_stream: Callable[[int], int] = getattr(
+    torch._C, "_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
+)
+# Breaks a compiled graph around a function. The public form imports the compiler at once.
+uncompiled: Callable[[Any], Any] = getattr(torch, "_disable_dynamo", None) or torch.compiler.disable
+
+_has_function_mode = getattr(torch._C, "_is_torch_function_mode_enabled", lambda: True)
+_is_deterministic = getattr(torch._C, "_get_deterministic_algorithms", torch.are_deterministic_algorithms_enabled)
+
+
+def layout_matcher(
+    tensors: Sequence[torch.Tensor], shapes: Sequence[Pattern], strides: Sequence[Pattern]
+) -> Callable[..., bool]:
+    """Tests whether other tensors are of the same kinds as these, and fit the patterns. It keeps no tensor."""
+    if guards := getattr(_guards, "TensorGuards", None):
+        patterns = {"dynamic_dims_sizes": list(map(list, shapes)), "dynamic_dims_strides": list(map(list, strides))}
+        return guards(*tensors, **patterns).check
+
+    def kind(tensor: torch.Tensor) -> tuple[Any, ...]:
+        return type(tensor), tensor.dtype, tensor.device, tensor.ndim, tensor.is_neg()
+
+    def fits(values: Sequence[int], pattern: Pattern) -> bool:
+        return all(wanted in (None, value) for value, wanted in zip(values, pattern, strict=True))
+
+    known = list(zip(map(kind, tensors), shapes, strides, strict=True))
+    return lambda *others: all(
+        kind(other) == its_kind and fits(other.shape, shape) and fits(other.stride(), steps)
+        for other, (its_kind, shape, steps) in zip(others, known, strict=True)
+    )
+
+
+def allocator(device: torch.device, index: int | None) -> Allocator:
+    """For the current device. Inductor's own takes half the time, but goes past torch's modes and its filling."""
+    if index is None or _allocate_on_this_gpu is None or _has_function_mode() or _is_deterministic():
+        return functools.partial(_allocate, device)
+    return _allocate_on_this_gpu
+
+
+def _allocate(device: torch.device, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    if dtype is torch.float4_e2m1fn_x2:  # in deterministic mode torch fills what it allocates, and it cannot fill FP4
+        return torch.empty_strided(shape, strides, dtype=torch.uint8, device=device).view(dtype)
+    return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+
+def bytes_at(address: int, size: int, device: torch.device) -> torch.Tensor:
+    """Someone else's memory as a tensor, which does not own it."""
+    storage = torch._C._construct_storage_from_data_pointer(address, device, size)
+    return torch.empty(0, dtype=torch.uint8, device=device).set_(storage)

@@ -1,0 +1,1 @@
+"""From a call's named tensors to a Problem, its plan and its launch."""

@@ -1,0 +1,100 @@
+"""The way of every call: find or make its plan, allocate, launch.
+
+The warm path is a few microseconds of Python, so it is written flat.
+"""
+
+import functools
+import operator
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+
+from cudnn_srelu import compat
+from cudnn_srelu.dispatch.entry import Call
+from cudnn_srelu.dispatch.observers import dry_calls, zeroed
+from cudnn_srelu.dispatch.prepared import Prepared, given_layouts, plan, validate
+from cudnn_srelu.dispatch.spellings import FREED_BELOW, check_memory
+from cudnn_srelu.dispatch.streams import current_handle, switched_to
+from cudnn_srelu.planning import settings
+from cudnn_srelu.problem.counts import row_range
+
+CACHE_SIZE = 4096
+_VARIANTS = 16
+
+_address_of = torch.Tensor.data_ptr
+
+
+@functools.lru_cache(maxsize=CACHE_SIZE)
+def _variants(*key: Hashable) -> list[Prepared]:
+    """The prepared calls that agree in all that is quick to hash. Their matchers tell them apart."""
+    return []
+
+
+_rows_key = functools.lru_cache(maxsize=1 << 15)(lambda m: row_range(m).stop)
+
+
+def run(call: Call) -> dict[str, Any]:
+    """Launch one call. Returns its tensors by role, those that it allocated included."""
+    entry, given, outputs, options, scalars, stream = call
+    if (collected := dry_calls.get()) is not None:
+        return _run_dry(call, collected)
+    tensors = {role: tensor for role, tensor in given.items() if tensor is not None}
+    present = tuple(tensors.values())
+    try:
+        addresses = list(map(_address_of, present))
+        misaligned = functools.reduce(operator.or_, addresses) % 16 and tuple(each % 16 for each in addresses)
+        shape = tensors["a"].shape
+        m = shape[0]
+        key = entry, options, settings(), misaligned, tensors["b"].shape, *tensors, *outputs, *outputs.values()
+        variants = _variants(key, _rows_key(m))
+    except (TypeError, LookupError, RuntimeError):
+        validate(call, given_layouts(call))  # names the argument at fault
+        raise
+
+    for prepared in variants:
+        if prepared.matches(*present) and all(
+            tensors[role].shape[axis] == -(-m // step) for role, axis, step in prepared.row_axes
+        ):
+            break
+    else:
+        prepared = _find_or_plan(call, present, _variants(key, shape), variants)
+        m = m if len(prepared.row_counts) > 1 else prepared.row_counts[0]
+    _, _, _, allocated, lay_out, check_overlap, torch_device, planned = prepared
+
+    if min(addresses) < FREED_BELOW:
+        names = entry.names(options)
+        for role, tensor in tensors.items():
+            check_memory(names[role], tensor)
+    if check_overlap is not None:
+        check_overlap(addresses)
+    index = planned.device.index
+    handle = current_handle(index, torch_device, stream)
+    if handle is None:
+        with switched_to(torch_device, stream):
+            return run(call._replace(stream=None))
+    allocate = compat.allocator(torch_device, index)
+    for (role, dtype), (size, strides) in zip(allocated, lay_out(m), strict=False):
+        tensors[role] = allocate(size, strides, dtype)
+    planned.launch(tensors, {"m": m, **scalars}, allocate, handle)
+    return tensors
+
+
+def _find_or_plan(
+    call: Call, present: tuple[torch.Tensor, ...], for_this_count: list[Prepared], for_this_range: list[Prepared]
+) -> Prepared:
+    for prepared in for_this_count:
+        if prepared.matches(*present):
+            return prepared
+    prepared = plan(call)
+    variants = for_this_range if len(prepared.row_counts) > 1 else for_this_count
+    variants[:] = [prepared, *variants[: _VARIANTS - 1]]
+    return prepared
+
+
+def _run_dry(call: Call, collected: list[Any]) -> dict[str, Any]:
+    validated = validate(call, given_layouts(call))
+    collected.append((validated.problem, validated.device))
+    allocate = compat.allocator(validated.given["a"].device, None)
+    zeros = {role: zeroed(allocate(each.shape, each.strides, each.dtype)) for role, each in validated.outputs.items()}
+    return {**call.tensors, **zeros}

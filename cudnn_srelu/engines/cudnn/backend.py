@@ -1,0 +1,213 @@
+"""Every conversation with cuDNN: its heuristics, its compiler, its handles, and the caches of all three.
+
+The frontend is imported on first use, so that ranking these engines costs nothing where they do not apply.
+"""
+
+import contextlib
+import ctypes
+import functools
+import json
+import re
+import threading
+import weakref
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import torch
+
+from cudnn_srelu.errors import Unsupported
+from cudnn_srelu.graph.declarations import declare
+from cudnn_srelu.graph.nodes import HOST_ALPHA, UIDS, tensor_names
+from cudnn_srelu.problem import Device, Problem
+
+ANSWER_CACHE_SIZE = 1024
+GRAPH_CACHE_SIZE = 256
+SIZES_OVERRIDES_SINCE = 92300  # the first cuDNN that can size a workspace for overridden shapes
+
+
+class Request(NamedTuple):
+    """A graph to plan. An overridable one also runs smaller shapes than its own."""
+
+    problem: Problem
+    device: Device
+    overridable: bool = False
+
+
+class Config(NamedTuple):
+    """One of cuDNN's kernels, named in a way that outlives the process."""
+
+    engine_id: int
+    knobs: tuple[tuple[str, int], ...] = ()
+
+
+@functools.cache
+def frontend() -> ModuleType:
+    try:
+        import cudnn
+
+        cudnn.backend_version()
+    except (ImportError, OSError, RuntimeError) as error:
+        raise Unsupported(f"cuDNN could not be asked: {error}") from error
+    return cudnn
+
+
+def backend_version() -> str:
+    return frontend().backend_version_string()
+
+
+def heuristic_configs(request: Request) -> tuple[Config, ...]:
+    """What cuDNN would run, best first. Raises `Unsupported`."""
+    configs, refusal = _ask(request)
+    if not configs:
+        raise Unsupported(refusal)
+    return configs
+
+
+def check_config(request: Request, config: Config) -> None:
+    _pinned_graph(request, config)
+
+
+class Executable:
+    """A compiled graph, from the cache or put there. An overridable one runs on the shapes of `problem`."""
+
+    def __init__(self, request: Request, config: Config, problem: Problem) -> None:
+        with _compiling:
+            self._graph = _compile(request, config)
+        self._device = request.device
+        declared = {UIDS[name]: declare(problem, name) for name in tensor_names(problem) if request.overridable}
+        # Passed even when empty: the frontend then takes addresses as they are, instead of describing each buffer.
+        self.overrides = {
+            "override_uids": list(declared),
+            "override_shapes": [list(each.dim) for each in declared.values()],
+            "override_strides": [list(each.stride) for each in declared.values()],
+        }
+        self.workspace_size = self._graph.get_workspace_size_plan_at_index(0)
+        if declared and frontend().backend_version() >= SIZES_OVERRIDES_SINCE:
+            overridden = self._graph.get_workspace_size_plan_at_index(0, _handle(self._device), **self.overrides)
+            self.workspace_size = max(self.workspace_size, overridden)
+
+    def execute(self, addresses: Mapping[str, int], alpha: float, workspace: int, stream: int) -> None:
+        host_alpha = ctypes.c_float(alpha)  # copied into the launch, so a captured CUDA graph keeps its value
+        variant_pack = {UIDS[name]: address for name, address in addresses.items()}
+        variant_pack[UIDS[HOST_ALPHA]] = ctypes.addressof(host_alpha)
+        handle = _handle(self._device)
+        frontend().set_stream(handle, stream)
+        self._graph.execute(variant_pack, workspace, handle=handle, **self.overrides)
+
+
+# Planning
+
+_compiling = threading.Lock()
+
+
+@functools.lru_cache(maxsize=ANSWER_CACHE_SIZE)
+def _ask(request: Request) -> tuple[tuple[Config, ...], str]:
+    """A refusal is returned, not raised, so that it is remembered too."""
+    cudnn = frontend()
+    try:
+        with _operation_graph(request, "this graph") as graph:
+            graph.create_execution_plans([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
+            graph.check_support()
+            found = [graph.get_engine_and_knobs_at_index(i) for i in range(graph.get_execution_plan_count())]
+    except Unsupported as refusal:
+        return (), str(refusal)
+    configs = [Config(id, tuple(sorted((knob.name, value) for knob, value in knobs.items()))) for id, knobs in found]
+    # An engine's entry without knobs repeats one of its others, and would not name a kernel.
+    tuned = {config.engine_id for config in configs if config.knobs}
+    return tuple(dict.fromkeys(each for each in configs if each.knobs or each.engine_id not in tuned)), ""
+
+
+def _pinned_graph(request: Request, config: Config) -> Any:
+    with _operation_graph(request, f"engine {config.engine_id} with knobs {dict(config.knobs)}") as graph:
+        knobs = {frontend().knob_type.__members__[name]: value for name, value in config.knobs}
+        graph.create_execution_plan(config.engine_id, knobs)
+        graph.check_support()
+    return graph
+
+
+@functools.lru_cache(maxsize=GRAPH_CACHE_SIZE)
+def _compile(request: Request, config: Config) -> Any:
+    graph = _pinned_graph(request, config)
+    with _refusals("to build the plan"):
+        graph.build_plan_at_index(0)
+    return graph
+
+
+@contextlib.contextmanager
+def _operation_graph(request: Request, subject: str) -> Iterator[Any]:
+    cudnn = frontend()
+    _require_driver()
+    from cudnn_srelu.graph.builder import build_graph
+
+    problem, device, overridable = request
+    present = device.index is not None
+    with torch.cuda.device(device.index) if present else contextlib.nullcontext(), _refusals(subject):
+        if present:
+            target = {"handle": _handle(device)}
+        else:
+            target = {"device_property": cudnn.create_device_properties(_as_json(device)), "sm_version": device.arch}
+        graph = build_graph(problem, is_override_shape_enabled=overridable, **target)
+        graph.validate()
+        graph.build_operation_graph()
+        yield graph
+
+
+@contextlib.contextmanager
+def _refusals(subject: str) -> Iterator[None]:
+    try:
+        yield
+    except (frontend().cudnnGraphNotSupportedError, RuntimeError, ValueError) as error:
+        # cuDNN unwinds a stack of reasons for each of its engines. The first that is meant for this GPU says most.
+        first = re.search(r"CUDNN_STATUS_NOT_SUPPORTED_(?!ARCH)\w+; Reason: .*", str(error))
+        reason = first.group() if first else " ".join(str(error).split())
+        raise Unsupported(f"cuDNN {backend_version()} refuses {subject}: {reason[:300]}") from error
+
+
+@functools.cache
+def _require_driver() -> None:
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError as error:
+        raise Unsupported("cuDNN could not be asked: it needs an NVIDIA driver, even to plan") from error
+
+
+def _as_json(device: Device) -> str:
+    """cuDNN's serialized device. What `Device` leaves out is typical of a recent GPU."""
+    return json.dumps({
+        "deviceName": device.name, "deviceVer": 10 * device.arch, "multiProcessorCount": device.sm_count,
+        "l2CacheSize": device.l2_size, "maxSharedMemoryPerBlockOptin": device.shared_memory,
+        "maxSharedMemoryPerBlock": 48 << 10, "reservedSharedMemoryPerBlock": 1024, "oversizedSharedMemoryPerBlock": 0,
+        "maxGridSize": [2**31 - 1, 2**16 - 1, 2**16 - 1], "maxBlockSize": [1024, 1024, 64], "warpSize": 32,
+        "maxThreadsPerBlock": 1024, "maxThreadsPerSM": 2048, "maxCtasPerSM": 32,
+        "regsPerBlock": 1 << 16, "maxRegistersPerSM": 1 << 16, "smClockRateKHz": 1_980_000, "smCountOrigin": 0,
+        "totalGlobalMem": 80 << 30, "memClockRateKHz": 3_200_000, "memoryBusWidth": 8192,
+        "cudaDeviceId": 0, "pciDeviceId": 0, "driverVer": 13000, "isTccDriver": 0, "supportCoopLaunch": 1,
+    })  # fmt: skip
+
+
+# Handles
+
+_thread = threading.local()
+_idle_handles: dict[int | None, list[Any]] = defaultdict(list)
+
+
+class _Lease:
+    """A thread's hold on a handle. Cached graphs outlive the thread that built them, so the handle is passed on."""
+
+    def __init__(self, index: int | None) -> None:
+        idle = _idle_handles[index]
+        try:
+            self.handle = idle.pop()
+        except IndexError:
+            self.handle = frontend().create_handle()
+        weakref.finalize(self, idle.append, self.handle)
+
+
+def _handle(device: Device) -> Any:
+    """This thread's handle for the device, which is current."""
+    leases = vars(_thread).setdefault("leases", {})
+    if device.index not in leases:
+        leases[device.index] = _Lease(device.index)
+    return leases[device.index].handle

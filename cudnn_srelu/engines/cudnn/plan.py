@@ -1,0 +1,210 @@
+"""What both cuDNN engines do: choose the graph that serves a problem, rank its kernels, and launch one."""
+
+import functools
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+
+from cudnn_srelu.engines.cudnn import backend
+from cudnn_srelu.engines.cudnn.backend import Config, Request
+from cudnn_srelu.engines.cudnn.staging import Allocator, Box, Staging, fit
+from cudnn_srelu.engines.protocol import Knobs, Plan, check_known
+from cudnn_srelu.errors import Unsupported
+from cudnn_srelu.formats import BF16, E8M0, ceil_div, round_up
+from cudnn_srelu.graph.declarations import declare
+from cudnn_srelu.graph.nodes import tensor_names
+from cudnn_srelu.problem import ROLES, Device, Matrix, Problem, Scalars, Tensors
+
+if TYPE_CHECKING:
+    from cudnn_srelu.lowering.expansion import Expansion
+
+SMALLEST_BUCKET = 16
+LARGEST_STAGED_BUCKET = 1024  # above it, copying C and D on every call costs more than one build
+
+
+class KnobTypes(Mapping[str, type]):
+    """Our two knobs and all of cuDNN's, which is imported only once someone asks for them."""
+
+    @functools.cached_property
+    def _types(self) -> dict[str, type]:
+        theirs = [name for name in backend.frontend().knob_type.__members__ if name != "NOT_SET"]
+        return {"engine_id": int, "exact_shape": bool, **dict.fromkeys(theirs, int)}
+
+    def __getitem__(self, name: str) -> type:
+        return self._types[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._types)
+
+    def __len__(self) -> int:
+        return len(self._types)
+
+
+class Arrangement(NamedTuple):
+    fitted: Problem  # what the tensors are staged into
+    request: Request  # the graph that runs it
+
+
+def candidates(problem: Problem, device: Device, pinned: Knobs | None, expands: bool) -> list[Knobs]:
+    check_known(problem, ROLES, ("srelu", "none"))
+    _check_promises(problem, requested=pinned is not None)
+    wanted = dict(pinned or {})
+    exact_shape = bool(wanted.pop("exact_shape", False))
+    request = _arrange(problem, device, exact_shape, expands).request
+    ranked = [_as_knobs(config) for config in backend.heuristic_configs(request)]
+    agreeing = [knobs for knobs in ranked if wanted.items() <= knobs.items()]
+    if not agreeing:  # cuDNN has more kernels than its heuristics name
+        agreeing = [{"engine_id": ranked[0]["engine_id"], **wanted}]
+        backend.check_config(request, _as_config(agreeing[0]))
+    return [{**knobs, "exact_shape": exact_shape} for knobs in agreeing]
+
+
+def build(problem: Problem, device: Device, knobs: Knobs, expands: bool) -> Plan:
+    fitted, request = _arrange(problem, device, bool(knobs.get("exact_shape")), expands)
+    executable = backend.Executable(request, _as_config(knobs), fitted)
+    expansion = None
+    if expands:
+        from cudnn_srelu.lowering.expansion import expand_operands
+
+        expansion = expand_operands(fitted, device)
+    return CudnnPlan(problem, fitted, executable, expansion)
+
+
+def bucket(m: int) -> int:
+    """Powers of two, except in the range where padding rows are many enough to cost time."""
+    if 128 < m <= LARGEST_STAGED_BUCKET:
+        return round_up(m, 128)
+    return max(1 << (m - 1).bit_length(), SMALLEST_BUCKET)
+
+
+def _check_promises(problem: Problem, requested: bool) -> None:
+    """Declines what cuDNN might accept, but would compute otherwise than we promise."""
+    grouped = problem.grouping == "contiguous"
+    if 0 in (problem.m, problem.n, problem.l):
+        raise Unsupported("an empty D needs no engine")
+    if problem.grouping == "masked":
+        raise Unsupported("cuDNN's graph cannot mask rows")
+    if problem.d_col:
+        raise Unsupported("cuDNN's graph has no column-wise output")
+    if problem.sfd and problem.sfd.element != E8M0:
+        raise Unsupported("cuDNN rounds E4M3 output scales to nearest, not up")
+    if problem.sfd and problem.n % problem.sfd.block:
+        raise Unsupported(f"cuDNN quantizes whole blocks, and N = {problem.n} ends inside one")
+    if problem.backward and (grouped or problem.a_scale or problem.b_scale or problem.d_scale):
+        raise Unsupported("the backward graph is dense, and takes block scales only")
+    if grouped and problem.amax and problem.l > 1 and not problem.amax.batch_stride:
+        raise Unsupported("cuDNN's grouped graph has an amax for each expert, not one for all")
+    if problem.backward and not requested:
+        raise Unsupported("cuDNN sums dprob with float atomics, so its bits vary; it runs by pin only")
+    if grouped and not requested:
+        raise Unsupported("cuDNN needs experts aligned to 128 rows, which planning cannot see; it runs by pin only")
+
+
+def _arrange(problem: Problem, device: Device, exact_shape: bool, expands: bool) -> Arrangement:
+    """A build takes a second, and M changes with every step of serving, so many values of M share one graph."""
+    rows = bucket(problem.m)
+    # Where its operands are expanded, cuDNN grants overrides only to its slowest kernels.
+    if not (exact_shape or expands) and _is_row_major(problem):
+        request = Request(fit(problem, rows), device, overridable=True)
+        try:
+            backend.heuristic_configs(request)
+            return Arrangement(fit(problem, problem.m), request)
+        except Unsupported:
+            pass  # as with amax, quantized D, or a cuDNN before 9.21
+    padding_reaches_amax = problem.amax and problem.bias and not problem.prob
+    if exact_shape or rows > LARGEST_STAGED_BUCKET or padding_reaches_amax:
+        rows = problem.m
+    fitted = fit(problem, rows, any_operands=expands)
+    return Arrangement(fitted, Request(_expanded(fitted) if expands else fitted, device))
+
+
+def _is_row_major(problem: Problem) -> bool:
+    """Otherwise M decides how lines are aligned, which a compiled kernel takes for granted."""
+    return not any(each and each.column_major for each in (problem.a, problem.c, problem.d, problem.grad))
+
+
+def _expanded(problem: Problem) -> Problem:
+    k = round_up(problem.k, 8)
+    a, b = (Matrix.compact(BF16, rows, k) for rows in (problem.m, problem.n))
+    return replace(problem, k=k, a=a, b=b, sfa=None, sfb=None)
+
+
+def _as_knobs(config: Config) -> Knobs:
+    return {"engine_id": config.engine_id, **dict(config.knobs)}
+
+
+def _as_config(knobs: Knobs) -> Config:
+    theirs = {name: int(value) for name, value in knobs.items() if name != "exact_shape"}
+    return Config(theirs.pop("engine_id"), tuple(sorted(theirs.items())))
+
+
+class CudnnPlan:
+    def __init__(
+        self, problem: Problem, fitted: Problem, executable: backend.Executable, expansion: "Expansion | None"
+    ) -> None:
+        memory = Allocator(expansion.workspace_size if expansion else 0)
+        self._staging = Staging(problem, fitted, memory, any_operands=expansion is not None)
+        self._expert_starts = ExpertStarts(fitted, memory) if fitted.group_rows else None
+        self._zero_blocks = ZeroBlocks(fitted, memory) if fitted.sfd else None
+        self._scratch = memory.take(max(executable.workspace_size, 1))
+        self._bound = tensor_names(_expanded(fitted) if expansion else fitted)
+        self._executable, self._expansion = executable, expansion
+        self.workspace_size = memory.end
+        self.row_counts = range(problem.m, problem.m + 1)
+
+    @torch.inference_mode()
+    def launch(self, tensors: Tensors, scalars: Scalars, workspace: torch.Tensor | None, stream: int) -> None:
+        assert workspace is not None
+        staged = self._staging.enter(tensors, workspace)
+        if self._expert_starts:
+            self._expert_starts.clamp(staged, workspace)
+        addresses = {name: staged[name].data_ptr() for name in self._bound}
+        base = workspace.data_ptr()
+        if expansion := self._expansion:
+            expansion.launch(staged, scalars, workspace, stream)
+            addresses.update(a=base + expansion.a.offset, b=base + expansion.b.offset)
+        self._executable.execute(addresses, scalars["alpha"], base + self._scratch.start, stream)
+        if self._zero_blocks:
+            self._zero_blocks.clear(staged, workspace)
+        self._staging.leave(tensors, staged)
+
+
+class ExpertStarts:
+    """Makes the staged offsets rise and stay within M, on the device: cuDNN follows them blindly."""
+
+    def __init__(self, problem: Problem, memory: Allocator) -> None:
+        self._m = problem.m
+        self._clamped, self._unused_indices = memory.take(4 * problem.l), memory.take(8 * problem.l)
+
+    def clamp(self, staged: Tensors, workspace: torch.Tensor) -> None:
+        clamped = torch.clamp(staged["group_rows"], 0, self._m, out=self._clamped.of(workspace, torch.int32))
+        torch.cummax(clamped, 0, out=(staged["group_rows"], self._unused_indices.of(workspace, torch.int64)))
+
+
+class ZeroBlocks:
+    """Clears the blocks of D whose scale is the least there is.
+
+    cuDNN's quantizer multiplies a block by `largest / max|block|` with no guard, so a block of zeros becomes NaN
+    under scale byte 0, and a squared ReLU makes such blocks all the time.
+    """
+
+    def __init__(self, problem: Problem, memory: Allocator) -> None:
+        assert problem.sfd is not None
+        batch, m, blocks = problem.row_batches, problem.m, problem.n // problem.sfd.block
+        tiles, atoms = ceil_div(m, 128), ceil_div(blocks, 4)
+        in_32, in_128, tile, in_atom, atom, batch_step = problem.sfd.strides
+        self._scales = Box((batch, tiles, 4, 32, atoms, 4), (batch_step, tile, in_128, in_32, atom, in_atom))
+        self._mask = memory.take(batch * tiles * atoms * 512)
+        self._mask_view = (batch, m, blocks, 1), (tiles * atoms * 512, 4 * atoms, 1, 1)
+        words = problem.sfd.block * problem.d.element.bits // 64
+        self._bytes = Box((declare(problem, "d").span,), (1,))
+        row_step, _, batch_step = problem.d.strides
+        self._word_view = (batch, m, blocks, words), (batch_step // 8, row_step // 8, words, 1)
+
+    def clear(self, staged: Tensors, workspace: torch.Tensor) -> None:
+        mask = self._mask.of(workspace, torch.bool)
+        torch.eq(self._scales.of(staged["sfd"]), 0, out=mask.view(self._scales.shape))
+        words = self._bytes.of(staged["d"]).view(torch.int64).as_strided(*self._word_view)
+        words.masked_fill_(mask.as_strided(*self._mask_view), 0)

@@ -1,0 +1,214 @@
+"""Copies in the workspace, for tensors that cuDNN cannot use where they lie or that M's bucket outgrows."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+
+from cudnn_srelu.formats import ceil_div, round_up, swizzled_shape, swizzled_strides
+from cudnn_srelu.graph.declarations import POINTER_ALIGNMENT, Axes, declare, extent
+from cudnn_srelu.graph.nodes import OUTPUTS, tensor_names
+from cudnn_srelu.problem import Matrix, Problem, Scales, Tensors, Vector
+
+Layout = Matrix | Scales | Vector
+
+OPERANDS = ("a", "sfa", "b", "sfb")
+REDUCTIONS = ("amax", "dprob")
+SLOT_ALIGNMENT = 256
+
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+
+
+class Box(NamedTuple):
+    """A strided view, from a tensor's first element."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int = 0
+
+    def of(self, tensor: torch.Tensor) -> torch.Tensor:
+        """As integers, which torch can copy and clear whatever number format they hold."""
+        bits = tensor.view(_INTEGERS[tensor.element_size()])
+        return bits.as_strided(self.shape, self.strides, bits.storage_offset() + self.offset)
+
+
+class Slot(NamedTuple):
+    start: int
+    size: int
+
+    def of(self, workspace: torch.Tensor, dtype: torch.dtype = torch.uint8) -> torch.Tensor:
+        return workspace[self.start : self.start + self.size].view(dtype)
+
+
+class Allocator:
+    """Lays out a workspace."""
+
+    def __init__(self, start: int = 0) -> None:
+        self.end = round_up(start, SLOT_ALIGNMENT)
+
+    def take(self, size: int) -> Slot:
+        slot = Slot(self.end, size)
+        self.end += round_up(size, SLOT_ALIGNMENT)
+        return slot
+
+
+def fit(problem: Problem, m: int, any_operands: bool = False) -> Problem:
+    """The problem with `m` rows, in layouts that cuDNN takes. With `any_operands`, A and B need not suit it."""
+    fitted = replace(problem, m=m, k=problem.k or 32, expected_m=None, exact=False)
+    layouts: dict[str, Any] = {}
+    for name in tensor_names(problem):
+        layout, size = getattr(problem, name), extent(fitted, name)
+        resized = size != extent(problem, name)
+        if not (any_operands and name in OPERANDS) or resized:
+            layouts[name] = _fit_layout(layout, size, resized)
+    return replace(fitted, **layouts)
+
+
+def _fit_layout(layout: Layout, size: Axes, resized: bool) -> Layout:
+    batch, rows, columns = size
+    if isinstance(layout, Scales):
+        return Scales(layout.element, layout.block, swizzled_strides(rows, ceil_div(columns, layout.block)))
+    if isinstance(layout, Vector):
+        length = rows * columns
+        batch_stride = round_up(length, 8) if length > 1 else 1
+        return Vector(layout.element, int(length > 1), batch_stride if batch > 1 and layout.batch_stride else 0)
+    if not resized and _has_aligned_gaps(layout, size):
+        return layout
+    return Matrix.compact(layout.element, rows, columns, layout.column_major)
+
+
+def _has_aligned_gaps(matrix: Matrix, size: Axes) -> bool:
+    """Whether it is a compact array but for padding that keeps each line and batch aligned."""
+    (_, rows, columns), (step, pitch, batch_stride) = size, matrix.strides
+    length, lines = rows, columns
+    if not matrix.column_major:
+        step, pitch, length, lines = pitch, step, columns, rows
+    aligned = all(each * matrix.element.dtype.itemsize % POINTER_ALIGNMENT == 0 for each in (pitch, batch_stride))
+    ordered = step == 1 and pitch * matrix.element.packing >= length and batch_stride >= pitch * lines
+    return aligned and ordered and matrix.alignment >= POINTER_ALIGNMENT
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One tensor's copy."""
+
+    name: str
+    dtype: torch.dtype
+    slot: Slot
+    boxes: list[tuple[Box, Box]]  # in the caller's tensor, and in the copy
+    only_if_misaligned: bool  # a Problem does not say how a vector is aligned
+
+
+class Staging:
+    """Turns the tensors of `problem` into those of `fitted`, and brings the results back.
+
+    Whatever a copy has beyond the original is zero: rows of A, their scales and their `prob`, and padded scale blocks.
+    """
+
+    def __init__(self, problem: Problem, fitted: Problem, memory: Allocator, any_operands: bool = False) -> None:
+        moves = {name: _move(problem, fitted, name, any_operands) for name in tensor_names(problem)}
+        padded = [name for name, move in moves.items() if move == "pad" and name not in OUTPUTS]
+        others = [name for name, move in moves.items() if move != "none" and name not in padded]
+
+        def stage(name: str) -> Stage:
+            old, new, size = getattr(problem, name), getattr(fitted, name), extent(problem, name)
+            if isinstance(new, Vector) and not new.batch_stride:
+                size = (1, size[1], size[2])
+            boxes = list(zip(_boxes(old, size), _boxes(new, size), strict=True))
+            if name == "group_rows":  # cuDNN wants each expert's first row, which is where the previous one ends
+                boxes = [(Box((problem.l - 1,), (old.batch_stride,)), Box((problem.l - 1,), (1,), offset=1))]
+            slot = memory.take(declare(fitted, name).span)
+            return Stage(name, new.element.dtype, slot, boxes, moves[name] == "align")
+
+        start = memory.end
+        self._stages = [stage(name) for name in padded]
+        self._padded = Slot(start, memory.end - start)
+        self._stages += [stage(name) for name in others]
+        accumulated = {name: declare(fitted, name) for name in REDUCTIONS if name in moves}
+        self._reductions = {name: Box(each.dim, each.stride) for name, each in accumulated.items()}
+        self._sfd_padding = _whole_atoms(problem) if moves.get("sfd") == "pad" else None
+
+    def enter(self, tensors: Tensors, workspace: torch.Tensor) -> Tensors:
+        if self._padded.size:
+            self._padded.of(workspace).zero_()
+        copies = {}
+        for stage in self._stages:
+            original = tensors[stage.name]
+            if stage.only_if_misaligned and original.data_ptr() % POINTER_ALIGNMENT == 0:
+                continue
+            copies[stage.name] = copy = stage.slot.of(workspace, stage.dtype)
+            if stage.name not in OUTPUTS:
+                for outer, inner in stage.boxes:
+                    inner.of(copy).copy_(outer.of(original))
+        staged = {**tensors, **copies}
+        for name, box in self._reductions.items():
+            box.of(staged[name]).zero_()
+        return staged
+
+    def leave(self, tensors: Tensors, staged: Tensors) -> None:
+        if self._sfd_padding:
+            self._sfd_padding.of(tensors["sfd"]).zero_()
+        for stage in self._stages:
+            original, copy = tensors[stage.name], staged[stage.name]
+            if stage.name in OUTPUTS and copy is not original:
+                for outer, inner in stage.boxes:
+                    outer.of(original).copy_(inner.of(copy))
+
+
+def _move(problem: Problem, fitted: Problem, name: str, any_operands: bool) -> str:
+    """Why a tensor is copied: to "pad" it, to "rearrange" it, perhaps to "align" it, or for "none"."""
+    old, new, size = getattr(problem, name), getattr(fitted, name), extent(problem, name)
+    batch, rows, columns = size
+    if size != extent(fitted, name) or name == "group_rows":
+        return "pad"
+    if any_operands and name in OPERANDS:
+        return "none"
+    # cuDNN multiplies by an operand's padded blocks, NaN or not, and promises nothing about the padding of SFD.
+    if isinstance(old, Scales) and (ceil_div(columns, old.block) % 4 or (name == "sfd" and rows % 128)):
+        return "pad"
+    if isinstance(old, Vector):
+        same = (rows * columns == 1 or old.stride == new.stride) and (
+            batch == 1 or old.batch_stride == new.batch_stride
+        )
+        return "align" if same else "rearrange"
+    return "none" if old == new else "rearrange"
+
+
+def _boxes(layout: Layout, size: Axes) -> Iterator[Box]:
+    """Views that cover `size` and nothing more."""
+    batch, rows, columns = size
+    if not batch * rows * columns:
+        return
+    if isinstance(layout, Vector):
+        yield Box((rows * columns, batch), (layout.stride, layout.batch_stride))
+    elif isinstance(layout, Matrix):
+        packing = layout.element.packing
+        shape = (rows // packing, columns) if layout.column_major else (rows, columns // packing)
+        yield Box((*shape, batch), layout.strides)
+    else:
+        row_runs, block_runs = _runs(rows, (32, 4)), _runs(ceil_div(columns, layout.block), (4,))
+        for (row_shape, row_start), (block_shape, block_start) in itertools.product(row_runs, block_runs):
+            offset = sum(i * stride for i, stride in zip((*row_start, *block_start, 0), layout.strides, strict=True))
+            yield Box((*row_shape, *block_shape, batch), layout.strides, offset)
+
+
+def _runs(count: int, radices: tuple[int, ...]) -> Iterator[tuple[tuple[int, ...], tuple[int, ...]]]:
+    """`range(count)` as (shape, start) boxes over its digits, lowest first: 165 rows are 128, then 32, then 5."""
+    digits = []
+    for radix in radices:
+        count, digit = divmod(count, radix)
+        digits.append(digit)
+    digits.append(count)
+    for axis, digit in enumerate(digits):
+        if digit:
+            higher = digits[axis + 1 :]
+            yield (*radices[:axis], digit, *[1] * len(higher)), (*[0] * (axis + 1), *higher)
+
+
+def _whole_atoms(problem: Problem) -> Box | None:
+    if problem.sfd is None or not problem.sfd.padded:
+        return None
+    shape = swizzled_shape(problem.m, ceil_div(problem.n, problem.sfd.block), problem.row_batches)
+    return Box(shape, problem.sfd.strides)

@@ -1,0 +1,144 @@
+"""The kernel's tactics, and what each takes of an SM."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from triton import next_power_of_2
+
+from cudnn_srelu.formats import E2M1, FORMATS, FP16, ceil_div
+from cudnn_srelu.lowering.arguments import is_in_words
+from cudnn_srelu.problem import Device, Problem, format_of
+
+_SPLITS = (1, 2, 3, 4, 6, 8)
+KNOBS = {
+    "method": ("decode", "fold", "fold_in_registers", "fp8"),
+    "tile_m": (8, 16, 32, 64, 128, 192, 256),
+    "tile_n": (64, 128, 192, 256),
+    "chunk": (64, 128, 256),
+    "splits": _SPLITS,
+}
+
+_TWO_JOBS = 18 * 1024  # of shared memory
+
+
+@dataclass(frozen=True)
+class Tactic:
+    # decode: B becomes bf16 in registers. fp8: both operands are FP8 already.
+    # fold: both MXFP4 operands become E5M2 first. fold_in_registers: only A does, and B on its way.
+    method: str
+    tile_m: int
+    tile_n: int
+    chunk: int  # of K, in each stage of the ring
+    splits: int  # the most parts that a tile of the last wave is cut into
+
+    @property
+    def consumers(self) -> int:
+        return 2 if self.tile_n == 256 else self.tile_n // 64
+
+    @property
+    def blocks_per_sm(self) -> int:
+        return 3 if self.tile_n == 64 else 1
+
+    @property
+    def strip(self) -> int:
+        """The tokens of one wgmma: the largest power of two that divides the tile's."""
+        return self.tile_m & -self.tile_m
+
+    @property
+    def slack(self) -> int:
+        """The chunks that take as long as handing in a part of a tile."""
+        return 512 // self.chunk
+
+    @property
+    def leaves_room(self) -> bool:
+        """On its SM, for the next call's jobs to start early."""
+        is_small = self.tile_m <= 16 or (self.method == "decode" and self.tile_m <= 128 and self.tile_n == 128)
+        return is_small and self.blocks_per_sm == 1
+
+    @property
+    def takes_turns(self) -> bool:
+        """Turns only hold up a consumer that overlaps its own work: one with two slabs, or that reads ahead."""
+        reads_ahead = self.chunk == 64 and self.consumers == 2
+        return self.method == "decode" and self.tile_m >= 128 and self.tile_n < 256 and not reads_ahead
+
+
+def piece(problem: Problem, tactic: Tactic) -> int:
+    """The tokens that the epilogue takes at a time. Twice as many hide the wait for a gradient."""
+    return min(tactic.strip, 64 if tactic.method == "fp8" or (problem.grad and tactic.tile_n != 192) else 32)
+
+
+def registers(tactic: Tactic) -> tuple[int, int, int]:
+    """For each thread at launch, then for a consumer and a producer, who divide them. All are multiples of 8."""
+    warpgroups = tactic.consumers + 1
+    wanted = 168 if not tactic.leaves_room else 112 if tactic.tile_m <= 16 else 128
+    each = min(512 // (warpgroups * tactic.blocks_per_sm) // 8 * 8, wanted)
+    producer = 32 if tactic.method == "decode" else 24
+    return each, (warpgroups * each - producer) // tactic.consumers // 8 * 8, producer
+
+
+def stage_bytes(problem: Problem, tactic: Tactic) -> int:
+    if tactic.method == "fold":
+        return (tactic.tile_m + tactic.tile_n) * tactic.chunk
+    token_bytes = 1 if tactic.method != "decode" else 4 if problem.a.element == FP16 else 2
+    atoms = ceil_div(tactic.tile_n, 128) * ceil_div(tactic.chunk, 4 * problem.sfb.block) if problem.sfb else 0
+    return (tactic.tile_m * token_bytes + tactic.tile_n // problem.b.element.packing) * tactic.chunk + 512 * atoms
+
+
+def shared_memory(device: Device, tactic: Tactic) -> int:
+    """For one block. The driver keeps 1 KiB for each."""
+    return (device.shared_memory + 1024) // tactic.blocks_per_sm - 1024
+
+
+def stage_count(problem: Problem, device: Device, tactic: Tactic) -> int:
+    epilogue = tactic.consumers * 4 * (64 * piece(problem, tactic) + 2 * next_power_of_2(tactic.tile_m))
+    # With FP8 weights, a tall tile needs the fourth stage more.
+    spare = _TWO_JOBS if tactic.leaves_room and (tactic.tile_m <= 64 or problem.b.element == E2M1) else 0
+    return min((shared_memory(device, tactic) - epilogue - spare - 512) // stage_bytes(problem, tactic), 6)
+
+
+def possible_tactics(problem: Problem, device: Device) -> Iterator[Tactic]:
+    shapes = [("decode", *shape) for shape in _decoding_shapes(problem)]
+    if _may_use_fp8_cores(problem):
+        if problem.sfb is None:
+            shapes += [("fp8", tile_m, tile_n, 128) for tile_m in (8, 16, 32) for tile_n in (64, 128)]
+            shapes += [("fp8", tile_m, tile_n, 128) for tile_m in (64, 128) for tile_n in (128, 256)]
+        elif _folds(problem):
+            shapes += [("fold", 128, 128, 128), ("fold", 128, 256, 128), ("fold_in_registers", 128, 128, 128)]
+    # A column-wise block must lie within one piece.
+    least_rows = problem.sfd_col.block if problem.sfd_col else 1
+    for shape, splits in itertools.product(shapes, _SPLITS):
+        tactic = Tactic(*shape, splits)
+        if tactic.tile_m >= least_rows and stage_count(problem, device, tactic) >= (3 if tactic.tile_n == 64 else 2):
+            yield tactic
+
+
+def _decoding_shapes(problem: Problem) -> list[tuple[int, int, int]]:
+    """Those that fit the registers, which hold a thread's sums and a whole chunk of its packed weights."""
+    shapes = [(tile_m, tile_n, 128) for tile_m in (8, 16, 32, 64) for tile_n in (64, 128, 192, 256)]
+    shapes += [(128, 128, 128), (128, 192, 128), (128, 256, 128), (192, 128, 64), (192, 192, 64), (256, 128, 64)]
+    if problem.b.element == E2M1 and problem.k > 128:
+        shapes += [(tile_m, tile_n, 256) for tile_m in (8, 16, 32, 64) for tile_n in (64, 128, 192)] + [(128, 128, 256)]
+    return shapes
+
+
+def _may_use_fp8_cores(problem: Problem) -> bool:
+    outputs = (problem.d, problem.c) if problem.c else (problem.d,)
+    return not problem.exact and all(output.element.bits <= 16 for output in outputs)
+
+
+def _folds(problem: Problem) -> bool:
+    operands = (problem.a, problem.sfa, problem.m), (problem.b, problem.sfb, problem.n)
+    return (
+        problem.grouping == "dense"
+        and problem.k > 0
+        and all(
+            scales is not None
+            and format_of(matrix, scales) == FORMATS["mxfp4"]
+            and is_in_words(matrix, problem.k, problem.l)
+            and scales.is_swizzled(rows, problem.k)
+            and scales.alignment == 16
+            and scales.strides[5] % 16 == 0
+            for matrix, scales, rows in operands
+        )
+    )

@@ -1,0 +1,1 @@
+"""Compiling and launching kernels. All of Triton's private host API is used here."""

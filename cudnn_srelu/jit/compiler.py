@@ -1,0 +1,178 @@
+"""Compiles a kernel from a description of its arguments, with no tensor and no GPU.
+
+Arguments are trees of tuples. A `Pointer`, `TensorMap`, `Scalar`, `Count` or int is passed at run time; any other leaf,
+`constexpr(int)` included, is compiled in. Triton keeps the binaries on disk for later processes.
+"""
+
+import functools
+import hashlib
+import re
+from collections import namedtuple
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import triton
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from cudnn_srelu import kernels
+from cudnn_srelu.locks import ForkSafeLock
+from cudnn_srelu.problem.counts import Count, most
+
+
+@dataclass(frozen=True)
+class Scalar:
+    """One of a call's scalars, as fp32."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class Pointer:
+    tensor: str  # the name of one of a call's tensors
+    dtype: str  # as Triton spells it
+    alignment: int = 16
+    offset: int = 0
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """A row-major matrix for TMA, which fills a box with zeros where it leaves the matrix."""
+
+    base: Pointer
+    shape: tuple[Count | int, int]
+    pitch: int
+    box: tuple[int, int]
+    layout: object = None  # in shared memory; Gluon only
+
+
+@dataclass(frozen=True)
+class Multiple:
+    """A run-time int that the compiler may take to be a multiple of `of`, which lets it vectorize."""
+
+    value: int
+    of: int
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: Any
+    blocks: Count | int
+    arguments: tuple[Any, ...]
+    options: dict[str, Any] = field(default_factory=dict)
+
+
+Argument = Pointer | TensorMap | Scalar | Multiple | Count | int | object
+
+
+def hinted(value: int, up_to: int = 16) -> Multiple | int:
+    """For sizes and strides that stay the same from call to launch: each hint is another binary."""
+    return next((Multiple(value, of) for of in (32, 16, 8, 4, 2) if of <= up_to and value % of == 0), value)
+
+
+def integer_type(value: int) -> str:
+    return "i32" if abs(value) < 2**31 else "i64"
+
+
+def _is_passed(leaf: object) -> bool:
+    return type(leaf) in (Pointer, TensorMap, Scalar, Multiple, Count, int)
+
+
+def _leaves(tree: Any, path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, ...], Any]]:
+    if isinstance(tree, tuple):
+        for index, branch in enumerate(tree):
+            yield from _leaves(branch, (*path, index))
+    else:
+        yield path, tree
+
+
+@functools.cache
+def _sealed_type(named: Any) -> Any:
+    return namedtuple(named.__name__, (*named._fields, "seal"))
+
+
+def _sealed(tree: Any) -> Any:
+    """Ends each tuple with a constant, without which Triton 3.6 forgets the constants of the tuples inside it."""
+    if not isinstance(tree, tuple):
+        return tree
+    branches = (*map(_sealed, tree), True)
+    return _sealed_type(type(tree))(*branches) if hasattr(tree, "_fields") else branches
+
+
+def passed_arguments(launch: Launch) -> list[Argument]:
+    return [leaf for _, leaf in _leaves(launch.arguments) if _is_passed(leaf)]
+
+
+def _signature(tree: Any) -> Any:
+    if isinstance(tree, tuple):
+        branches = [_signature(branch) for branch in tree]
+        return type(tree)(*branches) if hasattr(tree, "_fields") else tuple(branches)
+    if isinstance(tree, Pointer):
+        return f"*{tree.dtype}"
+    if isinstance(tree, TensorMap):
+        layout = "" if tree.layout is None else f",{tree.layout!r}"
+        return f"tensordesc<{tree.base.dtype}{list(tree.box)}{layout}>"
+    if isinstance(tree, Scalar):
+        return "fp32"
+    if _is_passed(tree):
+        return integer_type(tree.value if isinstance(tree, Multiple) else most(tree))
+    return "constexpr"
+
+
+_binaries: dict[object, Any] = {}
+_compiling = ForkSafeLock()
+
+
+def compilations() -> int:
+    """How many distinct kernels this process has compiled, or found on disk."""
+    return len(_binaries)
+
+
+def compile_kernel(launch: Launch, arch: int) -> Any:
+    arguments = tuple(map(_sealed, launch.arguments))
+    signature = _signature(arguments)
+    constants, hints = {}, {}
+    for path, leaf in _leaves(arguments):
+        if not _is_passed(leaf):
+            constants[path] = leaf.value if isinstance(leaf, tl.constexpr) else leaf
+        elif isinstance(leaf, Pointer | Multiple):
+            hints[path] = leaf.alignment if isinstance(leaf, Pointer) else leaf.of
+    key = (launch.kernel, arch, signature, *constants.items(), None, *hints.items(), *launch.options.items())
+    if key not in _binaries:
+        with _compiling:
+            if key not in _binaries:
+                source = _source_type(launch.kernel)(
+                    launch.kernel,
+                    dict(zip(launch.kernel.arg_names, signature, strict=True)),
+                    constants,
+                    {path: [["tt.divisibility", of]] for path, of in hints.items()},
+                )
+                # Triton's own key depends on what the process has compiled before, so later ones would miss.
+                source.hash = lambda: hashlib.sha256(f"{_kernel_sources()}{key!r}".encode()).hexdigest()
+                _binaries[key] = triton.compile(source, target=GPUTarget("cuda", arch, 32), options=launch.options)
+    return _binaries[key]
+
+
+@functools.cache
+def _kernel_sources() -> str:
+    files = sorted(Path(kernels.__file__).parent.rglob("*.py"))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+
+
+def _source_type(kernel: Any) -> Any:
+    if not kernel.is_gluon():
+        return ASTSource
+    from triton.experimental.gluon._runtime import GluonASTSource
+
+    return GluonASTSource
+
+
+@functools.cache
+def parameter_count(binary: Any) -> int:
+    """Of the compiled entry point, to which Triton adds pointers to scratch memory."""
+    ptx = binary.asm["ptx"]
+    start = ptx.index(".entry")
+    return len(re.findall(r"\.param\b", ptx[start : ptx.index(")", start)]))

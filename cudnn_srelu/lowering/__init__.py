@@ -1,0 +1,1 @@
+"""From a Problem to the launches and the workspace of our own kernels."""

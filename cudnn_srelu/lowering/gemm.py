@@ -1,0 +1,184 @@
+"""What both GEMM kernels need around them: workspace, jobs that run before, and the sum that runs after."""
+
+from typing import Any
+
+import triton
+from triton.language import constexpr
+
+from cudnn_srelu.formats import FP16, FP32, ceil_div, round_up, swizzled_shape, swizzled_strides
+from cudnn_srelu.jit.compiler import Launch, Multiple, Pointer, Scalar, hinted
+from cudnn_srelu.jit.launcher import KernelPlan
+from cudnn_srelu.kernels import activations, jobs, memory
+from cudnn_srelu.kernels.epilogue import Epilogue, sum_rows
+from cudnn_srelu.kernels.schedule import Tiling, list_row_tiles
+from cudnn_srelu.lowering.arguments import Arguments, matrix_argument, scales_argument
+from cudnn_srelu.lowering.launches import Workspace, job, run_together
+from cudnn_srelu.problem import ACTIVATIONS, ROLES, Device, Matrix, Problem, Scales
+from cudnn_srelu.problem.counts import count_over
+
+# What the operands' jobs and the epilogue below know, and so both of our engines.
+KNOWN_ROLES = (
+    *("a", "sfa", "b", "sfb", "group_rows", "alpha", "a_scale", "b_scale", "bias", "prob", "grad"),
+    *("c", "d", "sfd", "d_col", "sfd_col", "norm_const", "d_scale", "amax", "dprob"),
+)
+KNOWN_ACTIVATIONS = [name for name, each in ACTIVATIONS.items() if hasattr(activations, each.device_function)]
+
+
+class Lowering:
+    """Collects one plan's workspace and jobs. Operands are named "a" and "b".
+
+    Decisions are made for `problem`, which has the most rows of `row_counts`. Kernels are given `m`, which is a
+    run-time value if there are several counts.
+    """
+
+    def __init__(self, problem: Problem, device: Device, row_counts: range) -> None:
+        self.problem, self.device, self.row_counts = problem, device, row_counts
+        self.m = count_over(row_counts)
+        self.arguments = Arguments(problem)
+        self.workspace = Workspace()
+        self.first: list[jobs.Job] = []  # what other jobs depend on
+        self.before: list[jobs.Job] = []
+        self.after: list[jobs.Job] = []
+
+    def plan(self, gemm: Launch | None) -> KernelPlan:
+        launches = [run_together(self.first), run_together(self.before)]
+        launches += [*([gemm] if gemm else []), run_together(self.after)]
+        return KernelPlan(launches, self.workspace.size, self.device, self.row_counts)
+
+    def rows(self, operand: str) -> Any:
+        return self.m if ROLES[operand].rows == "M" else self.problem.n
+
+    def all_rows(self, operand: str) -> Any:
+        return self.rows(operand) * self.arguments.batches(operand)
+
+    def terms(self, operand: str) -> int:
+        """fp16 does not fit bf16, but is the sum of two numbers that do."""
+        return 2 if getattr(self.problem, operand).element == FP16 else 1
+
+    def rewrite(
+        self,
+        run: Any,
+        operand: str,
+        source: Any,
+        tile: tuple[Any, Any],
+        columns: int,
+        *rest: Any,
+        rows: Any = None,
+        early: bool = False,
+    ) -> None:
+        """Adds a job with one program for each tile of an operand's `columns`, and of all its rows or just `rows`."""
+        counts = self.arguments.vector("group_rows") if self._is_masked(operand) else None
+        extent = jobs.Extent(self.rows(operand), hinted(self.problem.k), counts)
+        tiles = ceil_div(self.rows(operand) if rows is None else rows, int(tile[0])) * ceil_div(columns, int(tile[1]))
+        (self.first if early else self.before).append(
+            job(run, self.arguments.batches(operand) * tiles, source, extent, *rest)
+        )
+
+    def _is_masked(self, operand: str) -> bool:
+        return operand == "a" and self.problem.grouping == "masked"
+
+    def expand(self, operand: str, pitch: int, chunk: int | None = None, spare_rows: int = 0) -> Pointer:
+        """To k-major bf16, `pitch` columns for each term. `chunk` asks for the order of B decoded in registers."""
+        target = self.workspace.reserve(2 * (self.all_rows(operand) + spare_rows) * self.terms(operand) * pitch, "bf16")
+        order = (None, None) if chunk is None else (constexpr(chunk), self.problem.b.element.name)
+        source, reach = self.arguments.matrix(operand, words=True), self.rows(operand)
+        if self._is_masked(operand):
+            reach = round_up(min(reach, 2 * max(self.problem.typical_m, 1)), int(jobs.ROWS))
+        rest = target, hinted(pitch), reach, *order
+        self.rewrite(jobs.expand, operand, source, (jobs.ROWS, jobs.WIDTH), pitch, *rest, rows=reach)
+        return target
+
+    def repack(self, operand: str, pitch: int) -> Pointer:
+        """To k-major codes, `pitch` bytes a row."""
+        target = self.workspace.reserve(self.all_rows(operand) * pitch, "i32")
+        matrix: Matrix = getattr(self.problem, operand)
+        source, columns = self.arguments.matrix(operand, words=True), pitch * matrix.element.packing
+        row_stride, column_stride, _ = matrix.strides
+        shift = source is not None and not (source.in_words or matrix.column_major) and column_stride == 1
+        shift &= row_stride >= 8  # the next row covers what is touched past this one
+        # Unaligned loads cannot be vectorized, and stores that were would need a trip through shared memory.
+        words = pitch // 4 if shift else hinted(pitch // 4)
+        self.rewrite(jobs.repack, operand, source, (jobs.ROWS, jobs.WIDTH), columns, target, words, shift)
+        return target
+
+    def swizzle_scales(self, operand: str, given: Scales) -> tuple[Pointer, Scales]:
+        columns, batches = max(self.problem.k, 1), self.arguments.batches(operand)
+        scales = Scales(
+            given.element, given.block, swizzled_strides(self.rows(operand), ceil_div(columns, given.block))
+        )
+        base = self.workspace.reserve(batches * scales.strides[5], "u8")
+        target = scales_argument(base, scales, batches)
+        self.rewrite(
+            jobs.copy_scales, operand, self.arguments.scales(operand), (128, jobs.WIDTH), self.problem.k, target
+        )
+        return base, scales
+
+    def clear(self, pointer: Pointer, count: int, stride: int = 1) -> None:
+        self.before.append(job(jobs.clear, ceil_div(count, int(jobs.CLEARED)), pointer, count, Multiple(stride, 1)))
+
+    def tiling(self, tile_m: int, tile_n: int) -> tuple[Tiling, int]:
+        """With the most tiles that there can be."""
+        problem, contiguous = self.problem, self.problem.grouping == "contiguous"
+        row_tiles = ceil_div(problem.m, tile_m) * problem.row_batches
+        if contiguous:
+            row_tiles = min(row_tiles + problem.l - 1, problem.m) if problem.l else 0
+        table = None if problem.grouping == "dense" else self.workspace.reserve(16 * (row_tiles + 1), "i32")
+        # M has no hint where none helps, so that serving compiles nothing as it changes.
+        is_vectorized = (problem.d.column_major or problem.d_col is not None) and problem.m % 8 == 0
+        sizes = Multiple(problem.m, 8) if is_vectorized else self.m, hinted(problem.n), problem.l
+        tiling = Tiling(*sizes, table, contiguous, constexpr(tile_m), constexpr(tile_n))
+        if table is not None:
+            groups = max(triton.next_power_of_2(problem.l), 128)
+            entries = max(1024 // groups, 1)
+            arguments = tiling, self.arguments.vector("group_rows"), constexpr(groups), constexpr(entries)
+            self.before.append(job(list_row_tiles, ceil_div(row_tiles, entries), *arguments))
+        return tiling, row_tiles * ceil_div(problem.n, tile_n)
+
+    def epilogue(self, piece_columns: int) -> Epilogue:
+        problem, arguments = self.problem, self.arguments
+        if problem.amax is not None:
+            stride = problem.amax.batch_stride
+            self.clear(arguments.pointer("amax", "fp32", 4), problem.l if stride else 1, stride)
+        self._clear_scale_padding("d", problem.sfd, self.m, problem.n)
+        self._clear_scale_padding("d_col", problem.sfd_col, problem.n, problem.m)
+        by_column = problem.b_scale is not None and problem.b_scale.stride != 0
+        transposed = arguments.matrix("d_col")
+        if transposed is not None:
+            transposed = transposed._replace(row_stride=transposed.column_stride, column_stride=transposed.row_stride)
+        as_given: dict[str, Any] = {name: arguments.matrix(name) for name in ("grad", "c", "d")}
+        as_given |= {
+            name: arguments.vector(name) for name in ("a_scale", "bias", "prob", "norm_const", "d_scale", "amax")
+        }
+        activation = ACTIVATIONS[problem.activation]
+        return Epilogue(
+            **as_given,
+            activation=getattr(activations, activation.device_function + "_backward" * problem.backward),
+            scalars=tuple(map(Scalar, activation.scalars)),
+            n=hinted(problem.n),
+            ragged=problem.n % piece_columns != 0,
+            alpha=Scalar("alpha"),
+            batch_alpha=arguments.vector("alpha"),
+            b_batch_scale=None if by_column else arguments.vector("b_scale"),
+            b_scale=arguments.vector("b_scale") if by_column else None,
+            d_transposed=transposed,
+            dprob_parts=None if problem.dprob is None else self._dprob_parts(ceil_div(problem.n, piece_columns)),
+        )
+
+    def _clear_scale_padding(self, owner: str, scales: Scales | None, rows: int, columns: int) -> None:
+        if scales is None or not scales.padded:
+            return
+        blocks, batches = ceil_div(columns, scales.block), self.problem.row_batches
+        _, _, panels, _, atoms, _ = swizzled_shape(rows, blocks, batches)
+        kept = (rows, blocks) if self.problem.grouping == "dense" else (0, 0)
+        is_whole = isinstance(rows, int) and kept == (128 * panels, 4 * atoms)
+        programs = 0 if is_whole else panels * ceil_div(512 * atoms, int(jobs.CLEARED))
+        arguments = self.arguments.scales(owner), jobs.Extent(128 * panels, 4 * atoms, None), *kept
+        self.before.append(job(jobs.clear_scales, batches * programs, *arguments))
+
+    def _dprob_parts(self, pieces: int) -> memory.Matrix:
+        m, batches, rows = self.problem.m, self.problem.row_batches, 32
+        layout = Matrix(FP32, (1, round_up(m + 1, 16), round_up(m + 1, 16) * pieces), column_major=True)
+        parts = matrix_argument(self.workspace.reserve(4 * batches * layout.strides[2], "fp32"), layout, batches)
+        arguments = parts, self.arguments.vector("dprob"), self.m, pieces, constexpr(rows), constexpr(64)
+        self.after.append(job(sum_rows, batches * ceil_div(self.m, rows), *arguments))
+        return parts

@@ -1,0 +1,32 @@
+"""What a plan is made of: a workspace, and launches, of which the small ones are jobs that share a kernel."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from triton.language import constexpr
+
+from cudnn_srelu.formats import round_up
+from cudnn_srelu.jit.compiler import Launch, Pointer
+from cudnn_srelu.jit.launcher import WORKSPACE
+from cudnn_srelu.kernels.jobs import Job, run_jobs
+from cudnn_srelu.problem.counts import Count, most
+
+
+class Workspace:
+    def __init__(self) -> None:
+        self.size = 0
+
+    def reserve(self, size: Count | int, dtype: str) -> Pointer:
+        """Bytes enough for the largest row count."""
+        offset = round_up(self.size, 256)
+        self.size = offset + max(most(size), 1)
+        return Pointer(WORKSPACE, dtype, offset=offset)
+
+
+def job(run: Any, programs: Count | int, *arguments: Any) -> Job:
+    return Job(run, programs, arguments)
+
+
+def run_together(jobs: Sequence[Job], warps: int = 4) -> Launch:
+    programs = sum(each.programs for each in jobs)
+    return Launch(run_jobs, programs, (tuple(jobs), constexpr(len(jobs))), {"num_warps": warps})

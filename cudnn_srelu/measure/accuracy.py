@@ -1,0 +1,101 @@
+"""The equations in float64, and an element-by-element comparison with them."""
+
+import math
+
+import numpy
+import torch
+from torch.nn.functional import pad
+
+from cudnn_srelu.formats import E2M1, E4M3, FORMATS, BlockScaledTensor
+from cudnn_srelu.measure.operands import Operands, Outputs
+from cudnn_srelu.measure.timing import Recording
+
+# How far an accumulated product may be off, as a share of the typical one in its row. Hopper's FP8 tensor cores keep
+# about 13 bits; one wrong scale, or one dropped element of K, is off by much more.
+_OUR_ACCUMULATION = 2.0**-8
+# Peers round C to bf16 before the epilogue, and may add partial sums in bf16.
+_PEER_ACCUMULATION = 2.0**-4
+_SMALLEST_FP16 = 2.0**-24
+
+
+class Mismatch(ValueError):
+    """A result disagrees with the equations."""
+
+
+def relative_error(got: torch.Tensor, expected: torch.Tensor) -> float:
+    """The largest error over the largest value."""
+    return float((got.double() - expected).abs().max() / expected.abs().max().clamp(min=math.ulp(0.0)))
+
+
+class Expected:
+    def __init__(self, operands: Operands) -> None:
+        self._operands = operands
+        a = [operands.a.values(batch, torch.float64) for batch in range(operands.workload.row_batches)]
+        products, typical = [], []
+        for batch, a_batch, rows in operands.groups():
+            left, right = operands.alpha * a[a_batch][rows], operands.b.values(batch, torch.float64)
+            products.append(left @ right.T if operands.bias is None else left @ right.T + operands.bias[batch])
+            typical.append(left.norm(dim=1, keepdim=True) * right.square().mean().sqrt())
+        self._x, self._typical = torch.cat(products), torch.cat(typical)
+
+    def check_replay(self, recording: Recording, peer: bool = False) -> float:
+        """`check` for the very calls that are timed, on poisoned outputs."""
+        for output in recording.result:
+            parts = (output.data, output.scales) if isinstance(output, BlockScaledTensor) else (output,)
+            for part in parts if output is not None else ():
+                torch.empty(0, dtype=torch.uint8, device=part.device).set_(part.untyped_storage()).fill_(0xFF)
+        recording.replay()
+        return self.check(recording.result, peer)
+
+    def check(self, outputs: Outputs, peer: bool = False) -> float:
+        """The relative error of D. Raises `Mismatch` if any element of any output is beyond its own bound."""
+        operands, x = self._operands, self._x
+        # A peer's rows are packed already.
+        valid_rows = (lambda packed: packed.flatten(0, 1)) if peer else operands.valid_rows
+        slack = self._typical * (_PEER_ACCUMULATION if peer else _OUR_ACCUMULATION)
+        if outputs.c is not None:
+            _compare("C", valid_rows(outputs.c), x, slack)
+
+        prob = operands.valid_rows(operands.prob)[:, None].double()
+        relu, relu_above = x.relu(), (x + slack).relu()
+        square_slack = 2 * slack * relu_above
+        if operands.grad is not None:
+            grad = operands.valid_rows(operands.grad).double()
+            d, d_slack = 2 * grad * prob * relu, 2 * grad.abs() * prob * slack
+            assert outputs.dprob is not None
+            dprob_slack = (grad * square_slack).norm(dim=1)
+            _compare("dprob", valid_rows(outputs.dprob), (grad * relu.square()).sum(dim=1), dprob_slack)
+        elif operands.workload.activation == "none":
+            d, d_slack = prob * x, prob * slack
+        else:
+            d, d_slack = prob * relu.square(), prob * square_slack
+
+        if outputs.amax is not None:
+            _compare("amax", outputs.amax.max(), d.abs().max(), d_slack.max())
+        if isinstance(outputs.d, BlockScaledTensor):
+            got = valid_rows(outputs.d.dequantize())
+            d_slack = d_slack + _quantization_error(d.abs() + d_slack, outputs.d.format)
+        else:
+            got = valid_rows(outputs.d)
+        _compare("D", got, d, d_slack)
+        return relative_error(got, d)
+
+
+def _quantization_error(sizes: torch.Tensor, name: str) -> torch.Tensor:
+    format, columns = FORMATS[name], sizes.shape[1]
+    peaks = pad(sizes, (0, -columns % format.block)).unflatten(1, (-1, format.block)).amax(dim=2)
+    # A scale is rounded up by less than a factor of two, or to the smallest one.
+    scales = (2 * peaks / format.element.largest).clamp(min=2.0**-9 if format.scale == E4M3 else 0.0)
+    half_step, smallest_normal = (2.0**-2, 1.0) if format.element == E2M1 else (2.0**-4, 2.0**-6)
+    return half_step * sizes.maximum(smallest_normal * scales.repeat_interleave(format.block, dim=1)[:, :columns])
+
+
+def _compare(name: str, got: torch.Tensor, expected: torch.Tensor, slack: torch.Tensor) -> None:
+    bound = slack + torch.finfo(got.dtype).eps / 2 * (expected.abs() + slack) + _SMALLEST_FP16
+    wrong = ~((got.double() - expected).abs() <= bound)
+    if wrong.any():
+        first = tuple(map(int, numpy.unravel_index(int(wrong.byte().argmax()), wrong.shape)))
+        raise Mismatch(
+            f"{name} is wrong in {int(wrong.sum())} of {wrong.numel()} places; "
+            f"at {list(first)} it is {float(got[first]):.6g}, not {float(expected[first]):.6g}"
+        )

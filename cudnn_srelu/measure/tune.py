@@ -1,0 +1,128 @@
+"""`cudnn-srelu tune`: time the candidates, drop the wrong ones, and pin the fastest."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from rich.progress import Progress
+
+from cudnn_srelu.cli.output import describe_failure, print_table, progress_bar
+from cudnn_srelu.engines import Knobs
+from cudnn_srelu.errors import Unsupported
+from cudnn_srelu.measure.accuracy import Expected
+from cudnn_srelu.measure.machine import local_device, versions
+from cudnn_srelu.measure.operands import Operands, Pin, call_once
+from cudnn_srelu.measure.problems import problem_of
+from cudnn_srelu.measure.timing import Recording, time_in_turn
+from cudnn_srelu.measure.workers import warm_caches
+from cudnn_srelu.measure.workload import Workload
+from cudnn_srelu.planning import settings
+from cudnn_srelu.planning.config.rules import traits_of
+from cudnn_srelu.planning.config.tuning_file import add_rule, config_to_extend
+from cudnn_srelu.planning.explanation import spell
+from cudnn_srelu.planning.ranking import engines_to_try
+from cudnn_srelu.problem import describe_device
+
+_FINALISTS = 4
+_HEAT_SECONDS = 0.03
+_FINAL_SECONDS = 0.3
+
+
+@dataclass
+class Trial:
+    engine: str
+    knobs: Knobs
+    microseconds: float | None = None
+    dropped: str | None = None
+
+
+def tune(workloads: Sequence[Workload], output: Path, engines: Sequence[str], most: int, jobs: int) -> dict[str, Any]:
+    """Each workload's rule is saved as soon as it is known."""
+    exact = config_to_extend(output).exact or settings().config.exact
+    stamp, results = versions(), []
+    with progress_bar() as progress:
+        for workload in workloads:
+            trials, notes = _list_trials(workload, engines, most, exact)
+            warm = [functools.partial(call_once, workload, Pin(each.engine, each.knobs, exact)) for each in trials]
+            warm_caches(warm, jobs, progress)
+            best = _race(workload, trials, exact, progress)
+            if best is None:
+                reasons = {each.engine: each.dropped for each in reversed(trials)} | notes
+                listed = "; ".join(f"{engine}: {reason}" for engine, reason in reasons.items())
+                raise ValueError(f"no candidate ran {workload} correctly ({listed})")
+            rule = _rule(workload, best, stamp)
+            add_rule(output, rule)
+            results.append({"name": str(workload), "rule": rule, "trials": list(map(asdict, trials)), "notes": notes})
+    return {"version": 1, "output": str(output), "machine": stamp, "results": results}
+
+
+def _list_trials(
+    workload: Workload, engines: Sequence[str], most: int, exact: bool
+) -> tuple[list[Trial], dict[str, str]]:
+    problem, device = problem_of(workload, exact), describe_device(local_device())
+    trials, notes = [], {}
+    for choice in engines_to_try(engines, device):
+        engine = choice.rule.engine
+        try:
+            candidates = choice.candidates(problem, device)
+        except Unsupported as reason:
+            notes[engine] = str(reason)
+            continue
+        trials += [Trial(engine, dict(knobs)) for knobs in candidates[:most]]
+        if len(candidates) > most:
+            notes[engine] = f"only the best {most} of its {len(candidates)} candidates were tried"
+    return trials, notes
+
+
+def _race(workload: Workload, trials: list[Trial], exact: bool, progress: Progress) -> Trial | None:
+    """Each trial is timed alone, and then the best few in turn: every recording holds its own outputs."""
+    operands = Operands(workload, local_device())
+    expected = Expected(operands)
+    finalists: dict[int, Recording] = {}
+    times: dict[int, float] = {}
+    bar = progress.add_task("", total=len(trials))
+    for index, trial in enumerate(trials):
+        progress.update(bar, completed=index, description=f"{workload}: {trial.engine}")
+        try:
+            recording, _ = operands.record(Pin(trial.engine, trial.knobs, exact))
+            expected.check_replay(recording)
+            times |= time_in_turn({index: recording}, _HEAT_SECONDS)
+        except Exception as error:
+            trial.dropped = describe_failure(error)
+            continue
+        finalists[index] = recording
+        finalists = {each: finalists[each] for each in sorted(finalists, key=times.__getitem__)[:_FINALISTS]}
+        torch.cuda.empty_cache()
+    final = time_in_turn(finalists, _FINAL_SECONDS)
+    progress.remove_task(bar)
+    for index, microseconds in (times | final).items():
+        trials[index].microseconds = microseconds
+    return trials[min(final, key=final.__getitem__)] if final else None
+
+
+def _rule(workload: Workload, best: Trial, stamp: dict[str, str]) -> dict[str, Any]:
+    match = traits_of(problem_of(workload), describe_device(local_device()))
+    # A light epilogue does not change which tile is best, and M and L imply the usual row count of the others.
+    for key in ("activation", "bias", *(["expected_m"] if workload.grouping != "masked" else [])):
+        del match[key]
+    rule: dict[str, Any] = {"match": match, "engine": best.engine, "knobs": best.knobs}
+    if best.engine.startswith("cudnn"):
+        rule["cudnn_version"] = stamp["cudnn"]
+    # The same sizes in another layout match too, and these knobs may not suit it.
+    return rule | {"fallback": True, "tuned_on": stamp}
+
+
+def print_report(report: dict[str, Any]) -> None:
+    for result in report["results"]:
+        trials = sorted(result["trials"], key=lambda trial: trial["microseconds"] or float("inf"))
+        rows = [
+            [trial["engine"], spell(trial["knobs"]), trial["dropped"] or f"{trial['microseconds']:.1f}"]
+            for trial in trials
+        ]
+        print_table(["engine", "knobs", "µs, or why it was dropped"], rows, title=result["name"])
+        for engine, remark in result["notes"].items():
+            print(f"{engine}: {remark}")
+        print(f"Pinned {result['rule']['engine']} {spell(result['rule']['knobs'])} in {report['output']}")

@@ -1,0 +1,1 @@
+"""Ways into our modules from models and checkpoints, and back."""
