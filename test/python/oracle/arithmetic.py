@@ -12,6 +12,7 @@ from oracle.number_formats import (
 
 ULP = 2.0**-23  # the most that one fp32 operation loses, relatively, if it truncates
 TINY = 2.0**-126  # below this, fp32 may flush to zero
+TANH_ULPS = 8  # for s * tanh(x / s): rounding s, two divisions, an exponential and a product
 
 
 class Interval(NamedTuple):
@@ -86,17 +87,33 @@ def affine(sums, alpha=1.0, bias=None):
     return x if bias is None else x.map(lambda end: end + bias).after(1)
 
 
-def forward(sums, prob=1.0, alpha=1.0, bias=None, activation="srelu"):
-    """C and D. `prob`, `alpha` and `bias` broadcast against `(L, M, N)`."""
+def _rectified(x, clamp):
+    """relu(X), or `s * tanh(relu(X) / s)` for a `clamp` of `s`."""
+    relu = x.map(torch.relu)
+    return relu if clamp is None else relu.map(lambda end: clamp * torch.tanh(end / clamp)).after(TANH_ULPS)
+
+
+def _clamp_slope(x, clamp):
+    """1 - tanh², which falls as X grows. Where it cancels, its error is that of numbers near 1."""
+    at_low, at_high = x.map(lambda end: 1 - torch.tanh(end.relu() / clamp) ** 2)
+    return Interval(at_high - TANH_ULPS * ULP, at_low + TANH_ULPS * ULP)
+
+
+def forward(sums, prob=1.0, alpha=1.0, bias=None, activation="srelu", clamp=None):
+    """C and D. `prob`, `alpha` and `bias` broadcast against `(L, M, N)`. `clamp` is `tanh_clamp_scale`."""
     c = affine(sums, alpha, bias)
-    activated = c.map(lambda end: end.relu() ** 2).after(1) if activation else c
+    activated = _rectified(c, clamp).map(torch.square).after(1) if activation else c
     return c, activated.times(prob).after(1)
 
 
-def backward(sums, grad, prob=1.0, alpha=1.0, bias=None):
+def backward(sums, grad, prob=1.0, alpha=1.0, bias=None, clamp=None):
     """D and dprob."""
-    relu = affine(sums, alpha, bias).map(torch.relu)
-    terms = relu.map(torch.square).times(grad).after(2)
+    x = affine(sums, alpha, bias)
+    rectified = _rectified(x, clamp)
+    terms = rectified.map(torch.square).times(grad).after(2)
     slack = grad.shape[-1] * ULP * terms.magnitude().high
     dprob = Interval(terms.low - slack, terms.high + slack).map(lambda end: end.sum(dim=-1, keepdim=True))
-    return relu.times(2 * grad * prob).after(2), dprob
+    if clamp is not None:
+        slope = _clamp_slope(x, clamp)
+        rectified = Interval(rectified.times(slope.low).low, rectified.times(slope.high).high).after(1)
+    return rectified.times(2 * grad * prob).after(2), dprob
