@@ -94,11 +94,11 @@ def _sealed_type(named: Any) -> Any:
     return namedtuple(named.__name__, (*named._fields, "seal"))
 
 
-def _sealed(tree: Any) -> Any:
+def sealed(tree: Any) -> Any:
     """Ends each tuple with a constant, without which Triton 3.6 forgets the constants of the tuples inside it."""
     if not isinstance(tree, tuple):
         return tree
-    branches = (*map(_sealed, tree), True)
+    branches = (*map(sealed, tree), True)
     return _sealed_type(type(tree))(*branches) if hasattr(tree, "_fields") else branches
 
 
@@ -132,7 +132,7 @@ def compilations() -> int:
 
 
 def compile_kernel(launch: Launch, arch: int) -> Any:
-    arguments = tuple(map(_sealed, launch.arguments))
+    arguments = tuple(map(sealed, launch.arguments))
     signature = _signature(arguments)
     constants, hints = {}, {}
     for path, leaf in _leaves(arguments):

@@ -1,6 +1,7 @@
 """Markers, options, and the `engine` fixture, which forces each engine in turn and proves that it ran."""
 
 import os
+import traceback
 
 import pytest
 import torch
@@ -47,19 +48,26 @@ def engine(request):
     from cudnn_srelu.planning import pinned
 
     name = request.param
-    if name != "reference":
+    if name == "interpreted":  # only where a test asks for it: the triton engine's kernels, on the CPU
+        from interpreter import interpreted
+
+        name, forced = "triton", interpreted()
+    else:
+        forced = pinned(name)
+    if request.param in GPU_ENGINES:
         major, minor = torch.cuda.get_device_capability()
         if not {"hopper": major == 9, "cudnn": major >= 10}.get(name, major >= 8):
             pytest.skip(f"sm{major}{minor} cannot host the {name} engine")
-    with pinned(name), record() as launches:
+    with forced, record() as launches:
         request.node.stash[LAUNCHES] = name, launches
         yield name
 
 
 @pytest.fixture
-def device(engine):
+def device(request, engine):
     """Where the tensors for `engine` belong."""
-    return torch.device("cpu") if engine == "reference" else torch.device("cuda", torch.cuda.current_device())
+    on_gpu = request.node.callspec.params["engine"] in GPU_ENGINES
+    return torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
 
 
 @pytest.fixture
@@ -80,6 +88,12 @@ def pytest_runtest_teardown(item):
             item.session.shouldfail = f"{item.nodeid} left the GPU unusable: {error}"
 
 
+def _was_declined(error):
+    """cuDNN may decline a problem when asked for candidates. It must be asked, and what it offers must build and run."""
+    functions = {frame.f_code.co_name for frame, _ in traceback.walk_tb((error.__cause__ or error).__traceback__)}
+    return "candidates" in functions and "build" not in functions and "could not be asked" not in str(error)
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item):
     if LAUNCHES not in item.stash:
@@ -90,8 +104,7 @@ def pytest_runtest_call(item):
     try:
         result = yield
     except Unsupported as error:
-        # cuDNN may decline a problem, but it must be asked. Our own engines take everything.
-        if name.startswith("cudnn") and "could not be asked" not in str(error):
+        if name.startswith("cudnn") and _was_declined(error):
             pytest.skip(str(error))
         raise
     ran = {selection.engine for _, _, selection in launches}

@@ -18,7 +18,9 @@ both_regimes = pytest.mark.parametrize("size", [FEW_ROWS, MANY_ROWS], ids=["few_
 
 
 def on_engines(*names):
-    marked = [pytest.param(name, marks=() if name == "reference" else pytest.mark.gpu) for name in names]
+    marked = [
+        pytest.param(name, marks=() if name in ("reference", "interpreted") else pytest.mark.gpu) for name in names
+    ]
     return pytest.mark.parametrize("engine", marked, indirect=True)
 
 
@@ -86,6 +88,7 @@ class Case:
     offsets: tuple | None = None
     bias_dtype: torch.dtype | None = None
     prob_dtype: torch.dtype = FP32
+    clamp: float | None = None  # with offsets only
     seed: int = 0
 
 
@@ -176,7 +179,7 @@ class Call:
         options = {**self.inputs, "d_dtype": case.d_dtype, "sf_vec_size": self.block}
         if case.offsets is not None:
             function = cudnn_srelu.grouped_gemm_srelu_wrapper_sm100
-            options |= {"c_dtype": case.c_dtype}
+            options |= {"c_dtype": case.c_dtype, "tanh_clamp_scale": case.clamp}
         elif case.backward:
             function = cudnn_srelu.gemm_dsrelu_wrapper_sm100
             options |= {"alpha": case.alpha, "d_major": case.majors[2]}
@@ -213,7 +216,7 @@ class Call:
             alpha = self.routing.by_row(oracle.decode(inputs["alpha_tensor"])[:, None, None])
         if "bias_tensor" in inputs:
             bias = self.routing.by_row(oracle.decode(inputs["bias_tensor"]).T[:, None])
-        c, d = oracle.forward(sums, prob, alpha, bias)
+        c, d = oracle.forward(sums, prob, alpha, bias, clamp=case.clamp)
         return {"c_tensor": c, "d_tensor": d}
 
     def check(self, engine):
@@ -257,6 +260,7 @@ class PlainCase:
     alpha: float = 0.75
     bias: bool = False
     activation: str | None = "srelu"
+    clamp: float | None = None
     out_dtype: torch.dtype | None = None
     out_format: str | None = None
     out_global_scale: float = 0.3
@@ -281,6 +285,7 @@ class PlainCall:
         self.row_batches = l if case.offsets is None else 1
         self.routing = Routing(m, case.masked_m, case.offsets)
         self.options = {name: getattr(case, name) for name in ("alpha", "activation", "out_dtype", "out_format")}
+        self.options["tanh_clamp_scale"] = case.clamp
         self.a, self.a_values, a_factor = a or self._operand(0, m, self.row_batches)
         self.b, self.b_values, b_factor = b or self._operand(1, n, l)
         self.factor = case.alpha * a_factor * self.routing.by_row((b_factor * torch.ones(l, 1, 1).double()).mT)
@@ -337,7 +342,7 @@ class PlainCall:
         format = None if case.a != case.b else "fp8" if case.a == E4M3 else case.a
         stored_dtypes = [self.dtype] if case.return_c or not case.out_format else []
         sums = self.routing.sums(self.a_values, self.b_values, oracle.may_use_fp8_cores(engine, format, *stored_dtypes))
-        c, d = oracle.forward(sums, self.prob, self.factor, self.bias, case.activation)
+        c, d = oracle.forward(sums, self.prob, self.factor, self.bias, case.activation, case.clamp)
         shape = d.low.squeeze(0).shape
         assert self.d.shape == shape
         if case.out_format:

@@ -91,7 +91,6 @@ def test_result_keys_are_nvidias(engine, device):
     [
         {"b_ptrs": torch.zeros(8, dtype=torch.int64)},
         {"sfb_ptrs": torch.zeros(8, dtype=torch.int64)},
-        {"tanh_clamp_scale": 8.0},
     ],
     ids=lambda unserved: next(iter(unserved)),
 )
