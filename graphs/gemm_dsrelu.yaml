@@ -1,4 +1,4 @@
-# With X = alpha * Â B̂ᵀ + bias: D = 2 * grad * prob * relu(X) and dprob = Σₙ grad * relu(X)².
+# With X = alpha * Â B̂ᵀ + bias: D = grad * prob * f'(X) and dprob = Σₙ grad * f(X).
 #
 # gemm_srelu.yaml says how to read this.
 version: 1
@@ -9,12 +9,10 @@ nodes:
   scaled: {op: mul, in: [product, host_alpha]}
   batch_scaled: {op: mul, in: [scaled, alpha]}
   x: {op: add, in: [batch_scaled, bias]}
-  rectified: {op: relu, in: [x]}
-  weighted: {op: mul, in: [rectified, grad]}
-  gate_terms: {op: mul, in: [weighted, rectified]}
-  gate_gradient: {op: reduction, in: [gate_terms], mode: ADD}
-  doubled: {op: add, in: [weighted, weighted]}
-  gated: {op: mul, in: [doubled, prob]}
+  weighted_value: {activation: grad_times_value, in: [grad]}
+  gate_gradient: {op: reduction, in: [weighted_value], mode: ADD}
+  weighted_slope: {activation: grad_times_slope, in: [grad]}
+  gated: {op: mul, in: [weighted_slope, prob]}
   peak: {op: reduction, in: [gated], mode: AMAX}
   normalized: {op: mul, in: [gated, norm_const]}
   quantized: {op: block_scale_quantize, in: [normalized], when: sfd}

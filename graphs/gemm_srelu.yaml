@@ -1,7 +1,8 @@
-# C = alpha * Â B̂ᵀ + bias and D = prob * relu(C)², as cuDNN frontend nodes.
+# C = alpha * Â B̂ᵀ + bias and D = prob * f(C), as cuDNN frontend nodes.
 #
-# An input is an earlier node or a tensor of the Problem. A node whose tensor is absent, or whose `when` (an activation,
-# a grouping or a tensor) does not hold, hands on its first input. A node that no wanted output needs is left out.
+# An input is an earlier node, a tensor of the Problem, or a number passed by value. A node whose tensor is absent, or
+# whose `when` (a grouping or a tensor) does not hold, hands on its first input. A node that no wanted output needs is
+# left out. `activation` splices in that part of the activation's file in activations/; an empty part hands on the input.
 version: 1
 nodes:
   a_hat: {op: block_scale_dequantize, in: [a, sfa]}
@@ -13,9 +14,8 @@ nodes:
   row_scaled: {op: mul, in: [batch_scaled, a_scale]}
   column_scaled: {op: mul, in: [row_scaled, b_scale]}
   x: {op: add, in: [column_scaled, bias]}
-  rectified: {op: relu, in: [x], when: srelu}
-  squared: {op: mul, in: [rectified, rectified], when: srelu}
-  gated: {op: mul, in: [squared, prob]}
+  activated: {activation: value, in: [x]}
+  gated: {op: mul, in: [activated, prob]}
   peak: {op: reduction, in: [gated], mode: AMAX, when: dense}
   expert_peak: {op: reduction, in: [peak, group_rows], mode: AMAX, when: contiguous}
   normalized: {op: mul, in: [gated, norm_const]}

@@ -6,23 +6,24 @@ import cudnn
 
 from cudnn_srelu.formats import FP32
 from cudnn_srelu.graph.declarations import DATA_TYPE_NAMES, Declaration, declare
-from cudnn_srelu.graph.nodes import HOST_ALPHA, UIDS, Node, fusion_of, tensor_names
+from cudnn_srelu.graph.nodes import UIDS, Node, fusion_of, host_scalars
 from cudnn_srelu.problem import Problem
 
 
 def build_graph(problem: Problem, **options: Any) -> cudnn.pygraph:
-    """Tensors carry their name in `Tensors` and their uid in `UIDS`. `options` are those of `cudnn.pygraph`."""
+    """Tensors carry their role as their name, and their uid in `UIDS`. `options` are those of `cudnn.pygraph`."""
     fp32 = cudnn.data_type.FLOAT
     graph = cudnn.pygraph(intermediate_data_type=fp32, compute_data_type=fp32, **options)
     fusion = fusion_of(problem)
-    declared = {name: declare(problem, name) for name in tensor_names(problem)}
-    declared[HOST_ALPHA] = Declaration(FP32, (1, 1, 1), (1, 1, 1))
+    declared = {name: declare(problem, name) for name in problem.roles}
+    by_value = host_scalars(problem)
+    declared |= dict.fromkeys(by_value, Declaration(FP32, (1, 1, 1), (1, 1, 1)))
 
     values: dict[str, cudnn.Tensor] = {}
     for node in fusion.nodes:
         for name in node.inputs:
             if name not in values:
-                values[name] = graph.tensor(declared[name].dim, is_pass_by_value=name == HOST_ALPHA)
+                values[name] = graph.tensor(declared[name].dim, is_pass_by_value=name in by_value)
                 _describe(values[name], name, declared[name])
         result = getattr(graph, node.op)(*map(values.get, node.inputs), name=node.name, **_attributes(node, problem))
         if node.op == "block_scale_quantize":

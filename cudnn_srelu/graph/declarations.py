@@ -2,8 +2,9 @@
 
 from typing import NamedTuple
 
-from cudnn_srelu.formats import BF16, E2M1, E4M3, E5M2, E8M0, FP16, FP32, INT32, Element, ceil_div, round_up
-from cudnn_srelu.problem import Matrix, Problem, Scales, Vector
+from cudnn_srelu.formats import BF16, E2M1, E4M3, E5M2, E8M0, FP16, FP32, INT32, Element, ceil_div
+from cudnn_srelu.formats.scale_layout import row_major_strides, stored_shape
+from cudnn_srelu.problem import ROLES, Matrix, Problem, Scales, Vector
 
 Axes = tuple[int, int, int]
 
@@ -37,33 +38,18 @@ class Declaration(NamedTuple):
         return ceil_div((last + 1) * self.element.bits, 8)
 
 
-def extent(problem: Problem, name: str) -> Axes:
-    """The `(batch, rows, columns)` that a tensor covers. Scales cover their matrix."""
-    m, n, k, l, row_batches = problem.m, problem.n, problem.k, problem.l, problem.row_batches
-    match name:
-        case "a" | "sfa":
-            return row_batches, m, k
-        case "b" | "sfb":
-            return l, n, k
-        case "c" | "d" | "sfd" | "grad":
-            return row_batches, m, n
-        case "prob" | "a_scale" | "dprob":
-            return row_batches, m, 1
-        case "bias" | "b_scale":
-            return l, 1, n
-        case "alpha" | "amax" | "group_rows":
-            return l, 1, 1
-        case "norm_const" | "d_scale":
-            return 1, 1, 1
-    raise ValueError(f"the graph has no tensor {name}")
-
-
-def declare(problem: Problem, name: str) -> Declaration:
-    layout, dim = getattr(problem, name), extent(problem, name)
+def declare(problem: Problem, role: str) -> Declaration:
+    layout, dim = getattr(problem, role), problem.extent(role)
     if isinstance(layout, Vector):
         return _declare_vector(layout, dim)
     declared = _declare_matrix(layout, dim) if isinstance(layout, Matrix) else _declare_scales(layout, dim)
-    return declared.transposed() if name in ("b", "sfb") else declared
+    return declared.transposed() if (ROLES[role].rows, ROLES[role].columns) == ("N", "K") else declared
+
+
+def in_whole_atoms(rows: int, blocks: int) -> tuple[int, int]:
+    """The rows and blocks that swizzled scales have memory for."""
+    _, panels, atoms, rows_in_group, groups, blocks_in_atom = stored_shape(rows, blocks, 1)
+    return panels * groups * rows_in_group, atoms * blocks_in_atom
 
 
 def _declare_matrix(matrix: Matrix, dim: Axes) -> Declaration:
@@ -78,9 +64,9 @@ def _declare_scales(scales: Scales, dim: Axes) -> Declaration:
     blocks = ceil_div(columns, scales.block)
     row, _, _, block, _, batch_step = scales.strides
     if scales.is_swizzled(rows, columns):
-        pitch = round_up(blocks, 4)
-        return Declaration(scales.element, (batch, round_up(rows, 128), pitch), (batch_step, pitch, 1), swizzled=True)
-    if scales.strides != (row, 32 * row, 128 * row, block, 4 * block, batch_step):
+        rows, pitch = in_whole_atoms(rows, blocks)
+        return Declaration(scales.element, (batch, rows, pitch), (batch_step, pitch, 1), swizzled=True)
+    if scales.strides != row_major_strides(row, block, batch_step):
         raise ValueError(f"cuDNN cannot describe scales with strides {scales.strides}")
     return Declaration(scales.element, (batch, rows, blocks), (batch_step, row, block))
 

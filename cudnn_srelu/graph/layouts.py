@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 
-from cudnn_srelu.formats import BF16, ELEMENTS, FORMATS, FP16, FP32, Element, ceil_div, round_up
-from cudnn_srelu.graph.declarations import DATA_TYPE_NAMES, Axes, Declaration
+from cudnn_srelu.formats import BF16, ELEMENTS, FORMATS, FP16, FP32, Element, ceil_div
+from cudnn_srelu.formats.scale_layout import row_major_strides
+from cudnn_srelu.graph.declarations import DATA_TYPE_NAMES, Axes, Declaration, in_whole_atoms
 from cudnn_srelu.problem import Matrix, Scales, Vector
 
 _ELEMENTS = {name: element for element, name in DATA_TYPE_NAMES.items()}
@@ -81,14 +82,14 @@ def scales_of(declared: Declaration, size: Axes, element: Element, block: int) -
     if format is None:
         raise Misfit(f"no format has {element.name} values with an {declared.element.name} scale for every {block}")
     blocks = ceil_div(columns, block)
-    padded = (round_up(rows, 128), round_up(blocks, 4))
+    padded = in_whole_atoms(rows, blocks)
     allowed = zip(declared.dim, (1, rows, blocks), (batches, *padded), strict=True)
     if any(size not in sizes for size, *sizes in allowed):
         raise Misfit(f"its scales are not one for each of {rows} rows and {blocks} blocks along the contraction")
     batch_step, row, column = declared.stride
     shared = declared.dim[0] < batches
     if not declared.swizzled:
-        strides = (row, 32 * row, 128 * row, column, 4 * column, 0 if shared else batch_step)
+        strides = row_major_strides(row, column, 0 if shared else batch_step)
         return Scales(format.scale, block, strides, padded=False)
     usual = Scales.swizzled(format, rows, columns)
     if batches == 1 or (declared.dim[1:] != padded and not shared):

@@ -1,16 +1,17 @@
 """Reads graphs/*.yaml, and keeps the nodes that one Problem needs."""
 
 import functools
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import yaml
 
-from cudnn_srelu.problem import ROLES, Problem
+from cudnn_srelu.problem import ACTIVATIONS, ROLES, Problem
 from cudnn_srelu.resources import data_folder
 
-HOST_ALPHA = "host_alpha"  # the float that every launch is given; the only input that is not in `Tensors`
-OUTPUTS = ("c", "d", "sfd", "amax", "dprob")
-UIDS = {name: uid for uid, name in enumerate((*ROLES, HOST_ALPHA), start=1)}
+HOST_ALPHA = "host_alpha"  # in a graph, `alpha` is the tensor of that role
+_ACTIVATION_SCALARS = dict.fromkeys(name for each in ACTIVATIONS.values() for name in each.scalars)
+UIDS = {name: uid for uid, name in enumerate((*ROLES, HOST_ALPHA, *_ACTIVATION_SCALARS), start=1)}
 
 
 class Node(NamedTuple):
@@ -25,17 +26,28 @@ class Fusion(NamedTuple):
     outputs: dict[str, str]  # the node that fills each output tensor; a quantizer fills `sfd` besides
 
 
-def tensor_names(problem: Problem) -> list[str]:
-    return problem.roles
+@functools.cache
+def activations_with_a_graph() -> frozenset[str]:
+    files = {path.stem for path in (data_folder("graphs") / "activations").glob("*.yaml")}
+    return frozenset(name for name, activation in ACTIVATIONS.items() if activation.graph in files)
+
+
+def host_scalars(problem: Problem) -> dict[str, str]:
+    """The inputs that are passed by value, each with its key in `Scalars`."""
+    return {HOST_ALPHA: "alpha", **{name: name for name in ACTIVATIONS[problem.activation].scalars}}
 
 
 def fusion_of(problem: Problem) -> Fusion:
     listed = _read("gemm_dsrelu" if problem.backward else "gemm_srelu")
-    values = {name: name for name in (*tensor_names(problem), HOST_ALPHA)}
-    facts = {*values, problem.activation, "contiguous" if problem.grouping == "contiguous" else "dense"}
+    activation = _read(f"activations/{ACTIVATIONS[problem.activation].graph}")
+    values = {name: name for name in (*problem.roles, *host_scalars(problem))}
+    facts = {*values, "contiguous" if problem.grouping == "contiguous" else "dense"}
     nodes = []
-    for name, entry in listed["nodes"].items():
-        if all(each in values for each in entry["in"]) and ("when" not in entry or entry["when"] in facts):
+    for name, entry in _spliced(listed["nodes"], activation):
+        absent = set(entry["in"]) - values.keys()
+        if name in values or absent - ROLES.keys():
+            raise ValueError(f"with {problem.activation}, the node {name} repeats a name or takes an unknown input")
+        if "op" in entry and not absent and ("when" not in entry or entry["when"] in facts):
             nodes.append(Node(name, entry["op"], tuple(values[each] for each in entry["in"]), entry.get("mode")))
             values[name] = name
         else:
@@ -59,6 +71,14 @@ def describe(problem: Problem) -> list[str]:
         line = f"{node.name} = {node.op}({', '.join(filter(None, [*node.inputs, node.mode]))})"
         lines.append(f"{line} -> {', '.join(filled)}" if filled else line)
     return lines
+
+
+def _spliced(entries: dict[str, Any], activation: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
+    """An entry that names a part of the activation follows that part's nodes, and hands on the last of them."""
+    for name, entry in entries.items():
+        part = activation[entry["activation"]] if "activation" in entry else {}
+        yield from part.items()
+        yield name, {"in": list(part)[-1:]} if part else entry
 
 
 @functools.cache

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from cudnn_srelu.formats import BF16, E2M1, E4M3, E5M2, FP16, FP32, ceil_div
-from cudnn_srelu.graph.declarations import Axes, extent
+from cudnn_srelu.graph.declarations import Axes
 from cudnn_srelu.graph.layouts import (
     Misfit,
     broadcasts,
@@ -33,7 +33,7 @@ FP8 = (E4M3, E5M2)
 
 class Recognized(NamedTuple):
     problem: Problem
-    tensors: dict[str, Tensor]  # by their names in `Tensors`
+    tensors: dict[str, Tensor]  # by role
     host_factors: tuple[Tensor, ...]  # passed by value; alpha is their product
     exponents: list[Tensor]  # passed by value; each must be 2
     rectify: bool  # the graph ends at relu(X), which is the problem's D with its negative values cleared
@@ -235,7 +235,7 @@ class _Reader:
 
     def _extent(self, name: str) -> Axes:
         assert self.problem is not None
-        return extent(self.problem, name)
+        return self.problem.extent(name)
 
     def _bind(self, name: str, tensor: Tensor, layout: Any) -> None:
         if name in self.tensors:

@@ -20,7 +20,3 @@ class Expansion:
         self.a, self.b = (Expanded(lowering.expand(operand, pitch).offset, pitch) for operand in "ab")
         self.workspace_size = lowering.workspace.size
         self.launch = lowering.plan(None).launch
-
-
-def expand_operands(problem: Problem, device: Device) -> Expansion:
-    return Expansion(problem, device)

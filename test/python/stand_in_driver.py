@@ -1,7 +1,8 @@
-"""Runs a command beside a stand-in for NVIDIA's driver, so that cuDNN plans and compiles with no GPU.
+"""Runs a command beside a stand-in for NVIDIA's driver, so that cuDNN plans, compiles and executes with no GPU.
 
 cuDNN opens libcuda even to plan for a described device. Under the stand-in its heuristics, support checks and NVRTC
-are the real ones; only loading a finished kernel fails. A process must never mix it with a real driver.
+are the real ones. The plain stand-in then fails to load the finished kernel. The willing one loads it, so that the
+checks of `execute` run too, and counts launches in place of making them. Never mix either with a real driver.
 """
 
 import atexit
@@ -23,23 +24,52 @@ ENTRY_POINTS = {
     "cuLibrary": "GetKernel LoadData LoadFromFile Unload",
     "cuLink": "AddData Complete Create Destroy",
 }
+AGREES = "(void) { return 0; }"
+WILLING_ANSWERS = {
+    **dict.fromkeys(("cuCtxGetCurrent", "cuCtxPopCurrent", "cuCtxPushCurrent", "cuStreamGetCtx"), AGREES),
+    **dict.fromkeys(("cuKernelSetAttribute", "cuLibraryUnload"), AGREES),
+    **dict.fromkeys(("cuLaunchKernel", "cuLaunchKernelEx"), "(void) { launches++; return 0; }"),
+    "cuDriverGetVersion": "(int *version) { *version = 13000; return 0; }",
+    "cuCtxGetLimit": "(long *limit) { *limit = 0; return 0; }",
+    "cuDeviceGet": "(int *device, int ordinal) { *device = ordinal; return 0; }",
+    "cuDeviceGetCount": "(int *count) { *count = 1; return 0; }",
+    "cuKernelGetAttribute": "(int *value) { *value = 0; return 0; }",
+    "cuKernelGetFunction": "(void **function, void *kernel) { *function = kernel; return 0; }",
+    "cuLibraryGetKernel": "(void **kernel, void *library) { *kernel = library; return 0; }",
+    "cuLibraryLoadData": "(void **library) { *library = &launches; return 0; }",
+}
+# What the frontend asks of the CUDA runtime while it executes.
+WILLING_RUNTIME = """
+int cudaStreamIsCapturing(void *stream, int *status) { *status = 0; return 0; }
+int cudaStreamGetCaptureInfo(void *stream, int *status) { *status = 0; return 0; }
+int cudaStreamGetCaptureInfo_v2(void *stream, int *status) { *status = 0; return 0; }
+int cudaRuntimeGetVersion(int *version) { *version = 13000; return 0; }
+int cudaDriverGetVersion(int *version) { *version = 13000; return 0; }
+int cudaGetDevice(int *device) { *device = 0; return 0; }
+const char *cudaGetErrorString(int error) { return "the stand-in runtime failed"; }
+"""
 
 
 @functools.cache
-def _driver_folder():
+def _stand_in_folder(willing):
     folder = tempfile.mkdtemp(prefix="stand-in-driver-")
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     names = [prefix + rest for prefix, rests in ENTRY_POINTS.items() for rest in rests.split()]
-    source = "\n".join(f"int {name}(void) {{ return {CUDA_ERROR_STUB_LIBRARY}; }}" for name in names)
-    command = ["cc", "-shared", "-fPIC", "-x", "c", "-o", f"{folder}/libcuda.so.1", "-"]
-    subprocess.run(command, input=source, text=True, check=True)
+    answers = dict.fromkeys(names, f"(void) {{ return {CUDA_ERROR_STUB_LIBRARY}; }}")
+    answers |= WILLING_ANSWERS if willing else {}
+    driver = "int launches;\n" + "".join(f"int {name}{body}\n" for name, body in answers.items())
+    for library, source in (("libcuda.so.1", driver), ("runtime.so", WILLING_RUNTIME)):
+        command = ["cc", "-shared", "-fPIC", "-x", "c", "-o", f"{folder}/{library}", "-"]
+        subprocess.run(command, input=source, text=True, check=True)
     return folder
 
 
-def run_beside_stand_in(command, *, env=None, timeout=600, **options):
+def run_beside_stand_in(command, *, willing=False, env=None, timeout=600, **options):
     """`subprocess.run` with captured text. The child can import the package and the tests' helpers."""
-    env = {**os.environ, **(env or {})}
-    first = {"LD_LIBRARY_PATH": [_driver_folder()], "PYTHONPATH": [str(ROOT), str(ROOT / "test" / "python")]}
+    env, folder = {**os.environ, **(env or {})}, _stand_in_folder(willing)
+    first = {"LD_LIBRARY_PATH": [folder], "PYTHONPATH": [str(ROOT), str(ROOT / "test" / "python")]}
     for name, folders in first.items():
         env[name] = os.pathsep.join(filter(None, [*folders, env.get(name)]))
+    if willing:
+        env["CUDNN_FRONTEND_CUDART_LIB_NAME"] = f"{folder}/runtime.so"
     return subprocess.run(command, env=env, capture_output=True, text=True, timeout=timeout, **options)

@@ -17,29 +17,40 @@ from typing import Any, NamedTuple
 
 import torch
 
-from cudnn_srelu.errors import Unsupported
+from cudnn_srelu.errors import RefusedAtLaunch, Unsupported
 from cudnn_srelu.graph.declarations import declare
-from cudnn_srelu.graph.nodes import HOST_ALPHA, UIDS, tensor_names
-from cudnn_srelu.problem import Device, Problem
+from cudnn_srelu.graph.nodes import UIDS, host_scalars
+from cudnn_srelu.locks import ForkSafeLock
+from cudnn_srelu.problem import Device, Problem, Scalars
 
 ANSWER_CACHE_SIZE = 1024
 GRAPH_CACHE_SIZE = 256
-SIZES_OVERRIDES_SINCE = 92300  # the first cuDNN that can size a workspace for overridden shapes
+# FlashInfer reports that 9.23.0 miscomputes split-K plans with no error, and overrides shapes only after it.
+# Before 9.23, cuDNN cannot size a workspace for overridden shapes.
+FAULTY_VERSION = 92300
+OVERRIDES_SINCE = 92301
+# What cuDNN's own checks answer, before it launches anything. Any other status may mean a broken GPU.
+_REFUSING_STATUS = re.compile(r"code: (CUDNN_STATUS_(?:NOT_SUPPORTED|BAD_PARAM)\w*)")
 
 
 class Request(NamedTuple):
-    """A graph to plan. An overridable one also runs smaller shapes than its own."""
+    """A graph to plan. An overridable one also runs other values of M than its own."""
 
     problem: Problem
     device: Device
     overridable: bool = False
 
 
-class Config(NamedTuple):
+class Tactic(NamedTuple):
     """One of cuDNN's kernels, named in a way that outlives the process."""
 
     engine_id: int
     knobs: tuple[tuple[str, int], ...] = ()
+
+
+class Heuristics(NamedTuple):
+    tactics: tuple[Tactic, ...]  # best first
+    refusal: str = ""  # why there are none
 
 
 @functools.cache
@@ -57,26 +68,28 @@ def backend_version() -> str:
     return frontend().backend_version_string()
 
 
-def heuristic_configs(request: Request) -> tuple[Config, ...]:
-    """What cuDNN would run, best first. Raises `Unsupported`."""
-    configs, refusal = _ask(request)
-    if not configs:
-        raise Unsupported(refusal)
-    return configs
+def check_version() -> None:
+    if frontend().backend_version() == FAULTY_VERSION:
+        raise Unsupported("cuDNN 9.23.0 is reported to compute wrong results; install 9.23.1 or later")
 
 
-def check_config(request: Request, config: Config) -> None:
-    _pinned_graph(request, config)
+def overrides_shapes() -> bool:
+    return frontend().backend_version() >= OVERRIDES_SINCE
+
+
+def check_tactic(request: Request, tactic: Tactic) -> None:
+    _pinned_graph(request, tactic)
 
 
 class Executable:
     """A compiled graph, from the cache or put there. An overridable one runs on the shapes of `problem`."""
 
-    def __init__(self, request: Request, config: Config, problem: Problem) -> None:
+    def __init__(self, request: Request, tactic: Tactic, problem: Problem) -> None:
         with _compiling:
-            self._graph = _compile(request, config)
+            self._graph = _compile(request, tactic)
         self._device = request.device
-        declared = {UIDS[name]: declare(problem, name) for name in tensor_names(problem) if request.overridable}
+        self._by_value = {UIDS[name]: key for name, key in host_scalars(problem).items()}
+        declared = {UIDS[name]: declare(problem, name) for name in problem.roles if request.overridable}
         # Passed even when empty: the frontend then takes addresses as they are, instead of describing each buffer.
         self.overrides = {
             "override_uids": list(declared),
@@ -84,27 +97,35 @@ class Executable:
             "override_strides": [list(each.stride) for each in declared.values()],
         }
         self.workspace_size = self._graph.get_workspace_size_plan_at_index(0)
-        if declared and frontend().backend_version() >= SIZES_OVERRIDES_SINCE:
-            overridden = self._graph.get_workspace_size_plan_at_index(0, _handle(self._device), **self.overrides)
+        if declared:
+            with _refusals("to size the workspace"):
+                overridden = self._graph.get_workspace_size_plan_at_index(0, _handle(self._device), **self.overrides)
             self.workspace_size = max(self.workspace_size, overridden)
 
-    def execute(self, addresses: Mapping[str, int], alpha: float, workspace: int, stream: int) -> None:
-        host_alpha = ctypes.c_float(alpha)  # copied into the launch, so a captured CUDA graph keeps its value
-        variant_pack = {UIDS[name]: address for name, address in addresses.items()}
-        variant_pack[UIDS[HOST_ALPHA]] = ctypes.addressof(host_alpha)
+    def execute(self, addresses: Mapping[str, int], scalars: Scalars, workspace: int, stream: int) -> None:
+        # These are copied into the launch, so a captured CUDA graph keeps their values.
+        by_value = {uid: ctypes.c_float(scalars[key]) for uid, key in self._by_value.items()}
+        variant_pack = {UIDS[role]: address for role, address in addresses.items()}
+        variant_pack.update((uid, ctypes.addressof(value)) for uid, value in by_value.items())
         handle = _handle(self._device)
         frontend().set_stream(handle, stream)
-        self._graph.execute(variant_pack, workspace, handle=handle, **self.overrides)
+        try:
+            self._graph.execute(variant_pack, workspace, handle=handle, **self.overrides)
+        except (frontend().cudnnGraphNotSupportedError, RuntimeError, ValueError) as error:
+            if (status := _REFUSING_STATUS.search(str(error))) is None:
+                raise
+            # The status alone: the user is warned once for each message, and cuDNN's own would name the shapes.
+            raise RefusedAtLaunch(f"cuDNN {backend_version()} refuses to execute its plan: {status[1]}") from error
 
 
 # Planning
 
-_compiling = threading.Lock()
+_compiling = ForkSafeLock()
 
 
 @functools.lru_cache(maxsize=ANSWER_CACHE_SIZE)
-def _ask(request: Request) -> tuple[tuple[Config, ...], str]:
-    """A refusal is returned, not raised, so that it is remembered too."""
+def heuristics(request: Request) -> Heuristics:
+    """What cuDNN would run. A refusal is returned, not raised, so that it is remembered too."""
     cudnn = frontend()
     try:
         with _operation_graph(request, "this graph") as graph:
@@ -112,24 +133,25 @@ def _ask(request: Request) -> tuple[tuple[Config, ...], str]:
             graph.check_support()
             found = [graph.get_engine_and_knobs_at_index(i) for i in range(graph.get_execution_plan_count())]
     except Unsupported as refusal:
-        return (), str(refusal)
-    configs = [Config(id, tuple(sorted((knob.name, value) for knob, value in knobs.items()))) for id, knobs in found]
+        return Heuristics((), str(refusal))
+    tactics = [Tactic(id, tuple(sorted((knob.name, value) for knob, value in knobs.items()))) for id, knobs in found]
     # An engine's entry without knobs repeats one of its others, and would not name a kernel.
-    tuned = {config.engine_id for config in configs if config.knobs}
-    return tuple(dict.fromkeys(each for each in configs if each.knobs or each.engine_id not in tuned)), ""
+    tuned = {tactic.engine_id for tactic in tactics if tactic.knobs}
+    named = tuple(dict.fromkeys(each for each in tactics if each.knobs or each.engine_id not in tuned))
+    return Heuristics(named, "" if named else f"cuDNN {backend_version()} names no kernel for this graph")
 
 
-def _pinned_graph(request: Request, config: Config) -> Any:
-    with _operation_graph(request, f"engine {config.engine_id} with knobs {dict(config.knobs)}") as graph:
-        knobs = {frontend().knob_type.__members__[name]: value for name, value in config.knobs}
-        graph.create_execution_plan(config.engine_id, knobs)
+def _pinned_graph(request: Request, tactic: Tactic) -> Any:
+    with _operation_graph(request, f"engine {tactic.engine_id} with knobs {dict(tactic.knobs)}") as graph:
+        knobs = {frontend().knob_type.__members__[name]: value for name, value in tactic.knobs}
+        graph.create_execution_plan(tactic.engine_id, knobs)
         graph.check_support()
     return graph
 
 
 @functools.lru_cache(maxsize=GRAPH_CACHE_SIZE)
-def _compile(request: Request, config: Config) -> Any:
-    graph = _pinned_graph(request, config)
+def _compile(request: Request, tactic: Tactic) -> Any:
+    graph = _pinned_graph(request, tactic)
     with _refusals("to build the plan"):
         graph.build_plan_at_index(0)
     return graph

@@ -8,20 +8,25 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 
 from cudnn_srelu.engines.cudnn import backend
-from cudnn_srelu.engines.cudnn.backend import Config, Request
-from cudnn_srelu.engines.cudnn.staging import Allocator, Box, Staging, fit
+from cudnn_srelu.engines.cudnn.backend import Request, Tactic
+from cudnn_srelu.engines.cudnn.copies import Allocator, Box, Copies, fit
 from cudnn_srelu.engines.protocol import Knobs, Plan, check_known
 from cudnn_srelu.errors import Unsupported
-from cudnn_srelu.formats import BF16, E8M0, ceil_div, round_up
-from cudnn_srelu.graph.declarations import declare
-from cudnn_srelu.graph.nodes import tensor_names
+from cudnn_srelu.formats import BF16, E8M0, round_up
+from cudnn_srelu.formats.scale_layout import stored_shape
+from cudnn_srelu.graph.declarations import declare, in_whole_atoms
+from cudnn_srelu.graph.nodes import activations_with_a_graph
 from cudnn_srelu.problem import ROLES, Device, Matrix, Problem, Scalars, Tensors
 
 if TYPE_CHECKING:
     from cudnn_srelu.lowering.expansion import Expansion
 
+KNOWN_ROLES = (
+    *("a", "sfa", "b", "sfb", "c", "d", "sfd", "grad", "amax", "dprob"),
+    *("prob", "alpha", "a_scale", "b_scale", "bias", "norm_const", "d_scale", "group_rows"),
+)
 SMALLEST_BUCKET = 16
-LARGEST_STAGED_BUCKET = 1024  # above it, copying C and D on every call costs more than one build
+LARGEST_PADDED_BUCKET = 1024  # above it, copying C and D on every call costs more than one build
 
 
 class KnobTypes(Mapping[str, type]):
@@ -43,38 +48,42 @@ class KnobTypes(Mapping[str, type]):
 
 
 class Arrangement(NamedTuple):
-    fitted: Problem  # what the tensors are staged into
+    fitted: Problem  # the tensors as cuDNN sees them, some of them copies
     request: Request  # the graph that runs it
 
 
 def candidates(problem: Problem, device: Device, pinned: Knobs | None, expands: bool) -> list[Knobs]:
-    check_known(problem, ROLES, ("srelu", "none"))
+    check_known(problem, KNOWN_ROLES, activations_with_a_graph())
     _check_promises(problem, requested=pinned is not None)
+    backend.check_version()
     wanted = dict(pinned or {})
     exact_shape = bool(wanted.pop("exact_shape", False))
     request = _arrange(problem, device, exact_shape, expands).request
-    ranked = [_as_knobs(config) for config in backend.heuristic_configs(request)]
+    tactics, refusal = backend.heuristics(request)
+    if not tactics:
+        raise Unsupported(refusal)
+    ranked = [_as_knobs(tactic) for tactic in tactics]
     agreeing = [knobs for knobs in ranked if wanted.items() <= knobs.items()]
     if not agreeing:  # cuDNN has more kernels than its heuristics name
         agreeing = [{"engine_id": ranked[0]["engine_id"], **wanted}]
-        backend.check_config(request, _as_config(agreeing[0]))
+        backend.check_tactic(request, _as_tactic(agreeing[0]))
     return [{**knobs, "exact_shape": exact_shape} for knobs in agreeing]
 
 
 def build(problem: Problem, device: Device, knobs: Knobs, expands: bool) -> Plan:
     fitted, request = _arrange(problem, device, bool(knobs.get("exact_shape")), expands)
-    executable = backend.Executable(request, _as_config(knobs), fitted)
+    executable = backend.Executable(request, _as_tactic(knobs), fitted)
     expansion = None
     if expands:
-        from cudnn_srelu.lowering.expansion import expand_operands
+        from cudnn_srelu.lowering.expansion import Expansion
 
-        expansion = expand_operands(fitted, device)
+        expansion = Expansion(fitted, device)
     return CudnnPlan(problem, fitted, executable, expansion)
 
 
 def bucket(m: int) -> int:
     """Powers of two, except in the range where padding rows are many enough to cost time."""
-    if 128 < m <= LARGEST_STAGED_BUCKET:
+    if 128 < m <= LARGEST_PADDED_BUCKET:
         return round_up(m, 128)
     return max(1 << (m - 1).bit_length(), SMALLEST_BUCKET)
 
@@ -86,8 +95,6 @@ def _check_promises(problem: Problem, requested: bool) -> None:
         raise Unsupported("an empty D needs no engine")
     if problem.grouping == "masked":
         raise Unsupported("cuDNN's graph cannot mask rows")
-    if problem.d_col:
-        raise Unsupported("cuDNN's graph has no column-wise output")
     if problem.sfd and problem.sfd.element != E8M0:
         raise Unsupported("cuDNN rounds E4M3 output scales to nearest, not up")
     if problem.sfd and problem.n % problem.sfd.block:
@@ -106,15 +113,13 @@ def _arrange(problem: Problem, device: Device, exact_shape: bool, expands: bool)
     """A build takes a second, and M changes with every step of serving, so many values of M share one graph."""
     rows = bucket(problem.m)
     # Where its operands are expanded, cuDNN grants overrides only to its slowest kernels.
-    if not (exact_shape or expands) and _is_row_major(problem):
-        request = Request(fit(problem, rows), device, overridable=True)
-        try:
-            backend.heuristic_configs(request)
+    if not (exact_shape or expands) and _is_row_major(problem) and backend.overrides_shapes():
+        # At execute, cuDNN refuses a size that is less aligned than the one it built for. None is less than an odd one.
+        request = Request(fit(problem, rows - 1), device, overridable=True)
+        if backend.heuristics(request).tactics:  # there are none with amax or a quantized D
             return Arrangement(fit(problem, problem.m), request)
-        except Unsupported:
-            pass  # as with amax, quantized D, or a cuDNN before 9.21
     padding_reaches_amax = problem.amax and problem.bias and not problem.prob
-    if exact_shape or rows > LARGEST_STAGED_BUCKET or padding_reaches_amax:
+    if exact_shape or rows > LARGEST_PADDED_BUCKET or padding_reaches_amax:
         rows = problem.m
     fitted = fit(problem, rows, any_operands=expands)
     return Arrangement(fitted, Request(_expanded(fitted) if expands else fitted, device))
@@ -122,7 +127,8 @@ def _arrange(problem: Problem, device: Device, exact_shape: bool, expands: bool)
 
 def _is_row_major(problem: Problem) -> bool:
     """Otherwise M decides how lines are aligned, which a compiled kernel takes for granted."""
-    return not any(each and each.column_major for each in (problem.a, problem.c, problem.d, problem.grad))
+    layouts = (getattr(problem, role) for role in problem.roles if ROLES[role].by_row)
+    return not any(isinstance(each, Matrix) and each.column_major for each in layouts)
 
 
 def _expanded(problem: Problem) -> Problem:
@@ -131,13 +137,13 @@ def _expanded(problem: Problem) -> Problem:
     return replace(problem, k=k, a=a, b=b, sfa=None, sfb=None)
 
 
-def _as_knobs(config: Config) -> Knobs:
-    return {"engine_id": config.engine_id, **dict(config.knobs)}
+def _as_knobs(tactic: Tactic) -> Knobs:
+    return {"engine_id": tactic.engine_id, **dict(tactic.knobs)}
 
 
-def _as_config(knobs: Knobs) -> Config:
+def _as_tactic(knobs: Knobs) -> Tactic:
     theirs = {name: int(value) for name, value in knobs.items() if name != "exact_shape"}
-    return Config(theirs.pop("engine_id"), tuple(sorted(theirs.items())))
+    return Tactic(theirs.pop("engine_id"), tuple(sorted(theirs.items())))
 
 
 class CudnnPlan:
@@ -145,11 +151,11 @@ class CudnnPlan:
         self, problem: Problem, fitted: Problem, executable: backend.Executable, expansion: "Expansion | None"
     ) -> None:
         memory = Allocator(expansion.workspace_size if expansion else 0)
-        self._staging = Staging(problem, fitted, memory, any_operands=expansion is not None)
+        self._copies = Copies(problem, fitted, memory, any_operands=expansion is not None)
         self._expert_starts = ExpertStarts(fitted, memory) if fitted.group_rows else None
         self._zero_blocks = ZeroBlocks(fitted, memory) if fitted.sfd else None
         self._scratch = memory.take(max(executable.workspace_size, 1))
-        self._bound = tensor_names(_expanded(fitted) if expansion else fitted)
+        self._bound = (_expanded(fitted) if expansion else fitted).roles
         self._executable, self._expansion = executable, expansion
         self.workspace_size = memory.end
         self.row_counts = range(problem.m, problem.m + 1)
@@ -157,30 +163,30 @@ class CudnnPlan:
     @torch.inference_mode()
     def launch(self, tensors: Tensors, scalars: Scalars, workspace: torch.Tensor | None, stream: int) -> None:
         assert workspace is not None
-        staged = self._staging.enter(tensors, workspace)
+        placed = self._copies.enter(tensors, workspace)
         if self._expert_starts:
-            self._expert_starts.clamp(staged, workspace)
-        addresses = {name: staged[name].data_ptr() for name in self._bound}
+            self._expert_starts.clamp(placed, workspace)
+        addresses = {role: placed[role].data_ptr() for role in self._bound}
         base = workspace.data_ptr()
         if expansion := self._expansion:
-            expansion.launch(staged, scalars, workspace, stream)
+            expansion.launch(placed, scalars, workspace, stream)
             addresses.update(a=base + expansion.a.offset, b=base + expansion.b.offset)
-        self._executable.execute(addresses, scalars["alpha"], base + self._scratch.start, stream)
+        self._executable.execute(addresses, scalars, base + self._scratch.start, stream)
         if self._zero_blocks:
-            self._zero_blocks.clear(staged, workspace)
-        self._staging.leave(tensors, staged)
+            self._zero_blocks.clear(placed, workspace)
+        self._copies.leave(tensors, placed)
 
 
 class ExpertStarts:
-    """Makes the staged offsets rise and stay within M, on the device: cuDNN follows them blindly."""
+    """Makes the copied offsets rise and stay within M, on the device: cuDNN follows them blindly."""
 
     def __init__(self, problem: Problem, memory: Allocator) -> None:
         self._m = problem.m
         self._clamped, self._unused_indices = memory.take(4 * problem.l), memory.take(8 * problem.l)
 
-    def clamp(self, staged: Tensors, workspace: torch.Tensor) -> None:
-        clamped = torch.clamp(staged["group_rows"], 0, self._m, out=self._clamped.of(workspace, torch.int32))
-        torch.cummax(clamped, 0, out=(staged["group_rows"], self._unused_indices.of(workspace, torch.int64)))
+    def clamp(self, placed: Tensors, workspace: torch.Tensor) -> None:
+        clamped = torch.clamp(placed["group_rows"], 0, self._m, out=self._clamped.of(workspace, torch.int32))
+        torch.cummax(clamped, 0, out=(placed["group_rows"], self._unused_indices.of(workspace, torch.int64)))
 
 
 class ZeroBlocks:
@@ -193,18 +199,21 @@ class ZeroBlocks:
     def __init__(self, problem: Problem, memory: Allocator) -> None:
         assert problem.sfd is not None
         batch, m, blocks = problem.row_batches, problem.m, problem.n // problem.sfd.block
-        tiles, atoms = ceil_div(m, 128), ceil_div(blocks, 4)
-        in_32, in_128, tile, in_atom, atom, batch_step = problem.sfd.strides
-        self._scales = Box((batch, tiles, 4, 32, atoms, 4), (batch_step, tile, in_128, in_32, atom, in_atom))
-        self._mask = memory.take(batch * tiles * atoms * 512)
-        self._mask_view = (batch, m, blocks, 1), (tiles * atoms * 512, 4 * atoms, 1, 1)
+        _, panels, atoms, rows_in_group, groups, blocks_in_atom = stored_shape(m, blocks, batch)
+        row, group, panel, block, atom, batch_step = problem.sfd.strides
+        self._scales = Box(
+            (batch, panels, groups, rows_in_group, atoms, blocks_in_atom), (batch_step, panel, group, row, atom, block)
+        )
+        rows, pitch = in_whole_atoms(m, blocks)
+        self._mask = memory.take(batch * rows * pitch)
+        self._mask_view = (batch, m, blocks, 1), (rows * pitch, pitch, 1, 1)
         words = problem.sfd.block * problem.d.element.bits // 64
         self._bytes = Box((declare(problem, "d").span,), (1,))
         row_step, _, batch_step = problem.d.strides
         self._word_view = (batch, m, blocks, words), (batch_step // 8, row_step // 8, words, 1)
 
-    def clear(self, staged: Tensors, workspace: torch.Tensor) -> None:
+    def clear(self, placed: Tensors, workspace: torch.Tensor) -> None:
         mask = self._mask.of(workspace, torch.bool)
-        torch.eq(self._scales.of(staged["sfd"]), 0, out=mask.view(self._scales.shape))
-        words = self._bytes.of(staged["d"]).view(torch.int64).as_strided(*self._word_view)
+        torch.eq(self._scales.of(placed["sfd"]), 0, out=mask.view(self._scales.shape))
+        words = self._bytes.of(placed["d"]).view(torch.int64).as_strided(*self._word_view)
         words.masked_fill_(mask.as_strided(*self._mask_view), 0)

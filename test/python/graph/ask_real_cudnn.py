@@ -21,6 +21,7 @@ MAJORS = ["".join(each) for each in itertools.product("km", "kn", "nm")]
 D_TYPES = {"fp16": {"d": FP16}, "bf16": {"d": BF16}, "fp32": {"d": FP32}}
 FP8_D_TYPES = {"e4m3": {"d_format": "mxfp8"}, "e5m2": {"d_format": "mxfp8_e5m2"}}
 C_TYPES = (FP16, BF16, FP32, E4M3, E5M2)
+BACKWARD = {"c": None, "backward": True, "grad": Matrix.compact(BF16, M, N), "dprob": Vector(FP32, 1)}
 GROUPED = {"grouping": "contiguous", "group_rows": Vector(INT32, 0, 1), "prob": Vector(FP32, 1), "shape": (M, N, K, 4)}
 
 # One of each kind of kernel; these are compiled too.
@@ -30,7 +31,9 @@ KINDS = {
     "fp8 d": problem("mxfp8", (200, 160, 320, 2), d_format="mxfp8"),
     "no amax": problem(shape=(200, 136, 320, 2), amax=None),
     "bias": problem(c=None, bias=Vector(BF16, 1), alpha=Vector(FP32), a_scale=Vector(FP32), prob=Vector(BF16, 1)),
-    "backward": problem(c=None, activation="dsrelu", grad=Matrix.compact(BF16, M, N), dprob=Vector(FP32, 1)),
+    "backward": problem(**BACKWARD),
+    "clamped": problem(activation="tanh_srelu"),
+    "clamped backward": problem(**BACKWARD, activation="tanh_srelu"),
     "grouped": problem(**GROUPED, alpha=Vector(FP32, 0, 1), bias=Vector(BF16, 1, N), amax=Vector(FP32, 0, 1)),
     "plain fp8": problem("mxfp8", sfa=None, sfb=None, a_scale=Vector(FP32, 1), b_scale=Vector(FP32, 1)),
 }
@@ -87,7 +90,9 @@ def compilation(device):
     def build(each):
         engine.build(each, device, engine.candidates(each, device, {})[0])
 
-    names = KINDS if device.arch >= 100 else ("nvfp4", "transposed", "bias", "backward")
+    # SM103, SM110 and SM121 run the kernels of SM100 or SM120, compiled for another target.
+    few = {90: ("nvfp4", "transposed", "bias", "backward", "clamped", "clamped backward")}
+    names = KINDS if device.arch in (100, 120) else few.get(device.arch, ("nvfp4", "mxfp8"))
     return {name: refusal(build, KINDS[name]) for name in names}
 
 

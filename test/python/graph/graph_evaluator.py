@@ -6,15 +6,22 @@ It has cuDNN's bad habits, so that a builder or a launch that ignores one gives 
 - Padded scale blocks enter the product.
 - A reduction adds to what its output held.
 - Quantizing a block of zeros gives NaN.
+- An overridden size must be as aligned as the one that the graph was built for.
 """
 
 import ctypes
+import functools
+import math
+import sys
+import threading
 from types import SimpleNamespace
 
 import cudnn
 import oracle
 import torch
 from torch.nn.functional import pad
+
+from cudnn_srelu.engines.cudnn import backend
 
 DTYPES = {
     "FP4_E2M1": oracle.E2M1,
@@ -26,7 +33,15 @@ DTYPES = {
     "FLOAT": oracle.FP32,
     "INT32": torch.int32,
 }
-POINTWISE = {"identity": torch.clone, "relu": torch.relu, "mul": torch.mul, "add": torch.add, "div": torch.div}
+POINTWISE = {
+    "identity": torch.clone,
+    "relu": torch.relu,
+    "mul": torch.mul,
+    "add": torch.add,
+    "div": torch.div,
+    "tanh": torch.tanh,
+    "tanh_backward": lambda loss, x: loss * (1 - x.tanh() ** 2),
+}
 
 
 def memory_at(address, size):
@@ -167,7 +182,8 @@ class EvaluatedGraph(cudnn.pygraph):
         overrides = dict(zip(override_uids, zip(override_shapes, override_strides, strict=True), strict=True))
         assert bool(overrides) == self.overridable
         for uid, (dim, _) in overrides.items():
-            assert all(size <= built for size, built in zip(dim, self.find_tensor(uid).dim, strict=True))
+            sizes = zip(dim, self.find_tensor(uid).dim, strict=True)
+            assert all(size % math.gcd(built, 4) == 0 and (size == 1 or built > 1) for size, built in sizes)
         memory_at(workspace, 1000).fill_(oracle.POISON)
         evaluate(self, variant_pack, overrides)
 
@@ -186,17 +202,33 @@ def expand_on_cpu(problem, device):
     pitch = -(-problem.k // 8) * 8
     b_offset = -(-2 * problem.l * problem.m * pitch // 256) * 256
 
-    def launch(tensors, alpha, workspace, stream):
+    def launch(tensors, scalars, workspace, stream):
         for name, rows, offset in (("a", problem.m, 0), ("b", problem.n, b_offset)):
             matrix, scales = getattr(problem, name), getattr(problem, f"sf{name}")
             fast, slow = (rows, problem.k) if matrix.column_major else (problem.k, rows)
             strides = (*matrix.strides[1::-1], matrix.strides[2]) if matrix.column_major else matrix.strides
-            stored = getattr(tensors, name).as_strided((slow, fast // matrix.element.packing, problem.l), strides)
+            stored = tensors[name].as_strided((slow, fast // matrix.element.packing, problem.l), strides)
             values = oracle.read(stored).mT if matrix.column_major else oracle.read(stored)
             if scales:
-                values = values * scale_of_each(values.shape, scales, getattr(tensors, f"sf{name}"))
+                values = values * scale_of_each(values.shape, scales, tensors[f"sf{name}"])
             expanded = pad(values, (0, pitch - problem.k)).bfloat16().flatten()
             workspace[offset:].view(torch.bfloat16)[: len(expanded)] = expanded
 
     a, b = (SimpleNamespace(offset=offset, pitch=pitch) for offset in (0, b_offset))
     return SimpleNamespace(a=a, b=b, workspace_size=b_offset + 2 * problem.l * problem.n * pitch, launch=launch)
+
+
+def put_in_place_of_cudnn(monkeypatch):
+    """For one test, with empty caches, as a cuDNN that overrides shapes."""
+    monkeypatch.setattr(cudnn, "pygraph", EvaluatedGraph)
+    monkeypatch.setattr(cudnn, "backend_version", lambda: backend.OVERRIDES_SINCE)
+    monkeypatch.setattr(cudnn, "create_device_properties", str)
+    monkeypatch.setattr(cudnn, "create_handle", SimpleNamespace)
+    monkeypatch.setattr(cudnn, "set_stream", lambda handle, stream: setattr(handle, "stream", stream))
+    monkeypatch.setattr(backend, "_require_driver", lambda: None)
+    monkeypatch.setattr(backend, "_thread", threading.local())
+    monkeypatch.setattr(backend, "_idle_handles", type(backend._idle_handles)(list))
+    monkeypatch.setitem(sys.modules, "cudnn_srelu.lowering.expansion", SimpleNamespace(Expansion=expand_on_cpu))
+    for cache in ("heuristics", "_compile"):
+        cached = getattr(backend, cache)
+        monkeypatch.setattr(backend, cache, functools.lru_cache(**cached.cache_parameters())(cached.__wrapped__))

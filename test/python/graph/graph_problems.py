@@ -6,7 +6,7 @@ import oracle
 import torch
 
 from cudnn_srelu.formats import BF16, ELEMENTS, FORMATS, FP32, ceil_div
-from cudnn_srelu.problem import Matrix, Problem, Scales, Tensors, Vector
+from cudnn_srelu.problem import ROLES, Matrix, Problem, Scales, Vector
 
 
 def problem(format="nvfp4", shape=(256, 384, 512, 1), majors="kkn", c=BF16, d=BF16, d_format=None, **fields):
@@ -55,7 +55,10 @@ class Case:
     view: str = "compact"
     scales: str = "swizzled"
     extras: tuple = ("prob", "amax")
+    shared: tuple = ()  # the extras that have one value for a whole batch
     activation: str = "srelu"
+    backward: bool = False
+    clamp: float | None = None  # for "tanh_srelu"
     device: str = "cpu"
     alpha: float = 0.75
 
@@ -71,8 +74,8 @@ class Case:
             self.layouts[name] = _matrix(tensors[name], column_major)
             self.layouts[f"sf{name}"] = _scales(tensors[f"sf{name}"], operand.format.block)
         tensors |= self._outputs() | {name: self._vector(name) for name in self.extras}
-        self.tensors = Tensors(**tensors)
-        self.problem = Problem(*self.shape, activation=self.activation, **self.layouts)
+        self.tensors = tensors
+        self.problem = Problem(*self.shape, activation=self.activation, backward=self.backward, **self.layouts)
 
     def _outputs(self):
         m, n, _, l = self.shape
@@ -81,7 +84,7 @@ class Case:
             if dtype:
                 columns = n // ELEMENTS[dtype].packing
                 tensors[name] = oracle.poisoned_matrix(m, columns, l, dtype, self.device, m_major, self.view)
-        if self.activation == "dsrelu":
+        if self.backward:
             self.values["grad"] = oracle.normal(l, m, n, seed=5).bfloat16()
             tensors["grad"] = oracle.matrix(self.values["grad"], self.device, m_major, self.view)
         self.layouts |= {name: _matrix(tensor, m_major) for name, tensor in tensors.items()}
@@ -94,9 +97,9 @@ class Case:
     def _vector(self, name):
         m, n, _, l = self.shape
         shapes = {"prob": (l, m, 1), "a_scale": (l, m, 1), "dprob": (l, m, 1), "bias": (l, 1, n), "alpha": (l, 1, 1)}
-        shape = shapes.get(name, (1, 1, 1))
+        shape = (l, 1, 1) if name in self.shared else shapes.get(name, (1, 1, 1))
         values = (oracle.uniform(*shape, seed=len(name)) + 0.5).to(torch.bfloat16 if name == "bias" else torch.float32)
-        if name == "prob" and m > 1:
+        if name == "prob" and shape[1] > 1:
             values[:, 0] = 0
         self.values[name] = values.double()
         tensor = oracle.matrix(values * torch.nan if name in ("amax", "dprob") else values, self.device, view=self.view)
@@ -104,29 +107,33 @@ class Case:
         self.layouts[name] = Vector(ELEMENTS[tensor.dtype], stride, tensor.stride(2) * (shape[0] > 1))
         return tensor
 
+    @property
+    def scalars(self):
+        return {"m": self.shape[0], "alpha": self.alpha, **({"tanh_clamp_scale": self.clamp} if self.clamp else {})}
+
     def launch(self, plan):
         workspace = torch.full((plan.workspace_size,), oracle.POISON, dtype=torch.uint8, device=self.device)
         stream = 0 if self.device == "cpu" else torch.cuda.current_stream().cuda_stream
-        plan.launch(self.tensors, self.alpha, workspace, stream)
+        plan.launch(self.tensors, self.scalars, workspace, stream)
 
     def check(self):
         tensors, values = self.tensors, self.values
         sums, prob = oracle.product(self.a.values, self.b.values), values.get("prob", 1.0)
-        alpha = self.alpha * values.get("alpha", 1.0) * values.get("a_scale", 1.0)
-        if self.activation == "dsrelu":
-            d, dprob = oracle.backward(sums, values["grad"].double(), prob, alpha, values.get("bias"))
-            oracle.assert_stored("dprob", tensors.dprob, dprob)
+        alpha = self.alpha * values.get("alpha", 1.0) * values.get("a_scale", 1.0) * values.get("b_scale", 1.0)
+        if self.backward:
+            d, dprob = oracle.backward(sums, values["grad"].double(), prob, alpha, values.get("bias"), self.clamp)
+            oracle.assert_stored("dprob", tensors["dprob"], dprob)
         else:
-            c, d = oracle.forward(sums, prob, alpha, values.get("bias"), self.activation == "srelu")
+            c, d = oracle.forward(sums, prob, alpha, values.get("bias"), self.activation != "none", self.clamp)
             if self.c:
-                oracle.assert_stored("C", tensors.c, c)
+                oracle.assert_stored("C", tensors["c"], c)
         if self.d_format:
             block = oracle.FORMATS[self.d_format].block
-            oracle.assert_quantized("D", tensors.d, tensors.sfd, block, d, values.get("norm_const", 1.0))
+            oracle.assert_quantized("D", tensors["d"], tensors["sfd"], block, d, values.get("norm_const", 1.0))
         else:
-            oracle.assert_stored("D", tensors.d, d)
+            oracle.assert_stored("D", tensors["d"], d)
         if "amax" in self.extras:
-            oracle.assert_amax(tensors.amax, d)
-        for name in ("c", "d", "sfd", "amax", "dprob"):
-            if getattr(tensors, name) is not None:
-                oracle.assert_guards_intact(name, getattr(tensors, name))
+            oracle.assert_amax(tensors["amax"], d)
+        for role, tensor in tensors.items():
+            if ROLES[role].written:
+                oracle.assert_guards_intact(role, tensor)

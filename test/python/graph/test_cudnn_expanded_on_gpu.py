@@ -1,4 +1,4 @@
-"""The planning, staging and launch that both cuDNN engines share, run for real."""
+"""The planning, copies and launch that both cuDNN engines share, run for real."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,7 +7,9 @@ import pytest
 import torch
 from graph_problems import Case
 
-from cudnn_srelu.dispatch.call import launch, record
+from cudnn_srelu import compat
+from cudnn_srelu.dispatch.observers import record
+from cudnn_srelu.dispatch.prepared import Planned, select
 from cudnn_srelu.engines.cudnn import expanded as cudnn_expanded
 from cudnn_srelu.errors import Unsupported
 from cudnn_srelu.planning import pinned
@@ -31,8 +33,11 @@ def built(monkeypatch):
 
 
 def run(case, **knobs):
+    torch_device = case.tensors["a"].device
+    device, stream = describe_device(torch_device), torch.cuda.current_stream().cuda_stream
     with pinned("cudnn_expanded", knobs), record() as launches:
-        launch(case.problem, case.tensors, case.alpha)
+        planned = Planned(case.problem, device, select(case.problem, device))
+        planned.launch(case.tensors, case.scalars, compat.allocator(torch_device, device.index), stream)
     assert {selection.engine for _, _, selection in launches} == {"cudnn_expanded"}
     return case
 
@@ -66,9 +71,20 @@ def test_a_pin_can_ask_for_exact_shapes(built):
     [
         {"view": "offset", "scales": "rows", "extras": ("prob", "amax", "bias", "alpha"), "shape": (37, 17, 96, 2)},
         {"view": "padded", "majors": "kkm", "c": torch.float32, "d": torch.float32, "shape": (64, 136, 320, 2)},
-        {"extras": ("prob", "amax", "dprob"), "activation": "dsrelu", "c": None},
+        {"extras": ("prob", "amax", "dprob"), "backward": True, "c": None},
+        {"extras": ("prob", "a_scale", "b_scale"), "shared": ("a_scale",)},
+        {"extras": ("prob", "amax"), "shape": (1, 40, 64, 2)},
+        {"activation": "tanh_srelu", "clamp": 1.5, "d": torch.float32},
+        {
+            "activation": "tanh_srelu",
+            "clamp": 1.5,
+            "d": torch.float32,
+            "backward": True,
+            "c": None,
+            "extras": ("prob", "dprob"),
+        },
     ],
-    ids=["copied", "in place", "backward"],
+    ids=["copied", "in place", "backward", "global scales", "one row", "clamped", "clamped backward"],
 )
 def test_what_the_cpu_evaluation_assumes_of_cudnn(options):
     run(Case(device="cuda", **options)).check()
@@ -82,7 +98,7 @@ def test_a_plan_outlives_the_thread_that_built_it_and_can_be_captured():
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         run(case)
-    case.tensors.prob.mul_(0.25)
+    case.tensors["prob"].mul_(0.25)
     case.values["prob"] *= 0.25
     graph.replay()
     case.check()

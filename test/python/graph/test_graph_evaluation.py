@@ -1,46 +1,33 @@
 """The cuDNN engines from `candidates` to `launch`, with the built graph evaluated on the CPU instead of a GPU."""
 
-import functools
 import gc
-import sys
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from types import SimpleNamespace
 
 import cudnn
 import oracle
 import pytest
 import torch
-from graph_evaluator import EvaluatedGraph, expand_on_cpu
+from graph_evaluator import EvaluatedGraph, put_in_place_of_cudnn
 from graph_problems import Case
 from oracle import E4M3, E5M2, FP16, FP32
 
 from cudnn_srelu.engines import load_engine
 from cudnn_srelu.engines.cudnn import backend as cudnn_backend
+from cudnn_srelu.engines.cudnn import copies as cudnn_copies
 from cudnn_srelu.engines.cudnn import plan as cudnn_plan
-from cudnn_srelu.engines.cudnn import staging as cudnn_staging
+from cudnn_srelu.errors import Unsupported
 from cudnn_srelu.formats import ELEMENTS, INT32
-from cudnn_srelu.graph import builder
-from cudnn_srelu.problem import KNOWN_GPUS, Vector
+from cudnn_srelu.graph import builder, nodes
+from cudnn_srelu.problem import ACTIVATIONS, KNOWN_GPUS, Vector
 
 DEVICES = {"cudnn": KNOWN_GPUS[100], "cudnn_expanded": KNOWN_GPUS[90]}
 
 
 @pytest.fixture(autouse=True)
 def cudnn_on_the_cpu(monkeypatch):
-    monkeypatch.setattr(cudnn, "pygraph", EvaluatedGraph)
-    monkeypatch.setattr(cudnn, "create_device_properties", str)
-    monkeypatch.setattr(cudnn, "create_handle", SimpleNamespace)
-    monkeypatch.setattr(cudnn, "set_stream", lambda handle, stream: setattr(handle, "stream", stream))
-    monkeypatch.setattr(cudnn_backend, "_require_driver", lambda: None)
-    monkeypatch.setattr(cudnn_backend, "_thread", threading.local())
-    monkeypatch.setattr(cudnn_backend, "_idle_handles", type(cudnn_backend._idle_handles)(list))
-    monkeypatch.setitem(sys.modules, "cudnn_srelu.lowering.expansion", SimpleNamespace(expand_operands=expand_on_cpu))
-    for cache in ("_ask", "_compile"):
-        cached = getattr(cudnn_backend, cache)
-        monkeypatch.setattr(cudnn_backend, cache, functools.lru_cache(**cached.cache_parameters())(cached.__wrapped__))
+    put_in_place_of_cudnn(monkeypatch)
 
 
 def plan_for(problem, name="cudnn", device=None, **pinned):
@@ -53,6 +40,7 @@ def run(case, name="cudnn", **pinned):
     case.check()
 
 
+CLAMPED = {"activation": "tanh_srelu", "clamp": 1.5}
 PLAIN = [
     *({"format": name} for name in oracle.FORMATS),
     *({"c": c, "d": d} for c, d in ((FP32, FP32), (FP16, FP32), (E4M3, FP16), (E5M2, FP16), (None, FP32))),
@@ -70,7 +58,12 @@ PLAIN = [
     {"extras": ("prob", "amax", "bias", "alpha", "a_scale"), "view": "offset"},
     {"extras": ("amax", "bias"), "alpha": 8.0, "shape": (1, 1, 32, 1)},
     {"extras": (), "activation": "none", "c": None},
-    {"extras": ("prob", "amax", "dprob", "bias"), "activation": "dsrelu", "c": None},
+    {"extras": ("prob", "amax", "dprob", "bias"), "backward": True, "c": None},
+    {"extras": ("prob", "dprob"), "backward": True, "c": None, "shape": (1, 40, 64, 2)},
+    {"extras": ("prob", "amax", "bias"), **CLAMPED},
+    {"extras": ("prob", "dprob", "bias"), "backward": True, "c": None, **CLAMPED},
+    {"extras": ("prob", "a_scale", "b_scale"), "shared": ("a_scale",)},
+    {"extras": ("prob", "amax", "bias", "a_scale"), "shared": ("prob", "bias", "a_scale"), "view": "offset"},
 ]
 QUANTIZED = [
     {"d_format": "mxfp8", "shape": (37, 160, 96, 2)},
@@ -102,9 +95,9 @@ def test_the_graph_quantizes_d(options, exact_shape):
 def test_the_grouped_graph_follows_the_offsets(ends, rows):
     tokens = Case(shape=(256, 24, 64, 1), c=None)
     experts = Case(shape=(256, 24, 64, 3), extras=("alpha", "bias"))
-    weights = {name: getattr(experts.tensors, name) for name in ("b", "sfb", "alpha", "bias")}
+    weights = {name: experts.tensors[name] for name in ("b", "sfb", "alpha", "bias")}
     amax, ends = torch.full((3,), torch.nan), torch.tensor(ends, dtype=torch.int32)
-    tokens.tensors = tokens.tensors._replace(**weights, amax=amax, group_rows=ends)
+    tokens.tensors |= {**weights, "amax": amax, "group_rows": ends}
     layouts = {name: experts.layouts[name] for name in weights}
     layouts |= {"amax": Vector(ELEMENTS[FP32], 0, 1), "group_rows": Vector(INT32, 0, 1)}
     tokens.launch(plan_for(replace(tokens.problem, l=3, grouping="contiguous", **layouts)))
@@ -112,7 +105,7 @@ def test_the_grouped_graph_follows_the_offsets(ends, rows):
     sums = oracle.product(tokens.a.values, experts.b.values)
     _, d = oracle.forward(sums, tokens.values["prob"], tokens.alpha * experts.values["alpha"], experts.values["bias"])
     owner = torch.arange(3).repeat_interleave(torch.tensor(rows))
-    oracle.assert_stored("D", tokens.tensors.d, d.map(lambda end: end[owner, torch.arange(256)][None]))
+    oracle.assert_stored("D", tokens.tensors["d"], d.map(lambda end: end[owner, torch.arange(256)][None]))
     for expert in range(3):
         oracle.assert_amax(amax[expert], d.map(lambda end, expert=expert: end[expert]), (owner == expert)[:, None])
 
@@ -120,6 +113,56 @@ def test_the_grouped_graph_follows_the_offsets(ends, rows):
 def test_aligned_tensors_that_fill_their_bucket_are_not_copied():
     case = Case(shape=(128, 136, 256, 2), view="padded", extras=("amax",))
     assert plan_for(case.problem).workspace_size < 2048
+
+
+@pytest.mark.parametrize("m", [1, 2, 6, 15, 16, 17, 128, 129])
+def test_one_graph_serves_a_whole_bucket_by_overrides(m):
+    case = Case(shape=(m, 24, 64, 2), extras=("prob", "a_scale", "b_scale"), shared=("a_scale",))
+    plan = plan_for(case.problem)
+    assert plan._executable.overrides["override_uids"]
+    case.launch(plan)
+    case.check()
+
+
+def test_the_backward_graph_with_no_activation():
+    case = Case(shape=(37, 1, 64, 2), c=None, extras=("prob", "dprob"), backward=True, activation="none")
+    case.launch(plan_for(case.problem))
+    x, grad = oracle.affine(oracle.product(case.a.values, case.b.values), case.alpha), case.values["grad"].double()
+    oracle.assert_stored("dprob", case.tensors["dprob"], x.times(grad).after(1))
+    oracle.assert_stored("D", case.tensors["d"], oracle.Interval(grad, grad).times(case.values["prob"]).after(1))
+
+
+def test_the_clamp_is_a_run_time_value():
+    for clamp in (0.25, 40.0):
+        run(Case(activation="tanh_srelu", clamp=clamp))
+    assert cudnn_backend._compile.cache_info().misses == 1
+
+
+@pytest.mark.parametrize("name", DEVICES)
+def test_an_activation_with_no_graph_is_refused(monkeypatch, name):
+    monkeypatch.setitem(ACTIVATIONS, "cubed", ACTIVATIONS["srelu"]._replace(graph="cubed"))
+    with pytest.raises(Unsupported, match="does not know the activation cubed"):
+        plan_for(replace(Case().problem, activation="cubed"), name)
+
+
+@pytest.mark.parametrize(("name", "source"), [("rectified", "misspelt"), ("scaled", "x")])
+def test_a_slip_in_an_activations_file_is_not_taken_for_an_absent_tensor(monkeypatch, name, source):
+    monkeypatch.setitem(nodes._read("activations/srelu"), "value", {name: {"op": "relu", "in": [source]}})
+    with pytest.raises(ValueError, match=f"with srelu, the node {name} repeats a name or takes an unknown input"):
+        nodes.describe(Case().problem)
+
+
+@pytest.mark.parametrize(("version", "overrides"), [(92100, False), (92200, False), (92301, True)])
+def test_shapes_are_overridden_from_9_23_1(monkeypatch, version, overrides):
+    monkeypatch.setattr(cudnn, "backend_version", lambda: version)
+    assert bool(plan_for(Case(extras=()).problem)._executable.overrides["override_uids"]) == overrides
+
+
+@pytest.mark.parametrize("name", DEVICES)
+def test_9_23_0_is_declined(monkeypatch, name):
+    monkeypatch.setattr(cudnn, "backend_version", lambda: 92300)
+    with pytest.raises(Unsupported, match=r"install 9\.23\.1 or later"):
+        plan_for(Case().problem, name)
 
 
 # Each fault below must turn a passing case into a failing one, or the tests above prove nothing.
@@ -167,14 +210,14 @@ def test_a_narrow_output_without_an_identity_fails(monkeypatch):
 
 
 def test_uncleaned_scale_padding_fails(monkeypatch):
-    move = cudnn_staging._move
-    monkeypatch.setattr(cudnn_staging, "_move", lambda *facts: "none" if facts[2] == "sfb" else move(*facts))
+    move = cudnn_copies._move
+    monkeypatch.setattr(cudnn_copies, "_move", lambda *facts: "none" if facts[2] == "sfb" else move(*facts))
     with pytest.raises(AssertionError, match=r"^C: "):
         run(Case(shape=(1, 16, 32, 1)))
 
 
 def test_an_amax_that_is_not_zeroed_fails(monkeypatch):
-    monkeypatch.setattr(cudnn_staging, "REDUCTIONS", ())
+    monkeypatch.setattr(cudnn_copies, "REDUCTIONS", ())
     with pytest.raises(AssertionError, match=r"^amax: "):
         run(Case())
 
@@ -222,5 +265,5 @@ def test_each_device_and_thread_has_a_handle_and_a_finished_thread_passes_it_on(
 def test_a_launch_puts_the_handle_on_its_stream():
     case = Case(shape=(1, 8, 32, 1))
     plan = plan_for(case.problem)
-    plan.launch(case.tensors, case.alpha, torch.empty(plan.workspace_size, dtype=torch.uint8), 1234)
+    plan.launch(case.tensors, case.scalars, torch.empty(plan.workspace_size, dtype=torch.uint8), 1234)
     assert cudnn_backend._handle(DEVICES["cudnn"]).stream == 1234

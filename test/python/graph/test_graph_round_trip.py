@@ -76,6 +76,18 @@ def test_names_are_not_needed_where_shapes_tell_the_tensors_apart(drawn):
     assert recognize(graph).problem == drawn
 
 
+def test_an_activations_nodes_are_spliced_where_the_fusion_names_them():
+    backward = problem(c=None, amax=None, backward=True, grad=Matrix.compact(BF16, 256, 384), dprob=Vector(FP32, 1))
+    assert describe(backward)[4:] == [
+        "rectified = relu(scaled)",
+        "weighted = mul(rectified, grad)",
+        "gate_terms = mul(weighted, rectified)",
+        "gate_gradient = reduction(gate_terms, ADD) -> dprob",
+        "doubled = add(weighted, weighted)",
+        "gated = mul(doubled, prob) -> d",
+    ]
+
+
 def test_the_description_lists_the_nodes_that_a_problem_needs():
     assert describe(problem("mxfp8", d_format="mxfp8")) == [
         "a_hat = block_scale_dequantize(a, sfa)",

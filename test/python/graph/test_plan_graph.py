@@ -28,10 +28,10 @@ class UserGraph:
         self.case, self.pack = Case(shape=SHAPE, device=device), {}
         self.graph = graph = cudnn.pygraph(**{"compute_data_type": data_type.FLOAT, **options})
         tensors, swizzled = self.case.tensors, {"reordering_type": cudnn.tensor_reordering.F8_128x4}
-        a = self.input("x", tensors.a, [L, M, K], [M * K, K, 1], data_type.FP4_E2M1)
-        b = self.input("weight", tensors.b, [L, K, N], [N * K, 1, K], data_type.FP4_E2M1)
-        sfa = self.input("x_scale", tensors.sfa, [L, 128, 20], [2560, 20, 1], data_type.FP8_E4M3, **swizzled)
-        sfb = self.input("weight_scale", tensors.sfb, [L, 20, 256], [5120, 1, 20], data_type.FP8_E4M3, **swizzled)
+        a = self.input("x", tensors["a"], [L, M, K], [M * K, K, 1], data_type.FP4_E2M1)
+        b = self.input("weight", tensors["b"], [L, K, N], [N * K, 1, K], data_type.FP4_E2M1)
+        sfa = self.input("x_scale", tensors["sfa"], [L, 128, 20], [2560, 20, 1], data_type.FP8_E4M3, **swizzled)
+        sfb = self.input("weight_scale", tensors["sfb"], [L, 20, 256], [5120, 1, 20], data_type.FP8_E4M3, **swizzled)
         a_hat = graph.block_scale_dequantize(a, sfa, block_size=[1, 16])
         self.product = graph.matmul(a_hat, graph.block_scale_dequantize(b, sfb, block_size=[16, 1]), name="gemm")
         self.sums = oracle.product(self.case.a.values, self.case.b.values)
@@ -45,14 +45,14 @@ class UserGraph:
         return self.input(name, torch.full((1, 1, 1), value), is_pass_by_value=True)
 
     def prob(self):
-        return self.input("gate", self.case.tensors.prob, [L, M, 1])
+        return self.input("gate", self.case.tensors["prob"], [L, M, 1])
 
     def output(self, value, name="d"):
-        self.pack[value.set_output(True).set_data_type(data_type.BFLOAT16)] = getattr(self.case.tensors, name)
+        self.pack[value.set_output(True).set_data_type(data_type.BFLOAT16)] = self.case.tensors[name]
 
     def amax(self, value, name="peak"):
         amax = self.graph.reduction(value, mode=cudnn.reduction_mode.AMAX, name=name)
-        self.pack[amax.set_output(True).set_data_type(data_type.FLOAT).set_dim([1, 1, 1])] = self.case.tensors.amax
+        self.pack[amax.set_output(True).set_data_type(data_type.FLOAT).set_dim([1, 1, 1])] = self.case.tensors["amax"]
 
     def fusion(self, gated=lambda user, g, r, c: g.mul(g.mul(r, r), user.prob())):
         graph = self.graph
@@ -108,7 +108,7 @@ def test_a_leading_part(part):
     if part == "square":
         value, wanted = user.graph.mul(value, value), wanted.map(torch.square).after(1)
     user.output(value)
-    oracle.assert_stored("D", user.run().tensors.d, wanted)
+    oracle.assert_stored("D", user.run().tensors["d"], wanted)
 
 
 @pytest.mark.parametrize("key", [lambda tensor: tensor.uid, lambda tensor: tensor.name], ids=["uid", "name"])
@@ -143,14 +143,14 @@ def test_scales_declared_with_padding_on_one_axis_only():
     user.case = Case(shape=(M, N, 96, 1))
     tensors, graph = user.case.tensors, cudnn.pygraph(compute_data_type=data_type.FLOAT)
     user.graph, user.pack, swizzled = graph, {}, {"reordering_type": cudnn.tensor_reordering.F8_128x4}
-    a = user.input("x", tensors.a, [1, M, 96], [M * 96, 96, 1], data_type.FP4_E2M1)
-    b = user.input("weight", tensors.b, [1, 96, N], [N * 96, 1, 96], data_type.FP4_E2M1)
-    sfa = user.input("x_scale", tensors.sfa, [1, 128, 6], [768, 6, 1], data_type.FP8_E4M3, **swizzled)
-    sfb = user.input("weight_scale", tensors.sfb, [1, 8, N], [8 * N, 1, 8], data_type.FP8_E4M3, **swizzled)
+    a = user.input("x", tensors["a"], [1, M, 96], [M * 96, 96, 1], data_type.FP4_E2M1)
+    b = user.input("weight", tensors["b"], [1, 96, N], [N * 96, 1, 96], data_type.FP4_E2M1)
+    sfa = user.input("x_scale", tensors["sfa"], [1, 128, 6], [768, 6, 1], data_type.FP8_E4M3, **swizzled)
+    sfb = user.input("weight_scale", tensors["sfb"], [1, 8, N], [8 * N, 1, 8], data_type.FP8_E4M3, **swizzled)
     a_hat = graph.block_scale_dequantize(a, sfa, block_size=[1, 16])
     user.product = graph.matmul(a_hat, graph.block_scale_dequantize(b, sfb, block_size=[16, 1]))
     user.output(user.product)
-    oracle.assert_stored("D", user.run().tensors.d, oracle.product(user.case.a.values, user.case.b.values))
+    oracle.assert_stored("D", user.run().tensors["d"], oracle.product(user.case.a.values, user.case.b.values))
 
 
 ALREADY_OFFERED_TO_CUDNN = """
@@ -198,8 +198,7 @@ def test_a_value_can_come_from_numpy_or_ctypes():
 )
 def test_other_formats_and_layouts(options):
     case = Case(shape=(48, 160, 320, 2), **options)
-    pack = {name: tensor for name, tensor in case.tensors._asdict().items() if tensor is not None}
-    plan_graph(build_graph(case.problem)).execute({**pack, "host_alpha": torch.tensor(case.alpha)})
+    plan_graph(build_graph(case.problem)).execute({**case.tensors, "host_alpha": torch.tensor(case.alpha)})
     case.check()
 
 
@@ -248,8 +247,8 @@ def test_what_holds_no_product_is_refused(graph):
         ("gate", lambda user: None, "no buffer for 'gate'"),
         ("gate", lambda user: torch.ones(M), f"'gate' holds {4 * M} bytes; it needs {4 * M * L}"),
         ("gate", lambda user: torch.ones(L, M, 1, device="meta"), "must share a device"),
-        ("gate", lambda user: user.case.tensors.d.data_ptr() + 64, "overlaps 'gate'"),
-        ("weight", lambda user: user.case.tensors.b.data_ptr() + 1, "aligned to 16 bytes"),
+        ("gate", lambda user: user.case.tensors["d"].data_ptr() + 64, "overlaps 'gate'"),
+        ("weight", lambda user: user.case.tensors["b"].data_ptr() + 1, "aligned to 16 bytes"),
         ("two", lambda user: torch.tensor(3.0), "'two' is 3.0; it must be 2"),
     ],
 )
@@ -257,7 +256,7 @@ def test_a_bad_variant_pack_is_refused_and_nothing_is_written(name, spoil, messa
     user = UserGraph().fusion(SPELLINGS["pow"])
     with pytest.raises(ValueError, match=message):
         user.run({**user.pack, user.graph.find_tensor(name): spoil(user)})
-    assert user.case.tensors.d.isnan().all()
+    assert user.case.tensors["d"].isnan().all()
 
 
 @pytest.mark.gpu
@@ -286,7 +285,7 @@ def test_the_best_engine_runs_on_the_handles_stream():
     plan.execute(user.pack, workspace, handle=handle)
 
     # Work on any other stream would read the gate before it is restored.
-    prob = user.case.tensors.prob
+    prob = user.case.tensors["prob"]
     torch.cuda.synchronize()
     saved = prob.clone()
     prob.fill_(7.0)

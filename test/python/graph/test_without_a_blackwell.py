@@ -27,12 +27,16 @@ ON_BLACKWELL = {
     "masked": "cannot mask rows",
     **({"grouped": "group_offset"} if cudnn.backend_version() < 92400 else {}),
 }
+ON_SM12X = {"mxfp4_16*": "does not compile", **ON_BLACKWELL}
 REFUSALS = {
     90: {"* d=e?m?": "block-quantize", "*fp? d": "block-quantize", "grouped": "last expert", "masked": "mask rows"},
     100: ON_BLACKWELL,
-    120: {"mxfp4_16*": "does not compile", **ON_BLACKWELL},
+    103: ON_BLACKWELL,
+    110: ON_BLACKWELL,
+    120: ON_SM12X,
+    121: ON_SM12X,
 }
-BY_PIN_ONLY = ("backward", "grouped")
+BY_PIN_ONLY = ("backward", "clamped backward", "grouped")
 
 
 @functools.cache
@@ -62,7 +66,7 @@ def test_one_of_each_kind_compiles(arch):
     assert failed == {name: refusals[name] for name in endings if refusals[name]}
 
 
-@pytest.mark.parametrize("arch", [100, 120])
+@pytest.mark.parametrize("arch", [100, 103, 110, 120, 121])
 def test_cudnn_comes_first_and_triton_takes_the_rest(arch):
     refusals, chosen = answers(arch)["acceptance"], answers(arch)["ranking"]
     assert chosen == {name: "triton" if refusals[name] or name in BY_PIN_ONLY else "cudnn" for name in chosen}
@@ -72,7 +76,7 @@ def test_cudnn_comes_first_and_triton_takes_the_rest(arch):
 def test_300_values_of_m_cost_at_most_ten_builds(variant):
     builds, overridden = answers(100)["builds"][variant]
     assert 0 < builds <= 10
-    if variant == "no amax" and cudnn.backend_version() >= 92100:
+    if variant == "no amax" and cudnn.backend_version() >= 92301:
         assert overridden == 300
 
 

@@ -27,7 +27,7 @@ def pin(path, **rule):
 
 def test_shipped_rules_never_stand_in_a_calls_way():
     shipped = {path.stem: read_config(path) for path in data_folder("engine_configs").iterdir()}
-    assert set(shipped) == {"sm90", "sm100", "sm103", "sm120"}
+    assert set(shipped) == {"sm90", "sm100", "sm103", "sm110", "sm120", "sm121"}
     assert all(rule.fallback and not config.exact for config in shipped.values() for rule in config.rules)
     assert [name for name, config in shipped.items() if any(rule.knobs for rule in config.rules)] in ([], ["sm90"])
 

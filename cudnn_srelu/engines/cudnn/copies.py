@@ -8,14 +8,15 @@ from typing import Any, NamedTuple
 import torch
 
 from cudnn_srelu.formats import ceil_div, round_up, swizzled_shape, swizzled_strides
-from cudnn_srelu.graph.declarations import POINTER_ALIGNMENT, Axes, declare, extent
-from cudnn_srelu.graph.nodes import OUTPUTS, tensor_names
-from cudnn_srelu.problem import Matrix, Problem, Scales, Tensors, Vector
+from cudnn_srelu.graph.declarations import POINTER_ALIGNMENT, Axes, declare, in_whole_atoms
+from cudnn_srelu.problem import ROLES, Matrix, Problem, Scales, Tensors, Vector
 
 Layout = Matrix | Scales | Vector
 
 OPERANDS = ("a", "sfa", "b", "sfb")
-REDUCTIONS = ("amax", "dprob")
+REDUCTIONS = tuple(name for name, role in ROLES.items() if role.written and role.kind == "vector")
+# One value of these is not shared among rows: the zeros that pad `prob` keep added rows out of amax.
+NEVER_SHARED = ("prob", "dprob")
 SLOT_ALIGNMENT = 256
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
@@ -58,21 +59,29 @@ def fit(problem: Problem, m: int, any_operands: bool = False) -> Problem:
     """The problem with `m` rows, in layouts that cuDNN takes. With `any_operands`, A and B need not suit it."""
     fitted = replace(problem, m=m, k=problem.k or 32, expected_m=None, exact=False)
     layouts: dict[str, Any] = {}
-    for name in tensor_names(problem):
-        layout, size = getattr(problem, name), extent(fitted, name)
-        resized = size != extent(problem, name)
-        if not (any_operands and name in OPERANDS) or resized:
-            layouts[name] = _fit_layout(layout, size, resized)
+    for role in problem.roles:
+        size = _stored_extent(fitted, role)
+        resized = size != _stored_extent(problem, role)
+        if not (any_operands and role in OPERANDS) or resized:
+            layouts[role] = _fit_layout(role, getattr(problem, role), size, resized)
     return replace(fitted, **layouts)
 
 
-def _fit_layout(layout: Layout, size: Axes, resized: bool) -> Layout:
+def _stored_extent(problem: Problem, role: str) -> Axes:
+    """A value that all rows or columns share stays one value, which cuDNN broadcasts."""
+    layout, (batch, rows, columns) = getattr(problem, role), problem.extent(role)
+    if isinstance(layout, Vector) and not layout.stride and role not in NEVER_SHARED:
+        return batch, 1, 1
+    return batch, rows, columns
+
+
+def _fit_layout(role: str, layout: Layout, size: Axes, resized: bool) -> Layout:
     batch, rows, columns = size
     if isinstance(layout, Scales):
         return Scales(layout.element, layout.block, swizzled_strides(rows, ceil_div(columns, layout.block)))
     if isinstance(layout, Vector):
         length = rows * columns
-        batch_stride = round_up(length, 8) if length > 1 else 1
+        batch_stride = round_up(length, 8) if length > 1 or role in NEVER_SHARED else 1
         return Vector(layout.element, int(length > 1), batch_stride if batch > 1 and layout.batch_stride else 0)
     if not resized and _has_aligned_gaps(layout, size):
         return layout
@@ -91,82 +100,78 @@ def _has_aligned_gaps(matrix: Matrix, size: Axes) -> bool:
 
 
 @dataclass(frozen=True)
-class Stage:
-    """One tensor's copy."""
-
-    name: str
+class Copy:
+    role: str
     dtype: torch.dtype
     slot: Slot
     boxes: list[tuple[Box, Box]]  # in the caller's tensor, and in the copy
     only_if_misaligned: bool  # a Problem does not say how a vector is aligned
 
 
-class Staging:
+class Copies:
     """Turns the tensors of `problem` into those of `fitted`, and brings the results back.
 
     Whatever a copy has beyond the original is zero: rows of A, their scales and their `prob`, and padded scale blocks.
     """
 
     def __init__(self, problem: Problem, fitted: Problem, memory: Allocator, any_operands: bool = False) -> None:
-        moves = {name: _move(problem, fitted, name, any_operands) for name in tensor_names(problem)}
-        padded = [name for name, move in moves.items() if move == "pad" and name not in OUTPUTS]
-        others = [name for name, move in moves.items() if move != "none" and name not in padded]
+        moves = {role: _move(problem, fitted, role, any_operands) for role in problem.roles}
+        padded = [role for role, move in moves.items() if move == "pad" and not ROLES[role].written]
+        others = [role for role, move in moves.items() if move != "none" and role not in padded]
 
-        def stage(name: str) -> Stage:
-            old, new, size = getattr(problem, name), getattr(fitted, name), extent(problem, name)
+        def copy_of(role: str) -> Copy:
+            old, new, size = getattr(problem, role), getattr(fitted, role), _stored_extent(problem, role)
             if isinstance(new, Vector) and not new.batch_stride:
                 size = (1, size[1], size[2])
             boxes = list(zip(_boxes(old, size), _boxes(new, size), strict=True))
-            if name == "group_rows":  # cuDNN wants each expert's first row, which is where the previous one ends
+            if role == "group_rows":  # cuDNN wants each expert's first row, which is where the previous one ends
                 boxes = [(Box((problem.l - 1,), (old.batch_stride,)), Box((problem.l - 1,), (1,), offset=1))]
-            slot = memory.take(declare(fitted, name).span)
-            return Stage(name, new.element.dtype, slot, boxes, moves[name] == "align")
+            slot = memory.take(declare(fitted, role).span)
+            return Copy(role, new.element.dtype, slot, boxes, moves[role] == "align")
 
         start = memory.end
-        self._stages = [stage(name) for name in padded]
+        self._copies = [copy_of(role) for role in padded]
         self._padded = Slot(start, memory.end - start)
-        self._stages += [stage(name) for name in others]
-        accumulated = {name: declare(fitted, name) for name in REDUCTIONS if name in moves}
-        self._reductions = {name: Box(each.dim, each.stride) for name, each in accumulated.items()}
+        self._copies += [copy_of(role) for role in others]
+        accumulated = {role: declare(fitted, role) for role in REDUCTIONS if role in moves}
+        self._reductions = {role: Box(each.dim, each.stride) for role, each in accumulated.items()}
         self._sfd_padding = _whole_atoms(problem) if moves.get("sfd") == "pad" else None
 
     def enter(self, tensors: Tensors, workspace: torch.Tensor) -> Tensors:
         if self._padded.size:
             self._padded.of(workspace).zero_()
-        copies = {}
-        for stage in self._stages:
-            original = tensors[stage.name]
-            if stage.only_if_misaligned and original.data_ptr() % POINTER_ALIGNMENT == 0:
+        placed = dict(tensors)
+        for copy in self._copies:
+            original = tensors[copy.role]
+            if copy.only_if_misaligned and original.data_ptr() % POINTER_ALIGNMENT == 0:
                 continue
-            copies[stage.name] = copy = stage.slot.of(workspace, stage.dtype)
-            if stage.name not in OUTPUTS:
-                for outer, inner in stage.boxes:
-                    inner.of(copy).copy_(outer.of(original))
-        staged = {**tensors, **copies}
-        for name, box in self._reductions.items():
-            box.of(staged[name]).zero_()
-        return staged
+            placed[copy.role] = copy.slot.of(workspace, copy.dtype)
+            if not ROLES[copy.role].written:
+                for outer, inner in copy.boxes:
+                    inner.of(placed[copy.role]).copy_(outer.of(original))
+        for role, box in self._reductions.items():
+            box.of(placed[role]).zero_()
+        return placed
 
-    def leave(self, tensors: Tensors, staged: Tensors) -> None:
+    def leave(self, tensors: Tensors, placed: Tensors) -> None:
         if self._sfd_padding:
             self._sfd_padding.of(tensors["sfd"]).zero_()
-        for stage in self._stages:
-            original, copy = tensors[stage.name], staged[stage.name]
-            if stage.name in OUTPUTS and copy is not original:
-                for outer, inner in stage.boxes:
-                    outer.of(original).copy_(inner.of(copy))
+        for copy in self._copies:
+            original, result = tensors[copy.role], placed[copy.role]
+            if ROLES[copy.role].written and result is not original:
+                for outer, inner in copy.boxes:
+                    outer.of(original).copy_(inner.of(result))
 
 
-def _move(problem: Problem, fitted: Problem, name: str, any_operands: bool) -> str:
+def _move(problem: Problem, fitted: Problem, role: str, any_operands: bool) -> str:
     """Why a tensor is copied: to "pad" it, to "rearrange" it, perhaps to "align" it, or for "none"."""
-    old, new, size = getattr(problem, name), getattr(fitted, name), extent(problem, name)
+    old, new, size = getattr(problem, role), getattr(fitted, role), _stored_extent(problem, role)
     batch, rows, columns = size
-    if size != extent(fitted, name) or name == "group_rows":
+    if size != _stored_extent(fitted, role) or role == "group_rows":
         return "pad"
-    if any_operands and name in OPERANDS:
+    if any_operands and role in OPERANDS:
         return "none"
-    # cuDNN multiplies by an operand's padded blocks, NaN or not, and promises nothing about the padding of SFD.
-    if isinstance(old, Scales) and (ceil_div(columns, old.block) % 4 or (name == "sfd" and rows % 128)):
+    if isinstance(old, Scales) and _has_harmful_padding(role, rows, ceil_div(columns, old.block)):
         return "pad"
     if isinstance(old, Vector):
         same = (rows * columns == 1 or old.stride == new.stride) and (
@@ -174,6 +179,12 @@ def _move(problem: Problem, fitted: Problem, name: str, any_operands: bool) -> s
         )
         return "align" if same else "rearrange"
     return "none" if old == new else "rearrange"
+
+
+def _has_harmful_padding(role: str, rows: int, blocks: int) -> bool:
+    """cuDNN multiplies by an operand's padded blocks, NaN or not, and promises nothing about the padding of SFD."""
+    padded_rows, padded_blocks = in_whole_atoms(rows, blocks)
+    return blocks < padded_blocks or (ROLES[role].written and rows < padded_rows)
 
 
 def _boxes(layout: Layout, size: Axes) -> Iterator[Box]:
@@ -188,7 +199,9 @@ def _boxes(layout: Layout, size: Axes) -> Iterator[Box]:
         shape = (rows // packing, columns) if layout.column_major else (rows, columns // packing)
         yield Box((*shape, batch), layout.strides)
     else:
-        row_runs, block_runs = _runs(rows, (32, 4)), _runs(ceil_div(columns, layout.block), (4,))
+        blocks = ceil_div(columns, layout.block)
+        rows_in_group, groups, _, blocks_in_atom, _, _ = swizzled_shape(rows, blocks, batch)
+        row_runs, block_runs = _runs(rows, (rows_in_group, groups)), _runs(blocks, (blocks_in_atom,))
         for (row_shape, row_start), (block_shape, block_start) in itertools.product(row_runs, block_runs):
             offset = sum(i * stride for i, stride in zip((*row_start, *block_start, 0), layout.strides, strict=True))
             yield Box((*row_shape, *block_shape, batch), layout.strides, offset)
