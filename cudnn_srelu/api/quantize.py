@@ -31,6 +31,10 @@ def quantize(x: torch.Tensor, format: str, *, global_scale: torch.Tensor | float
     blocks = block_format(format)
     _check_values(x, blocks)
     scale = None if global_scale is None else _checked_global_scale(global_scale, x, blocks)
+    if not torch.compiler.is_compiling():
+        check_memory("x", x)
+        if scale is not None:
+            check_memory("global_scale", scale)
     values = x.detach().resolve_neg()
     batched = values if x.ndim == 3 else values[None]
     run = _quantize_op if torch.compiler.is_compiling() else _quantize
@@ -80,9 +84,6 @@ def _empty_parts(x: torch.Tensor, name: str, global_scale: torch.Tensor | None) 
 
 
 def _quantize(x: torch.Tensor, name: str, global_scale: torch.Tensor | None) -> Parts:
-    check_memory("x", x)
-    if global_scale is not None:
-        check_memory("global_scale", global_scale)
     parts, device = _empty_parts(x, name, global_scale), describe_device(x.device)
     if device.arch >= 80 and x.numel():
         with torch.cuda.device(x.device):

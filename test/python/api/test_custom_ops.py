@@ -128,6 +128,16 @@ def test_inductor_takes_block_scaled_tensors_in_and_out(device):
         assert_same_bits((result.data, result.scales), (expected.data, expected.scales))
 
 
+@pytest.mark.parametrize("device", DEVICES)
+def test_new_values_of_alpha_compile_nothing(device):
+    x, w = random(5, K, device=device).bfloat16(), quantize(random(N, K, device=device), "nvfp4")
+    counter = CompileCounterWithBackend("aot_eager" if device == "cpu" else "inductor")
+    compiled = torch.compile(gemm_srelu, fullgraph=True, dynamic=True, backend=counter)
+    for alpha in (0.3 * step for step in range(1, 13)):
+        assert_same_bits([compiled(x, w, alpha=alpha)], [gemm_srelu(x, w, alpha=alpha)])
+    assert counter.frame_count <= 2
+
+
 def test_one_row_beside_symbolic_sizes_finds_its_packed_axis():
     call = wrapper("cpu")
     x, prob = random(1, K, device="cpu"), torch.ones(1)

@@ -9,7 +9,8 @@ import pytest
 
 from cudnn_srelu.measure.problems import problem_of
 from cudnn_srelu.measure.workload import Workload
-from cudnn_srelu.problem import KNOWN_GPUS, Tensors
+from cudnn_srelu.problem import KNOWN_GPUS
+from cudnn_srelu.problem.counts import Count, as_function
 
 compiler = pytest.importorskip("cudnn_srelu.jit.compiler")
 driver = pytest.importorskip("cudnn_srelu.jit.driver")
@@ -36,17 +37,20 @@ def received(launch, parameters):
             assert [read("q", next(cells))[0] for _ in range(2)] == [argument.pitch, 1]
         if isinstance(argument, compiler.Pointer | compiler.TensorMap):
             yield getattr(argument, "base", argument), read("Q", cell)[0]
-        elif argument is compiler.ALPHA:
-            yield "alpha", read("f", cell)[0]
+        elif isinstance(argument, compiler.Scalar):
+            yield argument.name, read("f", cell)[0]
+        elif isinstance(argument, Count):
+            yield argument, read("i", cell)[0]
 
 
-def test_every_launch_gets_its_own_addresses_stream_and_alpha(monkeypatch):
+def test_every_launch_gets_its_own_addresses_stream_alpha_and_row_count(monkeypatch):
     seen = []
 
     def record(config, function, parameters, extra):
         launch = plan.launches[len(seen) % len(plan.launches)]
-        blocks, *_, stream, _, attributes = read("7I2QI", config.value)
-        assert (blocks, attributes, extra.value) == (launch.blocks, 1, None)
+        blocks, *_, stream, attribute, attributes = read("7I2QI", config.value)
+        assert (blocks,) == as_function((launch.blocks,))(m)
+        assert (attributes, read("i4xi", attribute), extra.value) == (1, (6, 1), None)
         seen.append((stream, dict(received(launch, parameters.value))))
         return 0
 
@@ -55,19 +59,21 @@ def test_every_launch_gets_its_own_addresses_stream_and_alpha(monkeypatch):
     monkeypatch.setattr(driver, "encode_tensor_map", write_address)
     monkeypatch.setattr(driver, "ensure_context", lambda index: None)
     monkeypatch.setattr(driver, "load_kernel", lambda *_: 1)
-    problem, device = problem_of(Workload("nvfp4", 16, 4096, 7168)), replace(KNOWN_GPUS[90], index=0)
+    problem, device = problem_of(Workload("nvfp4", 300, 4096, 7168)), replace(KNOWN_GPUS[90], index=0)
     plan = hopper.build(problem, device, hopper.candidates(problem, device)[0])
+    assert plan.row_counts == range(289, 321)
 
-    addresses = [slot + 1 << 32 for slot in range(len(Tensors._fields) + 1)]
-    moves = [(None, 0, 1.0), (None, 0, 0.5), (None, 7, 0.5), *((slot, 7, 2.0) for slot in plan.slots), (None, 0, 2.0)]
-    for moved, stream, alpha in moves:
+    addresses = {name: number << 32 for number, name in enumerate([*plan.tensor_names, "workspace"], 1)}
+    calls = [(None, 0, 1.0, 300), (None, 0, 0.5, 300), (None, 7, 0.5, 320), (None, 7, 0.5, 289)]
+    for moved, stream, alpha, m in [*calls, *((name, 7, 2.0, 289) for name in addresses), (None, 0, 2.0, 305)]:
         if moved is not None:
             addresses[moved] += 4096
-        *tensors, workspace = (SimpleNamespace(data_ptr=address.__int__) for address in addresses)
         seen.clear()
-        plan.launch(tensors, alpha, workspace, stream)
+        plan.launch_at(list(addresses.values()), {"m": m, "alpha": alpha}, stream)
         assert [each for each, _ in seen] == [stream, stream]
         assert seen[-1][1].pop("alpha") == alpha
-        for _, pointers in seen:
-            assert pointers
-            assert pointers == {each: addresses[each.slot] + each.offset for each in pointers}
+        for _, values in seen:
+            assert {type(each) for each in values} == {Count, compiler.Pointer}
+            for each, value in values.items():
+                wanted = as_function((each,))(m)[0] if isinstance(each, Count) else addresses[each.tensor] + each.offset
+                assert value == wanted
