@@ -9,6 +9,7 @@ from cudnn_srelu.engines.protocol import Knobs, check_known
 from cudnn_srelu.errors import Unsupported
 from cudnn_srelu.formats import BF16, E2M1, E8M0, ceil_div, round_up
 from cudnn_srelu.jit.compiler import Launch, TensorMap, hinted
+from cudnn_srelu.jit.failures import decline, triton_version
 from cudnn_srelu.jit.launcher import KernelPlan
 from cudnn_srelu.kernels.portable import PIECE, Operand, portable_gemm
 from cudnn_srelu.lowering.arguments import matrix_argument
@@ -24,6 +25,8 @@ KNOBS = {
 
 # Where the tensor cores read shared memory themselves; elsewhere one stage of the pipeline is in registers.
 _ASYNCHRONOUS_MMA = range(90, 120)
+# The first Triton to know that SM121 has block-scaled tensor cores.
+_NATIVE_ON_SM121 = (3, 8)
 
 
 @dataclass(frozen=True)
@@ -51,10 +54,16 @@ def candidates(problem: Problem, device: Device, pinned: Knobs | None = None) ->
     streamed = [Tactic("streamed", rows, 64) for rows in ((32, 64) if m <= 32 else (64, 32))]
     tactics = streamed + expanded if m <= 64 else expanded + streamed
     if _multiplies_natively(problem, device):
-        # Before Blackwell, Triton emulates it: slowly, but through the same indexing.
         native = [Tactic("native", 128, 128)]
-        tactics = native + tactics if device.arch >= 100 else tactics + native
+        # The emulation is slow, but goes through the same indexing. NVFP4 has none, and `build` says what it lacks.
+        is_slow = _is_emulated(device) and problem.format_name != "nvfp4"
+        tactics = tactics + native if is_slow else native + tactics
     return agreeing(tactics, pinned)
+
+
+def _is_emulated(device: Device) -> bool:
+    """Whether Triton does without block-scaled tensor cores."""
+    return device.arch < 100 or (device.arch == 121 and triton_version() < _NATIVE_ON_SM121)
 
 
 def _multiplies_natively(problem: Problem, device: Device) -> bool:
@@ -73,6 +82,9 @@ def build(problem: Problem, device: Device, knobs: Knobs) -> KernelPlan:
     problem = problem.at_most_rows()
     lowering = Lowering(problem, device, problem.row_counts)
     native, terms = tactic.operands == "native", lowering.terms("a")
+    if native and _is_emulated(device) and problem.format_name == "nvfp4":
+        # Trying would fill the terminal with the compiler's dump.
+        raise decline("NVFP4 on the block-scaled tensor cores", device.arch, _NATIVE_ON_SM121)
     tile_k = 64 if tactic.operands == "expanded" else 128
     pitch = round_up(problem.k, 8 if terms == 1 else tile_k)
 

@@ -19,6 +19,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from cudnn_srelu import kernels
+from cudnn_srelu.jit import failures, switches
 from cudnn_srelu.locks import ForkSafeLock
 from cudnn_srelu.problem.counts import Count, most
 
@@ -132,6 +133,7 @@ def compilations() -> int:
 
 
 def compile_kernel(launch: Launch, arch: int) -> Any:
+    """Raises `Unsupported` if this Triton cannot compile it for this architecture."""
     arguments = tuple(map(sealed, launch.arguments))
     signature = _signature(arguments)
     constants, hints = {}, {}
@@ -152,8 +154,16 @@ def compile_kernel(launch: Launch, arch: int) -> Any:
                 )
                 # Triton's own key depends on what the process has compiled before, so later ones would miss.
                 source.hash = lambda: hashlib.sha256(f"{_kernel_sources()}{key!r}".encode()).hexdigest()
-                _binaries[key] = triton.compile(source, target=GPUTarget("cuda", arch, 32), options=launch.options)
+                _binaries[key] = _compile(source, arch, launch.options)
     return _binaries[key]
+
+
+def _compile(source: Any, arch: int, options: dict[str, Any]) -> Any:
+    with failures.explained(source.name, arch):
+        binary = triton.compile(source, target=GPUTarget("cuda", arch, 32), options=options)
+    failures.check_whole(binary)
+    switches.dump_sass(binary, arch)
+    return binary
 
 
 @functools.cache

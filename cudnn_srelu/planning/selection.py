@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from cudnn_srelu.engines import Knobs, KnobValue, Plan, load_engine
 from cudnn_srelu.errors import RefusedAtLaunch, Unsupported
+from cudnn_srelu.jit.switches import print_plan
 from cudnn_srelu.locks import ForkSafeLock
 from cudnn_srelu.planning.active import Settings, settings
 from cudnn_srelu.planning.ranking import Choice, choices, no_engine, shipped_config, under
@@ -58,6 +59,7 @@ def _select(problem: Problem, device: Device, settings: Settings) -> Selection:
                 choice.give_up(reason, device)
                 reasons[choice.rule.engine] = str(reason)
             else:
+                print_plan(problem, device, choice.rule.engine, knobs)
                 counts = _agreed_counts(problem, device, settings, plan.row_counts)
                 return Selection(choice.rule.engine, knobs, plan, counts, choice, bool(_refusals(problem, device)))
     raise no_engine(device, reasons)

@@ -89,7 +89,7 @@ def pytest_runtest_teardown(item):
 
 
 def _was_declined(error):
-    """cuDNN may decline a problem when asked for candidates. It must be asked, and what it offers must build and run."""
+    """cuDNN may decline to offer candidates. But it must be asked, and what it offers must build and run."""
     functions = {frame.f_code.co_name for frame, _ in traceback.walk_tb((error.__cause__ or error).__traceback__)}
     return "candidates" in functions and "build" not in functions and "could not be asked" not in str(error)
 

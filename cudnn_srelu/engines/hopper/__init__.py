@@ -14,7 +14,7 @@ from cudnn_srelu.problem import Device, Problem
 
 __all__ = ["KNOBS", "build", "candidates"]
 
-# Gluon's API moves. Under these versions a failure to compile is a bug, and is raised as one.
+# Gluon's API moves. Under these versions an error in a kernel's source is a bug, and is raised as one.
 KNOWN_TRITONS = ("3.6", "3.7", "3.8", "3.9")
 
 _incompatibility: str | None = None

@@ -1,5 +1,7 @@
 """A trained feed-forward layer on real text, through NVIDIA's import path."""
 
+import os
+
 import oracle
 import pytest
 import torch
@@ -30,7 +32,14 @@ def first_feed_forward_layer():
 @pytest.fixture(scope="module")
 def layer(pytestconfig):
     path = pytestconfig.getoption("activations")
-    return load_file(path) if path else first_feed_forward_layer()
+    if path:
+        return load_file(path)
+    try:
+        return first_feed_forward_layer()
+    except OSError as error:  # how transformers says that it can neither download the model nor find it on disk
+        if os.environ.get("CI", "").lower() == "true":
+            raise
+        pytest.skip(f"{MODEL} cannot be downloaded, and --activations was not given: {str(error).splitlines()[0]}")
 
 
 @pytest.fixture

@@ -89,6 +89,7 @@ def test_epilogues_and_plain_operands(case):
     [
         Case(size=(150, 72, 96, 6), offsets=(0, 1, 1, 131, 140, 140), bias_dtype=BF16, prob_dtype=BF16),
         Case("mxfp4", (45, 72, 96, 4), offsets=(-5, 20, 7, 2**31 - 1)),
+        Case(size=(45, 72, 96, 4), offsets=(30, 20, 10, 25)),  # all but the first are empty
         Case("mxfp8", (140, 72, 96, 3), d_dtype=E4M3, offsets=(32, 32, 140)),
         Case(size=(80, 72, 96, 4), masked_m=(0, 5, 81, 70)),
         Case("mxfp8", (40, 72, 96, 2), d_dtype=E4M3, masked_m=(33, -1)),

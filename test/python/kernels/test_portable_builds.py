@@ -4,12 +4,15 @@ import re
 
 import pytest
 
+from cudnn_srelu.errors import Unsupported
 from cudnn_srelu.formats import BF16, FORMATS
 from cudnn_srelu.measure.problems import problem_of
 from cudnn_srelu.measure.workload import Workload
+from cudnn_srelu.planning import pinned, select
 from cudnn_srelu.problem import KNOWN_GPUS, Matrix
 
 triton = pytest.importorskip("cudnn_srelu.engines.triton")
+failures = pytest.importorskip("cudnn_srelu.jit.failures")
 
 TENSOR_CORES = {80: "mma.sync", 90: "wgmma.mma_async", 100: "tcgen05.mma", 120: "mma.sync"}
 WORKLOADS = {
@@ -43,6 +46,37 @@ def test_blackwell_multiplies_the_codes_themselves(format, arch):
     plan = build(Workload(format, 200, 136, 464), arch)
     assert re.search(rf"{TENSOR_CORES[arch]}\S*\.block_scale", gemm_ptx(plan))
     assert plan.workspace_size == 0
+
+
+@pytest.mark.parametrize("arch", [86, 89, 103, 110, 121])
+@pytest.mark.parametrize(
+    "workload",
+    [
+        Workload("nvfp4", 2048, 1856, 2688, 8, grouping="contiguous"),
+        Workload("mxfp8", 5, 1856, 2688, a_dtype="bf16", d_dtype="mxfp8"),
+    ],
+    ids=["experts", "few_rows"],
+)
+def test_the_other_architectures_get_a_plan_or_the_triton_that_they_need(workload, arch, monkeypatch, recwarn):
+    monkeypatch.setattr(failures, "_warned", set())
+    problem, device, version = problem_of(workload), KNOWN_GPUS[arch], failures.triton_version()
+    if arch == 110 and version < (3, 7):
+        with pytest.raises(Unsupported, match=r"no engine can run .* SM110; that needs Triton 3\.7 or later"):
+            select(problem, device)
+        return
+    with pinned("triton"):
+        selection = select(problem, device)
+    has_the_cores = arch >= 100 and workload.format == "nvfp4"
+    lacks_the_triton = has_the_cores and arch == 121 and version < (3, 8)
+    assert "mma" in gemm_ptx(selection.plan)
+    assert ("block_scale" in gemm_ptx(selection.plan)) == (has_the_cores and not lacks_the_triton)
+    assert sum("needs Triton 3.8 or later" in str(each.message) for each in recwarn) == lacks_the_triton
+
+
+@pytest.mark.parametrize(("version", "first"), [("3.7.1", "expanded"), ("3.8.0", "native")])
+def test_an_emulation_is_not_preferred_on_sm121(version, first, monkeypatch):
+    monkeypatch.setattr("triton.__version__", version)
+    assert triton.candidates(problem_of(Workload("mxfp4", 200, 136, 464)), KNOWN_GPUS[121])[0]["operands"] == first
 
 
 def test_the_workspace_is_at_most_the_operands_in_bf16():
