@@ -108,6 +108,9 @@ def test_an_emptied_file_in_the_cache_is_named(cache, name):
     compiled()
     (file,) = cache.glob(f"*/{name}")
     file.write_bytes(b"")
+    if name.startswith("__grp__") and failures.triton_version() >= (3, 8):
+        assert compiled().kernel and file.read_bytes()  # it mends its own index
+        return
     with pytest.raises(OSError, match=f"delete {re.escape(str(file.parent))}, or set TRITON_CACHE_DIR"):
         compiled()
 
