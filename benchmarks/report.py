@@ -9,7 +9,7 @@ import json
 from collections import defaultdict
 from pathlib import Path
 
-from cudnn_srelu.measure.bench.run import Report, by_suite, describe_limits, remarks, tabulate
+from cudnn_srelu.cli.reports import Report, by_suite, describe_limits, remarks, tabulate
 
 PEERS = {"cublas": ("bf16 cuBLAS", "-"), "humming": ("Humming", "--")}
 

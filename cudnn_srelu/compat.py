@@ -60,6 +60,23 @@ def _allocate(device: torch.device, shape: Sequence[int], strides: Sequence[int]
     return torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
 
+def scaled_mm(*arguments: Any, **options: Any) -> torch.Tensor:
+    """cuBLAS's FP8 GEMM, which the benchmarks compare with."""
+    return torch._scaled_mm(*arguments, **options)
+
+
+def grouped_mm(a: torch.Tensor, b: torch.Tensor, offs: torch.Tensor) -> torch.Tensor:
+    function = getattr(torch.nn.functional, "grouped_mm", None) or torch._grouped_mm
+    return function(a, b, offs=offs)
+
+
+def allow_recompilations(count: int) -> None:
+    """Of one function under `torch.compile`, for the rest of this process."""
+    import torch._dynamo
+
+    torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = count
+
+
 def bytes_at(address: int, size: int, device: torch.device) -> torch.Tensor:
     """Someone else's memory as a tensor, which does not own it."""
     storage = torch._C._construct_storage_from_data_pointer(address, device, size)

@@ -74,7 +74,7 @@ def _checked_global_scale(scale: torch.Tensor | float, x: torch.Tensor, format: 
     return scale.detach().contiguous()
 
 
-def _empty_parts(x: torch.Tensor, name: str, global_scale: torch.Tensor | None) -> Parts:
+def empty_parts(x: torch.Tensor, name: str, global_scale: torch.Tensor | None) -> Parts:
     """Bytes, since torch's compiler knows neither FP4 nor E8M0 well."""
     format = block_format(name)
     batch, rows, k = x.shape
@@ -84,7 +84,7 @@ def _empty_parts(x: torch.Tensor, name: str, global_scale: torch.Tensor | None) 
 
 
 def _quantize(x: torch.Tensor, name: str, global_scale: torch.Tensor | None) -> Parts:
-    parts, device = _empty_parts(x, name, global_scale), describe_device(x.device)
+    parts, device = empty_parts(x, name, global_scale), describe_device(x.device)
     if device.arch >= 80 and x.numel():
         with torch.cuda.device(x.device):
             _quantize_on_gpu(
@@ -129,4 +129,4 @@ def _quantize_in_torch(x: torch.Tensor, format: BlockFormat, global_scale: torch
 
 
 _quantize_op = torch.library.custom_op("cudnn_srelu::quantize", _quantize, mutates_args=())
-_quantize_op.register_fake(_empty_parts)
+_quantize_op.register_fake(empty_parts)

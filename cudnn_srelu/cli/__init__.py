@@ -10,7 +10,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     import typer
 
     from cudnn_srelu.cli.commands import app
-    from cudnn_srelu.cli.output import one_line, plain_warnings
+    from cudnn_srelu.cli.output import plain_warnings
+    from cudnn_srelu.measure.progress import one_line
 
     arguments = sys.argv[1:] if arguments is None else arguments
     try:

@@ -1,4 +1,4 @@
-"""The commands and their options. What each one does is in a module of its name."""
+"""The commands and their options. The work is done in `measure`, and `reports` prints it."""
 
 import runpy
 import sys
@@ -11,17 +11,17 @@ import typer
 
 import cudnn_srelu
 from cudnn_srelu.cli import demo as demonstration
-from cudnn_srelu.cli import options
-from cudnn_srelu.cli.output import note, to_json
+from cudnn_srelu.cli import options, reports
+from cudnn_srelu.cli.output import ProgressBars, note, to_json
 from cudnn_srelu.engines import ENGINE_NAMES
-from cudnn_srelu.files import check_replaceable
+from cudnn_srelu.files import check_replaceable, replace_file
 from cudnn_srelu.formats import FORMATS
 from cudnn_srelu.measure import check as checking
 from cudnn_srelu.measure import tune as tuning
 from cudnn_srelu.measure.bench import run as benchmark
 from cudnn_srelu.measure.bench.suites import SUITES
+from cudnn_srelu.measure.inputs import problem_of
 from cudnn_srelu.measure.machine import local_device
-from cudnn_srelu.measure.problems import problem_of
 from cudnn_srelu.planning import explain_problem
 from cudnn_srelu.planning.config.schema import FORMAT_NAMES
 
@@ -65,7 +65,7 @@ def demo(
     """Quantize, run the fusion on the GPU or else the CPU, and print the engine, the error and the time."""
     with options.planning_by(config):
         report = demonstration.demo(options.word(format, "--format", FORMATS), source)
-    _show(report, as_json, demonstration.print_report)
+    _show(report, as_json, reports.print_demo)
 
 
 @app.command(context_settings={"allow_interspersed_args": False, "ignore_unknown_options": True})
@@ -135,9 +135,10 @@ def tune(
 ) -> None:
     """Time every engine's candidates, drop any that is wrong, and pin the fastest in a config."""
     workloads = options.workloads(formats or ["nvfp4"], shapes, context.params)
-    with options.planning_by(config):
-        report = tuning.tune(workloads, output, options.words(engines, "--engine", ENGINE_NAMES), candidates, jobs)
-    _show(report, as_json, tuning.print_report)
+    with options.planning_by(config), ProgressBars() as progress:
+        names = options.words(engines, "--engine", ENGINE_NAMES)
+        report = tuning.tune(workloads, output, names, candidates, jobs, progress)
+    _show(report, as_json, reports.print_tuning)
 
 
 @app.command()
@@ -151,9 +152,9 @@ def check(
     """Run every available engine against float64 on this machine, and print a table fit for a bug report."""
     wanted = options.words(formats, "--format", FORMAT_NAMES) or FORMAT_NAMES
     workloads = [each for each in checking.WORKLOADS if each.format in wanted]
-    with options.planning_by(config):
-        report = checking.check(workloads, options.words(engines, "--engine", ENGINE_NAMES), jobs)
-    _show(report, as_json, checking.print_report)
+    with options.planning_by(config), ProgressBars() as progress:
+        report = checking.check(workloads, options.words(engines, "--engine", ENGINE_NAMES), jobs, progress)
+    _show(report, as_json, reports.print_check)
     if not report["ok"]:
         failed = sum(result["status"] == "failed" for result in report["results"])
         note(
@@ -190,9 +191,15 @@ def bench(
         raise ValueError("there is no GPU, and the suites' shapes are too large for a CPU; give a small --shape")
     if output:
         check_replaceable(output)
-    with options.planning_by(config, engine and options.word(engine, "--engine", ENGINE_NAMES)):
-        report = benchmark.run_cases(cases, seconds, jobs, output)
-    _show(report, as_json, benchmark.print_report)
+
+    def save(report: dict[str, Any]) -> None:
+        if output:
+            replace_file(output, to_json(report).encode())
+
+    forced = engine and options.word(engine, "--engine", ENGINE_NAMES)
+    with options.planning_by(config, forced), ProgressBars() as progress:
+        report = benchmark.run_cases(cases, seconds, jobs, progress, save)
+    _show(report, as_json, reports.print_bench)
     if failed := sum(bool(row["failed"]) for row in report["rows"]):
         note(f"error: {failed} of {len(cases)} rows had a failure")
     return int(bool(failed))

@@ -79,13 +79,3 @@ def _load(path: Path) -> tuple[torch.Tensor, torch.Tensor]:
         if not tensor.isfinite().all():
             raise ValueError(f"{path}: {name} holds NaN or infinity")
     return x.reshape(-1, x.shape[-1]), weight
-
-
-def print_report(report: dict[str, Any]) -> None:
-    print(
-        "D = relu(x @ weight.T)² in {format}, M = {m}, N = {n}, K = {k}, on {device}\n"
-        "engine  {engine}\n"
-        "error   {error:.1e} of the largest value, against float64 on the same quantized operands (D is bf16)\n"
-        "        {error_with_quantization:.1e} against float64 on the unquantized ones\n"
-        "time    {microseconds:.1f} µs a call".format(**report)
-    )

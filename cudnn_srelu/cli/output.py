@@ -3,28 +3,20 @@
 import json
 import sys
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 from rich import box
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
+from cudnn_srelu.measure.progress import one_line
+
 _WIDTH_OF_A_FILE = 200
-_LONGEST_MESSAGE = 1000
 
-
-def one_line(message: object) -> str:
-    if isinstance(message, OSError) and message.filename:
-        message = f"{message.filename}: {message.strerror}"
-    line = " ".join(str(message).split()) or type(message).__name__
-    return line if len(line) <= _LONGEST_MESSAGE else f"{line[:_LONGEST_MESSAGE]}..."
-
-
-def describe_failure(error: BaseException) -> str:
-    return one_line(f"{type(error).__name__}: {error}")
+Item = TypeVar("Item")
 
 
 def note(message: str) -> None:
@@ -54,7 +46,36 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]], title: st
     Console(markup=False, highlight=False, width=None if sys.stdout.isatty() else _WIDTH_OF_A_FILE).print(table)
 
 
-def progress_bar() -> Progress:
-    columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False))
-    console = Console(stderr=True)
-    return Progress(*columns, console=console, transient=True, redirect_stdout=False, disable=not console.is_terminal)
+class ProgressBars:
+    """Bars on a terminal, and elsewhere a line for each result."""
+
+    def __init__(self) -> None:
+        text = TextColumn("{task.description}", markup=False)
+        columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), text)
+        console = Console(stderr=True)
+        self._bars = Progress(
+            *columns, console=console, transient=True, redirect_stdout=False, disable=not console.is_terminal
+        )
+
+    def __enter__(self) -> "ProgressBars":
+        self._bars.__enter__()
+        return self
+
+    def __exit__(self, *details: Any) -> None:
+        self._bars.__exit__(*details)
+
+    def over(self, items: Sequence[Item], describe: Callable[[Item], str]) -> Iterator[Item]:
+        bar = self._bars.add_task("", total=len(items))
+        try:
+            for done, item in enumerate(items):
+                self._bars.update(bar, completed=done, description=describe(item))
+                yield item
+        finally:
+            self._bars.remove_task(bar)
+
+    def log(self, result: str) -> None:
+        if self._bars.disable:
+            note(result)
+
+    def warn(self, message: str) -> None:
+        note(message)

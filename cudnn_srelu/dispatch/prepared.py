@@ -1,7 +1,8 @@
 """The cold path: `validate` makes a call's Problem, and `plan` adds all that a warm call needs."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -16,8 +17,10 @@ from cudnn_srelu.dispatch.spellings import check_tensor
 from cudnn_srelu.dispatch.validation import describe, row_axis
 from cudnn_srelu.errors import RefusedAtLaunch
 from cudnn_srelu.planning import Selection
-from cudnn_srelu.problem import ROLES, Device, Problem, Scalars, Tensors, describe_device
+from cudnn_srelu.problem import CPU, ROLES, Device, Problem, Scalars, Tensors, describe_device
 from cudnn_srelu.problem.counts import as_function, count_over
+
+_accepts_meta = ContextVar("accepts_meta", default=False)
 
 
 class Validated(NamedTuple):
@@ -46,9 +49,19 @@ def validate(call: Call, given: Layouts) -> Validated:
     problem = describe(geometry, {**given, **outputs})
     used = [layout if getattr(problem, role) else None for role, layout in given.items()]
     written = [index for index, role in enumerate(given) if ROLES[role].written and used[index]]
-    return Validated(
-        problem, describe_device(given["a"].device), geometry, given, outputs, overlap_check(used, written)
-    )
+    where = given["a"].device
+    device = CPU if where.type == "meta" and _accepts_meta.get() else describe_device(where)
+    return Validated(problem, device, geometry, given, outputs, overlap_check(used, written))
+
+
+@contextlib.contextmanager
+def accepting_meta_tensors() -> Iterator[None]:
+    """For a dry run that wants only a call's Problem, which is the same on every device."""
+    token = _accepts_meta.set(True)
+    try:
+        yield
+    finally:
+        _accepts_meta.reset(token)
 
 
 def select(problem: Problem, device: Device) -> Selection:

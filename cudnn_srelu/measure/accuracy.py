@@ -7,7 +7,7 @@ import torch
 from torch.nn.functional import pad
 
 from cudnn_srelu.formats import E2M1, E4M3, FORMATS, BlockScaledTensor
-from cudnn_srelu.measure.operands import Operands, Outputs
+from cudnn_srelu.measure.inputs import Inputs, Outputs
 from cudnn_srelu.measure.timing import Recording
 
 # How far an accumulated product may be off, as a share of the typical one in its row. Hopper's FP8 tensor cores keep
@@ -28,13 +28,13 @@ def relative_error(got: torch.Tensor, expected: torch.Tensor) -> float:
 
 
 class Expected:
-    def __init__(self, operands: Operands) -> None:
-        self._operands = operands
-        a = [operands.a.values(batch, torch.float64) for batch in range(operands.workload.row_batches)]
+    def __init__(self, inputs: Inputs) -> None:
+        self._inputs = inputs
+        a = [inputs.a.values(batch, torch.float64) for batch in range(inputs.workload.row_batches)]
         products, typical = [], []
-        for batch, a_batch, rows in operands.groups():
-            left, right = operands.alpha * a[a_batch][rows], operands.b.values(batch, torch.float64)
-            products.append(left @ right.T if operands.bias is None else left @ right.T + operands.bias[batch])
+        for batch, a_batch, rows in inputs.groups():
+            left, right = inputs.alpha * a[a_batch][rows], inputs.b.values(batch, torch.float64)
+            products.append(left @ right.T if inputs.bias is None else left @ right.T + inputs.bias[batch])
             typical.append(left.norm(dim=1, keepdim=True) * right.square().mean().sqrt())
         self._x, self._typical = torch.cat(products), torch.cat(typical)
 
@@ -49,23 +49,23 @@ class Expected:
 
     def check(self, outputs: Outputs, peer: bool = False) -> float:
         """The relative error of D. Raises `Mismatch` if any element of any output is beyond its own bound."""
-        operands, x = self._operands, self._x
+        inputs, x = self._inputs, self._x
         # A peer's rows are packed already.
-        valid_rows = (lambda packed: packed.flatten(0, 1)) if peer else operands.valid_rows
+        valid_rows = (lambda packed: packed.flatten(0, 1)) if peer else inputs.valid_rows
         slack = self._typical * (_PEER_ACCUMULATION if peer else _OUR_ACCUMULATION)
         if outputs.c is not None:
             _compare("C", valid_rows(outputs.c), x, slack)
 
-        prob = operands.valid_rows(operands.prob)[:, None].double()
+        prob = inputs.valid_rows(inputs.prob)[:, None].double()
         relu, relu_above = x.relu(), (x + slack).relu()
         square_slack = 2 * slack * relu_above
-        if operands.grad is not None:
-            grad = operands.valid_rows(operands.grad).double()
+        if inputs.grad is not None:
+            grad = inputs.valid_rows(inputs.grad).double()
             d, d_slack = 2 * grad * prob * relu, 2 * grad.abs() * prob * slack
             assert outputs.dprob is not None
             dprob_slack = (grad * square_slack).norm(dim=1)
             _compare("dprob", valid_rows(outputs.dprob), (grad * relu.square()).sum(dim=1), dprob_slack)
-        elif operands.workload.activation == "none":
+        elif inputs.workload.activation == "none":
             d, d_slack = prob * x, prob * slack
         else:
             d, d_slack = prob * relu.square(), prob * square_slack

@@ -7,22 +7,19 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from rich.progress import Progress
 
-from cudnn_srelu.cli.output import describe_failure, print_table, progress_bar
 from cudnn_srelu.engines import Knobs
 from cudnn_srelu.errors import Unsupported
 from cudnn_srelu.measure.accuracy import Expected
+from cudnn_srelu.measure.inputs import Inputs, Pin, call_once, problem_of
 from cudnn_srelu.measure.machine import local_device, versions
-from cudnn_srelu.measure.operands import Operands, Pin, call_once
-from cudnn_srelu.measure.problems import problem_of
+from cudnn_srelu.measure.progress import Progress, describe_failure
 from cudnn_srelu.measure.timing import Recording, time_in_turn
 from cudnn_srelu.measure.workers import warm_caches
 from cudnn_srelu.measure.workload import Workload
 from cudnn_srelu.planning import settings
 from cudnn_srelu.planning.config.rules import traits_of
 from cudnn_srelu.planning.config.tuning_file import add_rule, config_to_extend
-from cudnn_srelu.planning.explanation import spell
 from cudnn_srelu.planning.ranking import engines_to_try
 from cudnn_srelu.problem import describe_device
 
@@ -39,23 +36,24 @@ class Trial:
     dropped: str | None = None
 
 
-def tune(workloads: Sequence[Workload], output: Path, engines: Sequence[str], most: int, jobs: int) -> dict[str, Any]:
+def tune(
+    workloads: Sequence[Workload], output: Path, engines: Sequence[str], most: int, jobs: int, progress: Progress
+) -> dict[str, Any]:
     """Each workload's rule is saved as soon as it is known."""
     exact = config_to_extend(output).exact or settings().config.exact
     stamp, results = versions(), []
-    with progress_bar() as progress:
-        for workload in workloads:
-            trials, notes = _list_trials(workload, engines, most, exact)
-            warm = [functools.partial(call_once, workload, Pin(each.engine, each.knobs, exact)) for each in trials]
-            warm_caches(warm, jobs, progress)
-            best = _race(workload, trials, exact, progress)
-            if best is None:
-                reasons = {each.engine: each.dropped for each in reversed(trials)} | notes
-                listed = "; ".join(f"{engine}: {reason}" for engine, reason in reasons.items())
-                raise ValueError(f"no candidate ran {workload} correctly ({listed})")
-            rule = _rule(workload, best, stamp)
-            add_rule(output, rule)
-            results.append({"name": str(workload), "rule": rule, "trials": list(map(asdict, trials)), "notes": notes})
+    for workload in workloads:
+        trials, notes = _list_trials(workload, engines, most, exact)
+        warm = [functools.partial(call_once, workload, Pin(each.engine, each.knobs, exact)) for each in trials]
+        warm_caches(warm, jobs, progress)
+        best = _race(workload, trials, exact, progress)
+        if best is None:
+            reasons = {each.engine: each.dropped for each in reversed(trials)} | notes
+            listed = "; ".join(f"{engine}: {reason}" for engine, reason in reasons.items())
+            raise ValueError(f"no candidate ran {workload} correctly ({listed})")
+        rule = _rule(workload, best, stamp)
+        add_rule(output, rule)
+        results.append({"name": str(workload), "rule": rule, "trials": list(map(asdict, trials)), "notes": notes})
     return {"version": 1, "output": str(output), "machine": stamp, "results": results}
 
 
@@ -79,15 +77,13 @@ def _list_trials(
 
 def _race(workload: Workload, trials: list[Trial], exact: bool, progress: Progress) -> Trial | None:
     """Each trial is timed alone, and then the best few in turn: every recording holds its own outputs."""
-    operands = Operands(workload, local_device())
-    expected = Expected(operands)
+    inputs = Inputs(workload, local_device())
+    expected = Expected(inputs)
     finalists: dict[int, Recording] = {}
     times: dict[int, float] = {}
-    bar = progress.add_task("", total=len(trials))
-    for index, trial in enumerate(trials):
-        progress.update(bar, completed=index, description=f"{workload}: {trial.engine}")
+    for index, trial in enumerate(progress.over(trials, lambda each: f"{workload}: {each.engine}")):
         try:
-            recording, _ = operands.record(Pin(trial.engine, trial.knobs, exact))
+            recording, _ = inputs.record(Pin(trial.engine, trial.knobs, exact))
             expected.check_replay(recording)
             times |= time_in_turn({index: recording}, _HEAT_SECONDS)
         except Exception as error:
@@ -97,7 +93,6 @@ def _race(workload: Workload, trials: list[Trial], exact: bool, progress: Progre
         finalists = {each: finalists[each] for each in sorted(finalists, key=times.__getitem__)[:_FINALISTS]}
         torch.cuda.empty_cache()
     final = time_in_turn(finalists, _FINAL_SECONDS)
-    progress.remove_task(bar)
     for index, microseconds in (times | final).items():
         trials[index].microseconds = microseconds
     return trials[min(final, key=final.__getitem__)] if final else None
@@ -113,16 +108,3 @@ def _rule(workload: Workload, best: Trial, stamp: dict[str, str]) -> dict[str, A
         rule["cudnn_version"] = stamp["cudnn"]
     # The same sizes in another layout match too, and these knobs may not suit it.
     return rule | {"fallback": True, "tuned_on": stamp}
-
-
-def print_report(report: dict[str, Any]) -> None:
-    for result in report["results"]:
-        trials = sorted(result["trials"], key=lambda trial: trial["microseconds"] or float("inf"))
-        rows = [
-            [trial["engine"], spell(trial["knobs"]), trial["dropped"] or f"{trial['microseconds']:.1f}"]
-            for trial in trials
-        ]
-        print_table(["engine", "knobs", "µs, or why it was dropped"], rows, title=result["name"])
-        for engine, remark in result["notes"].items():
-            print(f"{engine}: {remark}")
-        print(f"Pinned {result['rule']['engine']} {spell(result['rule']['knobs'])} in {report['output']}")

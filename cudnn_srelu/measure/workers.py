@@ -9,10 +9,9 @@ from concurrent import futures
 from typing import Any, TypeVar
 
 import torch
-from rich.progress import Progress
 
-from cudnn_srelu.cli.output import note
 from cudnn_srelu.measure.machine import local_device
+from cudnn_srelu.measure.progress import Progress
 
 Result = TypeVar("Result")
 
@@ -91,16 +90,13 @@ def warm_caches(tasks: Sequence[Callable[[], Any]], jobs: int, progress: Progres
     """Run each task for what it compiles. One that fails is reported when it runs again for real."""
     if jobs < 2 or not tasks:
         return
-    bar = progress.add_task("compiling", total=len(tasks))
     with Workers(min(jobs, len(tasks))) as workers:
-        pending = {workers.submit(_attempt, task) for task in tasks}
-        while pending:
-            done, pending = futures.wait(pending, PATIENCE, futures.FIRST_COMPLETED)
-            progress.advance(bar, len(done))
-            if not done or any(each.exception() for each in done):
-                note("a worker hung or died; what is left will be compiled on first use")
-                break
-    progress.remove_task(bar)
+        pending = [workers.submit(_attempt, task) for task in tasks]
+        try:
+            for future in progress.over(pending, lambda _: "compiling"):
+                future.result(PATIENCE)
+        except (futures.TimeoutError, futures.BrokenExecutor):
+            progress.warn("a worker hung or died; what is left will be compiled on first use")
 
 
 def _attempt(task: Callable[[], Any]) -> None:

@@ -12,14 +12,14 @@ import torch
 
 from cudnn_srelu import api
 from cudnn_srelu.api.quantize import quantize
-from cudnn_srelu.cli.output import describe_failure
 from cudnn_srelu.engines import Knobs
 from cudnn_srelu.formats import FORMATS
 from cudnn_srelu.measure.accuracy import Expected, Mismatch
 from cudnn_srelu.measure.bench import peers
 from cudnn_srelu.measure.bench.limits import Limits
+from cudnn_srelu.measure.inputs import Inputs, call_once
 from cudnn_srelu.measure.machine import local_device
-from cudnn_srelu.measure.operands import Operands, call_once
+from cudnn_srelu.measure.progress import describe_failure
 from cudnn_srelu.measure.timing import Recording, cold_copies, time_in_turn
 from cudnn_srelu.measure.workload import Workload
 
@@ -79,8 +79,8 @@ class GemmCase:
         return tasks
 
     def measure(self, row: Row, device: torch.device, limits: Limits, seconds: float) -> None:
-        operands = Operands(self.workload, device)
-        expected = Expected(operands)
+        inputs = Inputs(self.workload, device)
+        expected = Expected(inputs)
         recordings = {}
 
         def enter(name: str, recording: Recording, against: Expected, peer: bool = False) -> None:
@@ -88,22 +88,22 @@ class GemmCase:
             recordings[name] = recording
 
         with row.attempt("ours"):
-            recording, selection = operands.record()
+            recording, selection = inputs.record()
             row.engine, row.knobs = selection.engine, dict(selection.knobs)
             enter("ours", recording, expected)
         if self.baseline:
             with row.attempt("baseline"):
-                other = Operands(self.baseline, device)
+                other = Inputs(self.baseline, device)
                 enter("baseline", other.record()[0], Expected(other))
         for index, (name, make_gemms) in enumerate(peers.peers_of(self.workload).items() if self.with_peers else ()):
             with row.attempt(name):
-                gemms = make_gemms(operands)
-                enter(name, Recording(peers.with_epilogue(gemms, operands), device), expected, peer=True)
+                gemms = make_gemms(inputs)
+                enter(name, Recording(peers.with_epilogue(gemms, inputs), device), expected, peer=True)
                 if index == 0:
                     recordings[f"bare_{name}"] = Recording(gemms, device)
         row.time(recordings, seconds)
         if "ours" in recordings:
-            row.limit = limits.share_of_gemm(row.microseconds["ours"], operands, recordings["ours"].result)
+            row.limit = limits.share_of_gemm(row.microseconds["ours"], inputs, recordings["ours"].result)
 
 
 @dataclass(frozen=True)
@@ -150,12 +150,12 @@ class HostCase:
         return {self.workload: functools.partial(call_once, self.workload)}
 
     def measure(self, row: Row, device: torch.device, limits: Limits, seconds: float) -> None:
-        operands = Operands(self.workload, device)
-        recording, selection = operands.record(cold=False)
+        inputs = Inputs(self.workload, device)
+        recording, selection = inputs.record(cold=False)
         row.engine, row.knobs = selection.engine, dict(selection.knobs)
-        row.error["wrapper"] = Expected(operands).check_replay(recording)
+        row.error["wrapper"] = Expected(inputs).check_replay(recording)
 
-        wrapper = operands.wrapper_call(operands.b)
+        wrapper = inputs.wrapper_call(inputs.b)
         outputs = wrapper()
         tensors = {name: wrapper.keywords[f"{name}_tensor"] for name in ("a", "b", "sfa", "sfb", "prob")}
         tensors |= {name: outputs[f"{name}_tensor"] for name in ("c", "d", "amax")}
@@ -164,7 +164,7 @@ class HostCase:
         op.check_support()
         op.compile()
         execute = functools.partial(op.execute, **{f"{name}_tensor": tensor for name, tensor in tensors.items()})
-        calls = {"wrapper": wrapper, "execute": execute, "gemm_srelu": operands.plain_call(operands.b)}
+        calls = {"wrapper": wrapper, "execute": execute, "gemm_srelu": inputs.plain_call(inputs.b)}
         small = torch.ones((64, 64), dtype=torch.bfloat16, device=device)
         calls["torch.mm"] = functools.partial(torch.mm, small, small)  # a yardstick, since hosts differ severalfold
         row.microseconds = {name: _host_microseconds(call, device) for name, call in calls.items()}
@@ -187,4 +187,4 @@ def _host_microseconds(call: Callable[[], Any], device: torch.device) -> float:
 
 
 def _call_humming_once(workload: Workload) -> None:
-    peers.peers_of(workload)["humming"](Operands(workload, local_device()))[0]()
+    peers.peers_of(workload)["humming"](Inputs(workload, local_device()))[0]()

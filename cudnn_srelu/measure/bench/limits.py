@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 
+from cudnn_srelu import compat
 from cudnn_srelu.formats import E4M3, BlockScaledTensor
-from cudnn_srelu.measure.operands import Operands, Outputs
+from cudnn_srelu.measure.inputs import Inputs, Outputs
 from cudnn_srelu.measure.timing import Recording, time_in_turn
 
 
@@ -23,14 +24,14 @@ class Limits:
         least, bound = max((traffic / self.copy_tb_per_s / 1e6, "copy"), (flops / rate / 1e6, f"{name} matmul"))
         return {"bound": bound, "share": least / microseconds, "bytes": traffic, "flops": flops}
 
-    def share_of_gemm(self, microseconds: float, operands: Operands, outputs: Outputs) -> dict[str, Any]:
+    def share_of_gemm(self, microseconds: float, inputs: Inputs, outputs: Outputs) -> dict[str, Any]:
         """Counting each operand and output once, and neither idle experts nor masked rows."""
-        workload, rows = operands.workload, sum(operands.counts)
-        by_row = [*(outputs.c, operands.grad), *_parts(outputs.d), *_parts(operands.a.stored)]
+        workload, rows = inputs.workload, sum(inputs.counts)
+        by_row = [*(outputs.c, inputs.grad), *_parts(outputs.d), *_parts(inputs.a.stored)]
         row_bytes = (
             sum(part.nbytes for part in by_row if part is not None) * rows // (workload.row_batches * workload.m)
         )
-        weight_bytes = operands.b.nbytes * sum(map(bool, operands.counts)) // workload.l
+        weight_bytes = inputs.b.nbytes * sum(map(bool, inputs.counts)) // workload.l
         fits_fp8 = workload.format in ("mxfp4", "fp8") and not workload.a_dtype
         return self.share(microseconds, row_bytes + weight_bytes, 2 * rows * workload.n * workload.k, fits_fp8)
 
@@ -53,7 +54,7 @@ def measure_limits(device: torch.device, seconds: float) -> Limits:
     if on_gpu and torch.cuda.get_device_capability(device) >= (8, 9):
         one = torch.ones((), device=device)
         a, b = a.to(E4M3.dtype), b.to(E4M3.dtype)
-        calls["fp8"] = functools.partial(torch._scaled_mm, a, b.T, one, one, out_dtype=torch.bfloat16)
+        calls["fp8"] = functools.partial(compat.scaled_mm, a, b.T, one, one, out_dtype=torch.bfloat16)
     times = time_in_turn({name: Recording([call], device) for name, call in calls.items()}, seconds)
     mflop = 8 * size**3 / 1e6
     fp8 = mflop / times["fp8"] if "fp8" in times else None

@@ -48,7 +48,7 @@ class Tampered:
 
     def __init__(self, problem, device, tamper):
         self._plan, self._tamper = self.build(problem, device, {}), tamper
-        self.workspace_size = self._plan.workspace_size
+        self.workspace_size, self.row_counts = self._plan.workspace_size, self._plan.row_counts
 
     def launch(self, tensors, *rest):
         self._plan.launch(tensors, *rest)
@@ -56,4 +56,4 @@ class Tampered:
 
 
 def spoil_one_element(tensors):
-    tensors.d[(0,) * tensors.d.ndim] += 1
+    tensors["d"][(0,) * tensors["d"].ndim] += 1

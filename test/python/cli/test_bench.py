@@ -11,12 +11,12 @@ import pytest
 import torch
 from cli_support import Tampered, command_line, spoil_one_element
 
-from cudnn_srelu.cli.output import progress_bar
+from cudnn_srelu.cli.output import ProgressBars
 from cudnn_srelu.engines import reference
 from cudnn_srelu.measure import timing, workers
 from cudnn_srelu.measure.bench import peers, suites
 from cudnn_srelu.measure.bench.limits import Limits
-from cudnn_srelu.measure.problems import problem_of
+from cudnn_srelu.measure.inputs import problem_of
 
 SMALL = "--shape 8,32,64,2 --format mxfp8 --seconds 0"
 
@@ -64,7 +64,7 @@ def test_every_default_row_is_a_valid_call():
 
 def test_a_wrong_result_or_a_failing_peer_costs_only_its_own_cell(cli, monkeypatch):
     def tamper(tensors):
-        if len(tensors.a) == 1:
+        if len(tensors["a"]) == 1:
             spoil_one_element(tensors)
 
     def wrong_peer(operands):
@@ -81,7 +81,7 @@ def test_a_wrong_result_or_a_failing_peer_costs_only_its_own_cell(cli, monkeypat
 
 def test_a_run_that_is_cut_off_keeps_its_rows(cli, monkeypatch):
     def tamper(tensors):
-        if len(tensors.a) == 16:
+        if len(tensors["a"]) == 16:
             raise KeyboardInterrupt
 
     monkeypatch.setattr(reference, "build", lambda *asked: Tampered(*asked[:2], tamper))
@@ -133,7 +133,7 @@ def forked_workers(monkeypatch):
 
 def test_warming_runs_every_task_whichever_fail(forked_workers, tmp_path):
     paths = [tmp_path / "a", tmp_path / "absent" / "b", tmp_path / "c", tmp_path / "d"]
-    workers.warm_caches([path.touch for path in paths], 2, progress_bar())
+    workers.warm_caches([path.touch for path in paths], 2, ProgressBars())
     assert sorted(path.name for path in tmp_path.iterdir()) == ["a", "c", "d"]
 
 

@@ -201,7 +201,7 @@ def test_tune_pins_the_fastest_correct_candidate_and_keeps_the_file(cli, monkeyp
 
 def test_an_interrupted_tune_keeps_the_rules_so_far(cli, monkeypatch):
     def interrupt_the_second_shape(tensors):
-        if len(tensors.a) == 9:
+        if len(tensors["a"]) == 9:
             raise KeyboardInterrupt
 
     monkeypatch.setattr(reference, "build", lambda *asked: Tampered(*asked[:2], interrupt_the_second_shape))

@@ -30,10 +30,10 @@ def test_run_uses_the_engine_that_explain_names(cli, monkeypatch):
     Path("main.py").write_text(
         "import cudnn, torch\n"
         "from cudnn_srelu.dispatch.observers import record\n"
-        "from cudnn_srelu.measure.operands import Operands, Workload\n"
-        "operands = Operands(Workload('nvfp4', 16, 1024, 1024), torch.device('cuda'))\n"
+        "from cudnn_srelu.measure.inputs import Inputs, Workload\n"
+        "inputs = Inputs(Workload('nvfp4', 16, 1024, 1024), torch.device('cuda'))\n"
         "with record() as launches:\n"
-        "    cudnn.gemm_srelu_wrapper_sm100(**operands.wrapper_call(operands.b).keywords)\n"
+        "    cudnn.gemm_srelu_wrapper_sm100(**inputs.wrapper_call(inputs.b).keywords)\n"
         "print(launches[0][2].engine, dict(launches[0][2].knobs))"
     )
     monkeypatch.setattr(sys, "argv", [])

@@ -8,8 +8,7 @@ import torch
 from cudnn_srelu.dispatch.observers import record
 from cudnn_srelu.measure import check
 from cudnn_srelu.measure.accuracy import Expected, Mismatch
-from cudnn_srelu.measure.operands import Operands
-from cudnn_srelu.measure.problems import problem_of
+from cudnn_srelu.measure.inputs import Inputs, problem_of
 from cudnn_srelu.measure.workload import Workload
 
 CPU = torch.device("cpu")
@@ -27,9 +26,9 @@ WORKLOADS = [
 
 @pytest.mark.parametrize("workload", WORKLOADS, ids=str)
 def test_the_explained_problem_is_the_one_that_the_call_makes(workload):
-    operands = Operands(workload, CPU)
+    inputs = Inputs(workload, CPU)
     with record() as launches:
-        Expected(operands).check(operands.call(operands.b.clone())())
+        Expected(inputs).check(inputs.call(inputs.b.clone())())
     assert [problem for problem, _, _ in launches] == [problem_of(workload)]
 
 
@@ -43,27 +42,27 @@ def test_routing_places_every_row(routing):
 @pytest.mark.parametrize("spoil", [lambda value: value * 1.25, lambda value: torch.nan], ids=["larger", "NaN"])
 @pytest.mark.parametrize(("output", "name"), [("c", "C"), ("d", "D"), ("amax", "amax"), ("dprob", "dprob")])
 def test_one_wrong_element_of_any_output_is_found(output, name, spoil):
-    operands = Operands(replace(SMALL, backward=output == "dprob"), CPU)
-    outputs = operands.call(operands.b)()
+    inputs = Inputs(replace(SMALL, backward=output == "dprob"), CPU)
+    outputs = inputs.call(inputs.b)()
     tensor = getattr(outputs, output)
     largest = tuple((tensor.abs() == tensor.abs().max()).nonzero()[0])
     tensor[largest] = spoil(tensor[largest])
     with pytest.raises(Mismatch, match=f"^{name} is wrong in 1 of"):
-        Expected(operands).check(outputs)
+        Expected(inputs).check(outputs)
 
 
 @pytest.mark.parametrize("d_dtype", ["bf16", "mxfp8", "mxfp4", "nvfp4"])
 def test_one_wrong_scale_of_b_is_found(d_dtype):
-    operands = Operands(replace(SMALL, format="mxfp4", d_dtype=d_dtype), CPU)
-    wrong = operands.b.clone()
+    inputs = Inputs(replace(SMALL, format="mxfp4", d_dtype=d_dtype), CPU)
+    wrong = inputs.b.clone()
     wrong.stored.scales.view(torch.uint8)[3, 1, 0, 2, 0, 0] += 1
     with pytest.raises(Mismatch, match=r"^D is wrong"):
-        Expected(operands).check(operands.call(wrong)()._replace(c=None, amax=None))
+        Expected(inputs).check(inputs.call(wrong)()._replace(c=None, amax=None))
 
 
 def test_a_replay_that_writes_nothing_is_found():
-    operands = Operands(SMALL, CPU)
-    recording, _ = operands.record()
+    inputs = Inputs(SMALL, CPU)
+    recording, _ = inputs.record()
     recording.replay = lambda: None
     with pytest.raises(Mismatch, match="it is nan"):
-        Expected(operands).check_replay(recording)
+        Expected(inputs).check_replay(recording)

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from cudnn_srelu.measure.problems import problem_of
+from cudnn_srelu.measure.inputs import problem_of
 from cudnn_srelu.measure.workload import Workload
 from cudnn_srelu.problem import KNOWN_GPUS
 from cudnn_srelu.problem.counts import Count, as_function

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from cudnn_srelu.engines import ENGINE_NAMES
 from cudnn_srelu.errors import Unsupported
-from cudnn_srelu.measure.problems import problem_of
+from cudnn_srelu.measure.inputs import problem_of
 from cudnn_srelu.measure.workload import Workload
 from cudnn_srelu.planning import ranking, selection
 from cudnn_srelu.planning.config import schema
@@ -22,6 +22,11 @@ def problem(m=16, n=256, k=128, l=1, format="nvfp4", **variant):
 def write(path, text):
     path.write_text(textwrap.dedent(text).lstrip("\n"))
     return path
+
+
+class FakePlan:
+    def __init__(self, problem):
+        self.row_counts = problem.row_counts
 
 
 class FakeEngine:
@@ -42,7 +47,7 @@ class FakeEngine:
         if knobs["tile"] in self.unbuildable:
             raise Unsupported(f"tile {knobs['tile']} does not compile")
         self.built.append((problem, device, knobs))
-        return object()
+        return FakePlan(problem)
 
 
 def fake_engines(monkeypatch):

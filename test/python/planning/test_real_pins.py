@@ -12,7 +12,7 @@ from stand_in_driver import run_beside_stand_in
 import cudnn_srelu
 from cudnn_srelu.dispatch.observers import record
 from cudnn_srelu.measure.accuracy import Expected
-from cudnn_srelu.measure.operands import Operands
+from cudnn_srelu.measure.inputs import Inputs
 from cudnn_srelu.measure.workload import Workload
 from cudnn_srelu.planning import explain_problem
 from cudnn_srelu.planning.config.schema import read_config
@@ -44,13 +44,13 @@ def test_every_listed_candidate_can_be_pinned(tmp_path, m):
 
 
 def test_a_warm_call_follows_the_config(tmp_path):
-    operands = Operands(Workload("nvfp4", 8, 32, 64), torch.device("cpu"))
-    call = operands.call(operands.b)
+    inputs = Inputs(Workload("nvfp4", 8, 32, 64), torch.device("cpu"))
+    call = inputs.call(inputs.b)
     call()
     refused = pytest.raises(ValueError, match=r"triton, demanded by the rule at .*pins\.yaml:2, cannot run")
     with cudnn_srelu.engine_config(pin(tmp_path / "pins.yaml", engine="triton")), refused:
         call()
-    assert Expected(operands).check(call()) < 2**-8
+    assert Expected(inputs).check(call()) < 2**-8
 
 
 SM100_PROGRAM = """
@@ -71,7 +71,7 @@ for more in ([], ["--backward"], ["--config", sys.argv[1]]):
 
 from cudnn_srelu.problem import KNOWN_GPUS
 from cudnn_srelu.planning import engine_config, select
-from cudnn_srelu.measure.problems import problem_of
+from cudnn_srelu.measure.inputs import problem_of
 from cudnn_srelu.measure.workload import Workload
 
 pinned.clear()
@@ -96,8 +96,8 @@ def test_sm100_takes_cudnns_first_pick_or_the_pinned_kernel(tmp_path):
 def test_a_pin_reaches_cudnns_execution_plan(tmp_path, monkeypatch):
     import cudnn
 
-    operands = Operands(Workload("nvfp4", 120, 384, 448), torch.device("cuda"))
-    call = operands.call(operands.b)
+    inputs = Inputs(Workload("nvfp4", 120, 384, 448), torch.device("cuda"))
+    call = inputs.call(inputs.b)
     knobs = [each.knobs for each in cudnn_srelu.explain(call).candidates if each.engine == "cudnn_expanded"][1]
     created, create = [], cudnn.pygraph.create_execution_plan
 
@@ -108,6 +108,6 @@ def test_a_pin_reaches_cudnns_execution_plan(tmp_path, monkeypatch):
     monkeypatch.setattr(cudnn.pygraph, "create_execution_plan", spy)
     path = pin(tmp_path / "pins.yaml", engine="cudnn_expanded", knobs=dict(knobs))
     with cudnn_srelu.engine_config(path), record() as launches:
-        Expected(operands).check(call())
+        Expected(inputs).check(call())
     assert [(selection.engine, selection.knobs) for _, _, selection in launches] == [("cudnn_expanded", knobs)]
     assert created[-1] == {name: value for name, value in knobs.items() if name != "exact_shape"}

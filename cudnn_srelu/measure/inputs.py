@@ -1,4 +1,4 @@
-"""Tensors for a workload, and the public call that takes them."""
+"""Tensors for a workload, the public call that takes them, and that call's Problem."""
 
 import functools
 import itertools
@@ -10,14 +10,18 @@ from typing import Any, NamedTuple
 import torch
 
 from cudnn_srelu import api
-from cudnn_srelu.api.quantize import quantize
-from cudnn_srelu.dispatch.observers import record
+from cudnn_srelu.api.quantize import empty_parts, quantize
+from cudnn_srelu.dispatch.observers import dry_run, record
+from cudnn_srelu.dispatch.prepared import accepting_meta_tensors
 from cudnn_srelu.engines import Knobs
 from cudnn_srelu.formats import E4M3, FORMATS, BlockScaledTensor
 from cudnn_srelu.measure.machine import local_device
 from cudnn_srelu.measure.timing import Recording, cold_copies
 from cudnn_srelu.measure.workload import PLAIN_ELEMENTS, Workload
 from cudnn_srelu.planning import Selection, pinned
+from cudnn_srelu.problem import Problem
+
+Shape = tuple[int, ...]
 
 
 class Pin(NamedTuple):
@@ -69,38 +73,57 @@ def _clone(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.view(torch.uint8).clone().view(tensor.dtype)
 
 
-class Operands:
+class Inputs:
     """Seeded Gaussian data, made on the device. Global scales are 1, so that bf16 holds every operand exactly."""
 
     def __init__(self, workload: Workload, device: torch.device) -> None:
         self.workload, self.device = workload, device
-        self.counts = workload.row_counts()
         # A power of two near K^-1/2 keeps C near 1, and a peer can fold it into A for free.
         self.alpha = 2.0 ** -(workload.k.bit_length() // 2)
-        self._generator = torch.Generator(device).manual_seed(0)
 
         rows = (workload.row_batches, workload.m)
-        a = self._gaussian(*rows, workload.k)
-        a = a.relu().square() if workload.squared_a else a
-        self.a = Operand(a.to(PLAIN_ELEMENTS[workload.a_dtype].dtype)) if workload.a_dtype else self._quantized(a)
-        self.b = self._quantized(self._gaussian(workload.l, workload.n, workload.k))
-        self.prob = 0.25 + torch.rand(rows, generator=self._generator, device=device)
-        self.bias = self._gaussian(workload.l, workload.n) if workload.bias else None
-        self.grad = self._gaussian(*rows, workload.n) if workload.backward else None
-        group_rows = itertools.accumulate(self.counts) if workload.grouping == "contiguous" else self.counts
-        self.group_rows = torch.tensor(list(group_rows), dtype=torch.int32, device=device)
+        a = self._gaussian((*rows, workload.k), squared=workload.squared_a)
+        self.a = Operand(a.to(PLAIN_ELEMENTS[workload.a_dtype].dtype)) if workload.a_dtype else self._operand(a)
+        self.b = self._operand(self._gaussian((workload.l, workload.n, workload.k)))
+        self.prob = self._probabilities(rows)
+        self.bias = self._gaussian((workload.l, workload.n)) if workload.bias else None
+        self.grad = self._gaussian((*rows, workload.n)) if workload.backward else None
+        self.group_rows = self._group_rows()
         self._one = torch.ones((), device=device)
 
-    def _gaussian(self, *shape: int) -> torch.Tensor:
-        return torch.randn(shape, generator=self._generator, dtype=torch.bfloat16, device=self.device)
+    @functools.cached_property
+    def counts(self) -> list[int]:
+        return self.workload.row_counts()
 
-    def _quantized(self, values: torch.Tensor) -> Operand:
+    @functools.cached_property
+    def _generator(self) -> torch.Generator:
+        return torch.Generator(self.device).manual_seed(0)
+
+    def _gaussian(self, shape: Shape, squared: bool = False) -> torch.Tensor:
+        values = torch.randn(shape, generator=self._generator, dtype=torch.bfloat16, device=self.device)
+        return values.relu().square() if squared else values
+
+    def _probabilities(self, shape: Shape) -> torch.Tensor:
+        return 0.25 + torch.rand(shape, generator=self._generator, device=self.device)
+
+    def _group_rows(self) -> torch.Tensor:
+        rows = itertools.accumulate(self.counts) if self.workload.grouping == "contiguous" else self.counts
+        return torch.tensor(list(rows), dtype=torch.int32, device=self.device)
+
+    def _as_fp8(self, values: torch.Tensor) -> Operand:
+        peak = values.abs().amax(dim=-1) if self.workload.per_channel else values.abs().amax()
+        scale = peak.float().clamp(min=1e-6) / E4M3.largest
+        return Operand(E4M3.encode(values.float() / scale[..., None]), scale)
+
+    def _as_blocks(self, values: torch.Tensor) -> BlockScaledTensor:
+        format = self.workload.format
+        return quantize(values, format, global_scale=1.0 if format == "nvfp4" else None)
+
+    def _operand(self, values: torch.Tensor) -> Operand:
         workload = self.workload
         if workload.format == "fp8":
-            peak = (values.abs().amax(dim=-1) if workload.per_channel else values.abs().amax()).float()
-            scale = peak.clamp(min=1e-6) / E4M3.largest
-            return Operand(E4M3.encode(values.float() / scale[..., None]), scale)
-        stored = quantize(values, workload.format, global_scale=1.0 if workload.format == "nvfp4" else None)
+            return self._as_fp8(values)
+        stored = self._as_blocks(values)
         if workload.transposed and workload.element.bits == 8:
             rows_first = stored.data.view(torch.uint8).permute(2, 1, 0).contiguous().permute(2, 1, 0)
             stored = replace(stored, data=rows_first.view(stored.data.dtype))
@@ -215,6 +238,38 @@ class Operands:
         return Outputs(replace(d, batched=True) if self.workload.d_format else d.view(shape), c.view(shape))
 
 
+class _MetaInputs(Inputs):
+    """The same tensors with no memory: they may not fit this machine, or be meant for another GPU."""
+
+    def _gaussian(self, shape: Shape, squared: bool = False) -> torch.Tensor:
+        return torch.empty(shape, dtype=torch.bfloat16, device=self.device)
+
+    def _probabilities(self, shape: Shape) -> torch.Tensor:
+        return torch.empty(shape, device=self.device)
+
+    def _group_rows(self) -> torch.Tensor:
+        return torch.empty(self.workload.l, dtype=torch.int32, device=self.device)
+
+    def _as_fp8(self, values: torch.Tensor) -> Operand:
+        scale = torch.empty(values.shape[:-1] if self.workload.per_channel else (), device=self.device)
+        return Operand(values.to(E4M3.dtype), scale)
+
+    def _as_blocks(self, values: torch.Tensor) -> BlockScaledTensor:
+        format = FORMATS[self.workload.format]
+        data, scales, global_scale = empty_parts(values, format.name, None)
+        data, scales = data.view(format.element.dtype), scales.view(format.scale.dtype)
+        return BlockScaledTensor(data, scales, global_scale, format.name, batched=True)
+
+
+def problem_of(workload: Workload, exact: bool = False) -> Problem:
+    """What validation makes of the workload's call. Nothing is allocated or launched."""
+    inputs = _MetaInputs(workload, torch.device("meta"))
+    with dry_run() as calls, accepting_meta_tensors():
+        inputs.call(inputs.b)()
+    ((problem, _),) = calls
+    return replace(problem, exact=exact)
+
+
 def call_once(workload: Workload, pin: Pin | None = None) -> None:
-    operands = Operands(workload, local_device())
-    operands.call(operands.b, pin)()
+    inputs = Inputs(workload, local_device())
+    inputs.call(inputs.b, pin)()
