@@ -253,11 +253,11 @@ def test_an_explanation_agrees_with_the_selection_and_builds_nothing(engines, pi
 def test_planning_for_hopper_does_not_import_cudnn():
     program = """
 import sys
-from planning_support import H100, problem
+from planning_support import H100, FakePlan, problem
 from cudnn_srelu.engines import hopper
 from cudnn_srelu.planning import select
 
-hopper.build = lambda *_: None
+hopper.build = lambda asked, *_: FakePlan(asked)
 print(select(problem(), H100).engine, [name for name in sys.modules if name == "cudnn" or "engines.cudnn" in name])
 """
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
