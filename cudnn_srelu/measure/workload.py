@@ -12,7 +12,7 @@ from cudnn_srelu.problem import Grouping
 
 PLAIN_ELEMENTS = {element.name: element for element in (BF16, FP16, FP32)}
 QUANTIZED_OUTPUTS = ("mxfp8", "mxfp4", "nvfp4")
-_MOST_ELEMENTS = 1 << 56  # with padding, and in bytes, still within torch's 64-bit sizes
+_MOST_ELEMENTS = 1 << 60  # with padding, and in bytes, still within torch's 64-bit sizes
 
 Routing = Literal["even", "skewed", "random"]
 
@@ -42,7 +42,7 @@ class Workload:
         if self.d_format and self.d_format.element.packing == 2 and self.n % 2:
             raise ValueError(f"N is {self.n}; a D in {self.d_dtype} packs two values in a byte, so it must be even")
         if self.l * max(self.m * self.n, self.m * self.k, self.n * self.k) > _MOST_ELEMENTS:
-            raise ValueError(f"{self} has a tensor of more than 2^56 elements, which is too large to address")
+            raise ValueError(f"{self} has a tensor of more than 2^60 elements, which is too large to address")
         if self.per_channel and self.format != "fp8":
             raise ValueError("--per-channel needs --format fp8")
         if self.format == "fp8" and self.a_dtype:
