@@ -10,6 +10,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from cudnn_srelu.cli.reports import Report, by_suite, describe_limits, remarks, tabulate
+from cudnn_srelu.files import user_path
 
 PEERS = {"cublas": ("bf16 cuBLAS", "-"), "humming": ("Humming", "--")}
 
@@ -74,8 +75,8 @@ def plot(reports: list[Report], path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("results", nargs="+", type=Path, help="JSON files")
-    parser.add_argument("--plot", type=Path, metavar="IMAGE", help="where to draw the sweep (needs matplotlib)")
+    parser.add_argument("results", nargs="+", type=user_path, help="JSON files")
+    parser.add_argument("--plot", type=user_path, metavar="IMAGE", help="where to draw the sweep (needs matplotlib)")
     arguments = parser.parse_args()
     reports = [read(path) for path in arguments.results]
     print("\n\n".join(map(markdown, reports)))

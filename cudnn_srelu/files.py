@@ -1,9 +1,14 @@
-"""Writing a file so that a reader, an interrupt or a full disk never meets half of it."""
+"""Users' paths, and writing a file so that a reader, an interrupt or a full disk never meets half of it."""
 
 import os
 import shutil
 import uuid
 from pathlib import Path
+
+
+def user_path(written: str | os.PathLike[str]) -> Path:
+    """With `~` expanded, which a shell does not do after `--option=`. As in a shell, an unknown `~name` stays."""
+    return Path(os.path.expanduser(written))
 
 
 def replace_file(path: Path, data: bytes) -> None:

@@ -8,13 +8,13 @@ import copy
 import functools
 import itertools
 import os
-from pathlib import Path
 
 import torch
 from torch.nn.functional import linear
 
 from cudnn_srelu import quantize
 from cudnn_srelu.cli.output import print_table, to_json
+from cudnn_srelu.files import user_path
 from cudnn_srelu.measure.machine import local_device, versions
 from cudnn_srelu.measure.timing import Recording, cold_copies, time_in_turn
 from cudnn_srelu.measure.workers import Workers
@@ -96,7 +96,7 @@ def main(argv=None):
     device = local_device()
     on_gpu = device.type == "cuda"
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--output", type=Path, help="write the JSON to this file, not after the table")
+    parser.add_argument("--output", type=user_path, help="write the JSON to this file, not after the table")
     parser.add_argument("--hidden", type=int, default=4096)
     parser.add_argument("--intermediate", type=int, default=21504)
     parser.add_argument("--tokens", type=int, nargs="+", default=[1, 16, 4096])

@@ -19,6 +19,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy, scaled_dot_product_attention
 
 from cudnn_srelu.cli.output import print_table, to_json
+from cudnn_srelu.files import user_path
 from cudnn_srelu.measure.machine import local_device, versions
 from cudnn_srelu.measure.workers import Workers
 from cudnn_srelu.nn import convert
@@ -125,8 +126,8 @@ def plot(losses, file):
 
 def parse(argv):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--output", type=Path, default=Path("training.png"), help="the plot; JSON goes beside it")
-    parser.add_argument("--text", type=Path)
+    parser.add_argument("--output", type=user_path, default=Path("training.png"), help="the plot; JSON goes beside it")
+    parser.add_argument("--text", type=user_path)
     for name, default in (("steps", 400), ("batch", 32), ("context", 128), ("width", 256), ("layers", 4)):
         parser.add_argument(f"--{name}", type=int, default=default)
     jobs = os.cpu_count() - 1 if torch.cuda.is_available() else 0

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 
 from cudnn_srelu import compat
-from cudnn_srelu.dispatch.spellings import check_memory
 from cudnn_srelu.formats import (
     E4M3,
     ELEMENTS,
@@ -17,6 +16,7 @@ from cudnn_srelu.formats import (
     empty_scales,
     swizzle,
 )
+from cudnn_srelu.formats.memory import check_memory
 from cudnn_srelu.problem import Device, Matrix, describe_device
 
 Parts = tuple[torch.Tensor, torch.Tensor, torch.Tensor]

@@ -3,6 +3,8 @@
 import sys
 from collections.abc import Sequence
 
+from cudnn_srelu import interrupts
+
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Returns the exit status: 1 for a failure, 2 for a command line that cannot be read, 130 for an interrupt."""
@@ -15,10 +17,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
     arguments = sys.argv[1:] if arguments is None else arguments
     try:
+        interrupts.end_start_up()
         with plain_warnings():
             outcome = app(args=list(arguments) or ["--help"], prog_name="cudnn-srelu", standalone_mode=False)
     except (KeyboardInterrupt, typer.Abort):
-        return 130
+        outcome = interrupts.STATUS  # as Typer returns for an interrupt inside a command
     except Exception as error:
         # The host's allocator has no error type of its own.
         out_of_memory = isinstance(error, MemoryError | torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error)
@@ -30,5 +33,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             raise
         print(f"error: {one_line(error.format_message())}", file=sys.stderr)
         return 2
+    if outcome == interrupts.STATUS:
+        print(interrupts.MESSAGE, file=sys.stderr)
     # `run` hands back the user's program, whose warnings and tracebacks are its own.
     return (outcome() if callable(outcome) else outcome) or 0

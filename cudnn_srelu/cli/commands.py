@@ -56,7 +56,7 @@ def _root(
 @app.command()
 def demo(
     source: Annotated[
-        Path | None, typer.Option("--input", metavar="FILE", help="Safetensors with x (..., K) and weight (N, K).")
+        Path | None, options.file_option("--input", help="Safetensors with x (..., K) and weight (N, K).")
     ] = None,
     format: Annotated[str, typer.Option(help=f"{', '.join(FORMATS)}.")] = "nvfp4",
     config: options.Config = None,
@@ -70,7 +70,7 @@ def demo(
 
 @app.command(context_settings={"allow_interspersed_args": False, "ignore_unknown_options": True})
 def run(
-    script: Annotated[Path, typer.Argument(exists=True, dir_okay=False, help="A Python program.")],
+    script: Annotated[Path, typer.Argument(parser=options.script, help="A Python program.")],
     arguments: Annotated[list[str] | None, typer.Argument(help="Passed on to it.")] = None,
     config: options.Config = None,
 ) -> Callable[[], None]:
@@ -117,7 +117,7 @@ def explain(
 def tune(
     context: typer.Context,
     shapes: Annotated[list[str], typer.Option("--shape", metavar="M,N,K[,L]", help="May be repeated.")],
-    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The config to write or extend.")],
+    output: Annotated[Path, options.file_option("--output", "-o", help="The config to write or extend.")],
     formats: options.Formats = None,
     engines: options.Engines = None,
     candidates: Annotated[int, typer.Option(min=1, help="Try at most this many of each engine, best first.")] = 16,
@@ -174,7 +174,7 @@ def bench(
     shapes: options.Shapes = None,
     engine: Annotated[str | None, typer.Option(help="Force this engine.")] = None,
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write JSON here, after every row.")
+        Path | None, options.file_option("--output", "-o", help="Write JSON here, after every row.")
     ] = None,
     seconds: Annotated[float, typer.Option(min=0, max=60, help="How long to time each row.")] = 0.3,
     jobs: options.Jobs = 1,

@@ -9,6 +9,7 @@ from typing import Annotated, Any, get_args
 
 import typer
 
+from cudnn_srelu.files import user_path
 from cudnn_srelu.measure.machine import local_device
 from cudnn_srelu.measure.workload import PLAIN_ELEMENTS, QUANTIZED_OUTPUTS, Workload
 from cudnn_srelu.planning import engine_config, settings
@@ -26,8 +27,12 @@ def _variant(name: str, help: str, **more: Any) -> Any:
     return typer.Option(name, help=help, rich_help_panel="Variants", **more)
 
 
+def file_option(*names: str, help: str) -> Any:
+    return typer.Option(*names, help=help, metavar="FILE", parser=user_path)
+
+
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-Config = Annotated[Path | None, typer.Option("--config", metavar="FILE", help="An engine config: YAML pins.")]
+Config = Annotated[Path | None, file_option("--config", help="An engine config: YAML pins.")]
 Jobs = Annotated[int, typer.Option("--jobs", "-j", min=1, help="Compile in this many processes first.")]
 Formats = Annotated[list[str] | None, typer.Option("--format", help=f"{_FORMATS}. May be repeated.")]
 Shapes = Annotated[list[str] | None, typer.Option("--shape", metavar="M,N,K[,L]", help="May be repeated.")]
@@ -53,6 +58,15 @@ def word(written: str, option: str, valid: Collection[str]) -> str:
 def words(written: Sequence[str] | None, option: str, valid: Collection[str]) -> list[str]:
     """Given by repeating the option, or with commas."""
     return list(dict.fromkeys(word(each, option, valid) for group in written or () for each in group.split(",")))
+
+
+def script(written: str) -> Path:
+    path = user_path(written)
+    if not path.exists() or path.is_dir():
+        raise typer.BadParameter(f"{written!r} {'is a directory' if path.is_dir() else 'does not exist'}")
+    if not os.access(path, os.R_OK):
+        raise typer.BadParameter(f"{written!r} is not readable")
+    return path
 
 
 def shape(written: str) -> tuple[int, ...]:
@@ -91,7 +105,7 @@ def device_of(arch: str | None) -> Device:
 @contextmanager
 def planning_by(config: Path | None, engine: str | None = None) -> Iterator[None]:
     """In the environment too, which child processes inherit."""
-    wanted = {CONFIG_VARIABLE: config and str(config.expanduser().absolute()), ENGINE_VARIABLE: engine}
+    wanted = {CONFIG_VARIABLE: config and str(config.absolute()), ENGINE_VARIABLE: engine}
     before = {name: os.environ.get(name) for name, value in wanted.items() if value}
     os.environ.update({name: str(wanted[name]) for name in before})
     try:

@@ -14,8 +14,9 @@ from cudnn_srelu import compat
 from cudnn_srelu.dispatch.entry import Call
 from cudnn_srelu.dispatch.observers import dry_calls, zeroed
 from cudnn_srelu.dispatch.prepared import Prepared, given_layouts, plan, validate
-from cudnn_srelu.dispatch.spellings import FREED_BELOW, check_memory
+from cudnn_srelu.dispatch.spellings import FREED_BELOW
 from cudnn_srelu.dispatch.streams import current_handle, switched_to
+from cudnn_srelu.formats.memory import check_memory
 from cudnn_srelu.planning import settings
 from cudnn_srelu.problem.counts import row_range
 

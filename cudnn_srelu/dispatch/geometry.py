@@ -7,11 +7,9 @@ from typing import NamedTuple
 
 import torch
 
-from cudnn_srelu.formats import ELEMENTS, FP4, ceil_div, round_up, swizzled_shape, swizzled_strides
-from cudnn_srelu.formats.scale_layout import stored_shape
+from cudnn_srelu.formats import ELEMENTS, FP4, ceil_div, swizzled_shape, swizzled_strides
+from cudnn_srelu.formats.scale_layout import scale_shapes
 from cudnn_srelu.problem import ROLES, Grouping
-
-_ROW_MAJOR_PADDING = 16
 
 
 class Layout(NamedTuple):
@@ -138,13 +136,6 @@ class Geometry:
 def stored_sizes(sizes: Sizes, dtype: torch.dtype, fast_axis: str) -> Sizes:
     """In torch's elements, of which FP4's hold two values."""
     return {**sizes, fast_axis: sizes[fast_axis] // ELEMENTS[dtype].packing}
-
-
-def scale_shapes(rows: int, blocks: int, batches: int) -> list[tuple[int, ...]]:
-    """Six-axis, unpermuted, row-major, and row-major with padded columns."""
-    six_axes = swizzled_shape(rows, blocks, batches)
-    unpermuted = stored_shape(rows, blocks, batches)
-    return [six_axes, unpermuted, (rows, blocks, batches), (rows, round_up(blocks, _ROW_MAJOR_PADDING), batches)]
 
 
 def is_column_major(rows: int, columns: int, row_stride: int, column_stride: int) -> bool:

@@ -8,6 +8,7 @@ import torch
 
 from cudnn_srelu.errors import refuse
 from cudnn_srelu.formats import ELEMENTS
+from cudnn_srelu.formats.memory import check_memory
 
 _LEGACY_DEFAULT_STREAM = 1
 # A tensor whose storage was freed has its offset for an address. A warm call looks closer only at addresses below this.
@@ -89,15 +90,3 @@ def check_tensor(name: str, value: Any) -> None:
     if value.is_neg():
         refuse(name, "a lazily negated view", "a tensor whose memory holds its values; call resolve_neg()")
     check_memory(name, value)
-
-
-def check_memory(name: str, tensor: torch.Tensor) -> None:
-    """FSDP and offloading resize a storage to 0 and leave its tensors' shapes. A kernel would fault on those."""
-    if not tensor.numel():
-        return
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    needed, held = (tensor.storage_offset() + last + 1) * tensor.itemsize, tensor.untyped_storage().nbytes()
-    if held < needed:
-        raise ValueError(
-            f"{name} has a storage of {held} bytes, as after FSDP or offloading has freed it; its shape needs {needed}"
-        )

@@ -15,13 +15,12 @@ from cudnn_srelu.dispatch.geometry import (
     Layouts,
     Sizes,
     is_column_major,
-    scale_shapes,
     spell,
     stored_sizes,
 )
 from cudnn_srelu.errors import check_choice, either, refuse
 from cudnn_srelu.formats import ELEMENTS, FP4, swizzled_strides
-from cudnn_srelu.formats.scale_layout import PANEL_ROWS, TO_SIX_AXES, row_major_strides
+from cudnn_srelu.formats.scale_layout import PANEL_ROWS, TO_SIX_AXES, row_major_strides, scale_shapes
 from cudnn_srelu.problem import ROLES, Matrix, Problem, Scales, Vector
 
 

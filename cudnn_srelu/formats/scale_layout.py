@@ -6,11 +6,12 @@ Row `r`, block `b` of batch `l` is at `[r % 32, r // 32 % 4, r // 128, b % 4, b 
 import torch
 from torch.nn.functional import pad
 
-from cudnn_srelu.formats.blocks import ceil_div
+from cudnn_srelu.formats.blocks import ceil_div, round_up
 
 SixAxes = tuple[int, int, int, int, int, int]
 
 PANEL_ROWS = 128
+_ROW_MAJOR_PADDING = 16
 # Permutations between the usual memory, whose shape is `stored_shape`, and the six documented axes.
 TO_SIX_AXES = (3, 4, 1, 5, 2, 0)
 TO_STORED = (5, 2, 4, 0, 1, 3)
@@ -33,6 +34,13 @@ def swizzled_strides(rows: int, blocks: int) -> SixAxes:
     """The usual memory: a contiguous `(L, rows / 128, blocks / 4, 32, 4, 4)` array."""
     panel = 512 * ceil_div(blocks, 4)
     return (16, 4, panel, 1, 512, panel * ceil_div(rows, 128))
+
+
+def scale_shapes(rows: int, blocks: int, batches: int) -> list[tuple[int, ...]]:
+    """Six-axis, unpermuted, row-major, and row-major with padded columns."""
+    six_axes = swizzled_shape(rows, blocks, batches)
+    unpermuted = stored_shape(rows, blocks, batches)
+    return [six_axes, unpermuted, (rows, blocks, batches), (rows, round_up(blocks, _ROW_MAJOR_PADDING), batches)]
 
 
 def empty_scales(rows: int, blocks: int, batch: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:

@@ -4,7 +4,8 @@ import contextlib
 import multiprocessing
 import os
 import signal
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
 from typing import Any, TypeVar
 
@@ -21,6 +22,11 @@ PATIENCE = 180  # seconds, after which a task counts as hung
 class Workers(futures.ProcessPoolExecutor):
     def __init__(self, count: int) -> None:
         super().__init__(count, multiprocessing.get_context("spawn"), _settle)
+
+    def submit(self, task: Callable[..., Result], /, *arguments: Any, **options: Any) -> futures.Future[Result]:
+        """This may start a worker, which spends seconds on imports before `_settle` can ignore Ctrl-C."""
+        with _interrupts_held():
+            return super().submit(task, *arguments, **options)
 
     def stop(self) -> None:
         """Without waiting, since a worker may be stuck in a kernel."""
@@ -78,6 +84,19 @@ def _run_and_probe(task: Callable[..., Result], *arguments: Any) -> tuple[Result
     except RuntimeError:
         return result, False
     return result, True
+
+
+@contextlib.contextmanager
+def _interrupts_held() -> Iterator[None]:
+    """A process that is started inside the block inherits the signal mask."""
+    if sys.platform == "win32":
+        yield
+        return
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def _settle() -> None:

@@ -6,8 +6,10 @@ from typing import NamedTuple
 import torch
 
 from cudnn_srelu.api.quantize import quantize
-from cudnn_srelu.formats import BlockScaledTensor, block_format, ceil_div, swizzle, unswizzle
+from cudnn_srelu.formats import BlockScaledTensor, block_format, ceil_div, swizzle
+from cudnn_srelu.formats.memory import check_memory
 from cudnn_srelu.formats.scale_layout import TO_SIX_AXES, TO_STORED
+from cudnn_srelu.formats.tensor import check_parts, row_major_scales, six_axis_scales
 
 
 class Weights(NamedTuple):
@@ -23,6 +25,7 @@ def from_row_major(
     data: torch.Tensor, scales: torch.Tensor, global_scale: torch.Tensor, format: str
 ) -> BlockScaledTensor:
     """A matrix from `(rows, K)` or `(L, rows, K)` elements and unswizzled scales, given as any one-byte dtype."""
+    check_memory("data", data)
     blocks, batched = block_format(format), data.ndim == 3
     if not batched:
         data, scales = data[None], scales[None]
@@ -41,6 +44,7 @@ def quantize_weight(weight: torch.Tensor, format: str) -> BlockScaledTensor:
             for size in (blocks.element.packing, blocks.block)
         )
         return from_row_major(data, scales, weight.new_empty(rows[:-1], dtype=torch.float32), format)
+    check_memory("the weight", weight)
     if weight.ndim == 3:
         return stack((Weights(quantize_weight(each, format)) for each in weight), len(weight)).matrix
     matrix = quantize(weight, format)
@@ -55,7 +59,7 @@ def stack(experts: Iterable[Weights], count: int) -> Weights:
     for index, expert in enumerate(experts):
         matrix = expert.matrix
         # Atoms of scales in their order in memory, so that a batch axis in front gives the usual layout.
-        parts = (matrix.data[..., 0].view(torch.uint8), atoms(matrix.scales)[0], matrix.global_scale, *expert[1:])
+        parts = (matrix.data[..., 0].view(torch.uint8), atoms(matrix)[0], matrix.global_scale, *expert[1:])
         if index == 0:
             stacked = [None if part is None else part.new_empty((count, *part.shape)) for part in parts]
         for whole, part in zip(stacked, parts, strict=True):
@@ -68,15 +72,16 @@ def stack(experts: Iterable[Weights], count: int) -> Weights:
     return Weights(from_storage(data, scales, global_scale, matrix.format, True), bias, input_scale, pre_quant_scale)
 
 
-def atoms(scales: torch.Tensor) -> torch.Tensor:
-    """Six-axis scales as `(L, rows / 128, blocks / 4, 32, 4, 4)` bytes, their usual order in memory."""
-    return scales.view(torch.uint8).permute(TO_STORED)
+def atoms(matrix: BlockScaledTensor) -> torch.Tensor:
+    """Its scales as `(L, rows / 128, blocks / 4, 32, 4, 4)` bytes, their usual order in memory."""
+    return six_axis_scales(matrix).view(torch.uint8).permute(TO_STORED)
 
 
 def to_storage(matrix: BlockScaledTensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """Data and scales as contiguous bytes, which every serializer and copy takes, and the global scale."""
+    check_parts(matrix)
     data = matrix.data.view(torch.uint8).permute(2, 0, 1)
-    return data.contiguous(), atoms(matrix.scales).contiguous(), matrix.global_scale
+    return data.contiguous(), atoms(matrix).contiguous(), matrix.global_scale
 
 
 def from_storage(
@@ -91,9 +96,10 @@ def from_storage(
 
 def cut(matrix: BlockScaledTensor, rows: slice, columns: slice) -> BlockScaledTensor:
     """A copy of part of a `(rows, K)` matrix, with the same values. `columns` must start on a block."""
-    blocks, (all_rows, k) = block_format(matrix.format), matrix.shape
+    check_parts(matrix)
+    blocks, k = block_format(matrix.format), matrix.shape[-1]
     start, stop, _ = columns.indices(k)
     packing, block = blocks.element.packing, blocks.block
     data = matrix.data.view(torch.uint8)[rows, start // packing : stop // packing, 0]
-    scales = unswizzle(matrix.scales, all_rows, ceil_div(k, block))[0, rows, start // block : ceil_div(stop, block)]
+    scales = row_major_scales(matrix)[0, rows, start // block : ceil_div(stop, block)]
     return from_row_major(data.clone(), scales, matrix.global_scale.clone(), matrix.format)

@@ -5,10 +5,10 @@ import os
 import threading
 import time
 from contextlib import AbstractContextManager, ContextDecorator
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from cudnn_srelu.engines import ENGINE_NAMES, Knobs, KnobValue
+from cudnn_srelu.files import user_path
 from cudnn_srelu.planning.config.document import ConfigError, suggest
 from cudnn_srelu.planning.config.rules import Config, Rule
 from cudnn_srelu.planning.config.schema import read_config
@@ -72,7 +72,7 @@ def engine_config(path: str | os.PathLike[str]) -> AbstractContextManager[None]:
     The file is read now; a fault in it raises `ValueError` with the line. A block in the main thread also governs
     the threads that have none of their own. A block in another thread governs that thread alone.
     """
-    return _Block(read_config(Path(path).expanduser()), overrides_engine=False)
+    return _Block(read_config(user_path(path)), overrides_engine=False)
 
 
 def pinned(engine: str, knobs: Knobs | None = None, exact: bool = False) -> AbstractContextManager[None]:
@@ -105,7 +105,7 @@ def _watched_config(variable: bytes | str) -> Config:
     now = time.monotonic()
     if variable == seen and now < next_look:
         return config
-    path = Path(os.fsdecode(variable)).expanduser()
+    path = user_path(os.fsdecode(variable))
     try:
         status = path.stat()
     except OSError:

@@ -25,7 +25,7 @@ LAYERS = [
     "kernels",
     "problem",
     "formats",
-    "compat errors files locks resources",
+    "compat errors files interrupts locks resources",
 ]
 DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer.split()}
 

@@ -34,6 +34,7 @@ def cli(capsys, monkeypatch, tmp_path):
         ("explain --shape 1,-2,4", 2, "whole numbers"),
         ("explain --shape 0,2,4", 2, "must be from 1"),
         ("explain --shape 1,2,3", 1, "K is 3"),
+        ("explain --shape 2000000000,2,2000000000", 1, "too large to address"),
         ("explain --shape 1,2,4 --format nvpf4", 2, "did you mean 'nvfp4'?"),
         ("explain --shape 1,2,4 --arch sm101", 2, "valid: cpu, sm80"),
         ("explain --shape 1,2,4 --expected-m 1", 1, "--grouping masked"),
@@ -205,7 +206,7 @@ def test_an_interrupted_tune_keeps_the_rules_so_far(cli, monkeypatch):
             raise KeyboardInterrupt
 
     monkeypatch.setattr(reference, "build", lambda *asked: Tampered(*asked[:2], interrupt_the_second_shape))
-    assert cli("tune --shape 8,32,64 --shape 9,32,64 -o pins.yaml").status == 130
+    assert cli("tune --shape 8,32,64 --shape 9,32,64 -o pins.yaml") == (130, "", "interrupted\n")
     assert [rule["match"]["m"] for rule in yaml.safe_load(Path("pins.yaml").read_text())["rules"]] == [8]
 
 
@@ -226,3 +227,21 @@ def test_check_fails_on_one_wrong_element_and_when_nothing_ran(cli, monkeypatch)
     wrong, idle = cli("check"), cli("check --engine hopper")
     assert wrong.status == 1 and "reference FAILED nvfp4 8×32×64: Mismatch: D is wrong in 1 of" in wrong.out
     assert idle.status == 1 and "nothing was checked" in idle.err
+
+
+def test_every_path_may_begin_with_a_tilde(cli, monkeypatch, tmp_path):
+    (home := tmp_path / "home").mkdir()
+    monkeypatch.setenv("HOME", str(home))
+    monkeypatch.setattr(sys, "argv", [])
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(cudnn_srelu, "install", lambda: None)
+    save_file({"x": torch.ones(3, 32), "weight": torch.ones(8, 32)}, home / "layer")
+    (home / "program.py").write_text("print('ran')")
+
+    assert cli("tune --shape 8,32,64 --output=~/pins.yaml").status == 0
+    assert f"{home}/pins.yaml" in cli("explain --shape 8,32,64 --config=~/pins.yaml").out
+    assert cli("bench --suite quantize --format mxfp8 --shape 8,32,64 --seconds 0 --output=~/bench.json").status == 0
+    assert cli("demo --input=~/layer --json").json["m"] == 3
+    assert cli("run ~/program.py").out == "ran\n"
+    assert sorted(os.listdir(home)) == ["bench.json", "layer", "pins.yaml", "program.py"]
+    assert cli("tune --shape 8,32,64 --output=~no-such-user/x").err.endswith("its folder does not exist\n")

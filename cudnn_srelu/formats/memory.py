@@ -1,0 +1,15 @@
+"""Whether a tensor still has the memory that its shape promises."""
+
+import torch
+
+
+def check_memory(name: str, tensor: torch.Tensor) -> None:
+    """FSDP and offloading resize a storage to 0 and leave its tensors' shapes. A kernel would fault on those."""
+    if torch.compiler.is_compiling() or not tensor.numel():
+        return
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    needed, held = (tensor.storage_offset() + last + 1) * tensor.itemsize, tensor.untyped_storage().nbytes()
+    if held < needed:
+        raise ValueError(
+            f"{name} has a storage of {held} bytes, as after FSDP or offloading has freed it; its shape needs {needed}"
+        )

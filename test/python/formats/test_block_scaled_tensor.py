@@ -1,0 +1,112 @@
+"""A BlockScaledTensor as users keep it: saved, with other layouts of scales, or with its memory freed."""
+
+import copy
+import io
+import pickle
+from dataclasses import replace
+
+import pytest
+import torch
+
+from cudnn_srelu import BlockScaledTensor, quantize
+from cudnn_srelu.formats import FORMATS
+from cudnn_srelu.nn import SquaredReluExperts, SquaredReluMLP
+
+PARTS = ("data", "scales", "global_scale")
+LAYOUTS = ("unpermuted", "row-major", "padded row-major")
+
+
+def values(*shape):
+    """With a scale of its own in every row and block."""
+    generator = torch.Generator().manual_seed(sum(shape))
+    exponents = torch.randint(-4, 4, (*shape[:-1], shape[-1] // 16), generator=generator)
+    return torch.randn(shape, generator=generator) * 2.0 ** exponents.repeat_interleave(16, dim=-1)
+
+
+def with_scales(matrix, layout):
+    """By the documented index. Padding is NaN."""
+    if layout == "unpermuted":
+        return replace(matrix, scales=matrix.scales.permute(5, 2, 4, 0, 1, 3))
+    rows, blocks = matrix.shape[-2], -(-matrix.shape[-1] // FORMATS[matrix.format].block)
+    r, b = torch.arange(rows)[:, None], torch.arange(blocks)
+    scales = matrix.scales.view(torch.uint8)[r % 32, r // 32 % 4, r // 128, b % 4, b // 4]
+    if layout == "padded row-major":
+        scales = torch.nn.functional.pad(scales, (0, 0, 0, -blocks % 16), value=255)
+    return replace(matrix, scales=scales.view(matrix.scales.dtype))
+
+
+def saved_and_loaded(matrix):
+    torch.save(matrix, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()))
+
+
+@pytest.mark.parametrize("carry", [saved_and_loaded, lambda each: pickle.loads(pickle.dumps(each)), copy.deepcopy])
+@pytest.mark.parametrize("format", FORMATS)
+def test_it_comes_back_the_same(format, carry):
+    plain, batched = quantize(values(130, 80), format), quantize(values(2, 5, 80), format)
+    as_bytes = replace(plain, data=plain.data.view(torch.uint8))
+    for matrix in (plain, with_scales(batched, "row-major"), as_bytes):
+        again = carry(matrix)
+        assert type(again) is BlockScaledTensor and vars(again).keys() == vars(matrix).keys()
+        assert (again.format, again.batched) == (matrix.format, matrix.batched)
+        for got, wanted in ((getattr(again, part), getattr(matrix, part)) for part in PARTS):
+            assert (got.dtype, got.shape, got.stride()) == (wanted.dtype, wanted.shape, wanted.stride())
+            assert bytes(got.untyped_storage()) == bytes(wanted.untyped_storage())
+
+
+def test_a_file_from_a_later_release_is_refused(monkeypatch):
+    with monkeypatch.context() as later:
+        later.setattr("cudnn_srelu.formats.tensor.PICKLE_VERSION", 3)
+        saved = pickle.dumps(quantize(values(2, 32), "mxfp8"))
+    with pytest.raises(ValueError, match=r"saved in version 3.*upgrade"):
+        pickle.loads(saved)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("format", FORMATS)
+def test_dequantize_reads_every_layout_of_scales(format, layout):
+    for matrix in (quantize(values(130, 80), format), quantize(values(3, 33, 80), format)):
+        assert torch.equal(with_scales(matrix, layout).dequantize(), matrix.dequantize())
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(("kind", "experts"), [(SquaredReluMLP, ()), (SquaredReluExperts, (3,))])
+def test_from_weights_reads_every_layout_of_scales(kind, experts, layout):
+    weights = quantize(values(*experts, 160, 96), "nvfp4"), quantize(values(*experts, 96, 160), "mxfp8")
+    module = kind.from_weights(*(with_scales(each, layout) for each in weights))
+    torch.testing.assert_close(module.state_dict(), kind.from_weights(*weights).state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_shard_of_such_weights_has_their_values(layout, monkeypatch):
+    monkeypatch.setattr(torch.distributed, "get_rank", lambda group: 1)
+    monkeypatch.setattr(torch.distributed, "get_world_size", lambda group: 2)
+    up, down = quantize(values(256, 96), "nvfp4"), quantize(values(96, 256), "mxfp4")
+    module = SquaredReluMLP.from_weights(with_scales(up, layout), with_scales(down, layout)).shard()
+    assert torch.equal(module.up_proj.weights().matrix.dequantize(), up.dequantize()[128:])
+    assert torch.equal(module.down_proj.weights().matrix.dequantize(), down.dequantize()[:, 128:])
+
+
+def test_scales_of_another_shape_are_refused():
+    matrix = with_scales(quantize(values(32, 32), "nvfp4"), "row-major")
+    wrong = replace(matrix, scales=matrix.scales[:-1])
+    for use in (wrong.dequantize, lambda: SquaredReluMLP.from_weights(wrong, matrix)):
+        with pytest.raises(ValueError, match=r"scales has shape \(31, 2, 1\).*row-major \(32, 2, 1\)"):
+            use()
+
+
+@pytest.mark.parametrize("part", PARTS)
+def test_a_freed_part_is_refused_by_name(part):
+    freed, sound = (quantize(values(32, 32), "nvfp4") for _ in range(2))
+    getattr(freed, part).untyped_storage().resize_(0)
+    for use in (freed.dequantize, lambda: SquaredReluMLP.from_weights(sound, freed), lambda: pickle.dumps(freed)):
+        with pytest.raises(ValueError, match=rf"\b{part} has a storage of 0 bytes"):
+            use()
+
+
+@pytest.mark.parametrize(("kind", "experts"), [(SquaredReluMLP, ()), (SquaredReluExperts, (3,))])
+def test_a_freed_ordinary_weight_is_refused(kind, experts):
+    freed, sound = (values(*experts, 32, 32) for _ in range(2))
+    freed.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match=r"up projection.*the weight has a storage of 0 bytes"):
+        kind.from_weights(freed, sound)
