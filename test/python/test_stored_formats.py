@@ -1,4 +1,4 @@
-"""Files that release 0.1 wrote. Later releases must keep reading them, so the samples are never edited."""
+"""Files that users have stored, which must stay readable: samples are never edited. Release 0.1 wrote version_1."""
 
 import runpy
 import shutil
@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from cudnn_srelu import engine_config, explain, gemm_srelu, quantize
+from cudnn_srelu import engine_config, explain, gemm_srelu, gemm_srelu_wrapper_sm100, quantize
 from cudnn_srelu.nn import SquaredReluExperts, SquaredReluMLP
 from cudnn_srelu.planning.config.schema import read_config
 from cudnn_srelu.planning.config.tuning_file import add_rule
@@ -57,6 +57,32 @@ def test_a_modules_state_gives_the_output_that_was_saved_beside_it(name, build):
     output = state.pop("output")
     module.load_state_dict(state)
     torch.testing.assert_close(module(*inputs), output)
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"), [("mlp", SquaredReluMLP), ("master", SquaredReluMLP), ("experts", SquaredReluExperts)]
+)
+def test_a_whole_module_gives_the_output_that_was_saved_beside_it(name, kind):
+    saved = torch.load(SAMPLES / f"{name}_module.pt", weights_only=False)
+    module = saved["module"]
+    assert type(module) is kind and kind.__name__ in repr(module)
+    module.load_state_dict(module.state_dict())
+    torch.testing.assert_close(module(*saved["inputs"]), saved["output"])
+
+
+@pytest.mark.parametrize("version", ["version_1", "version_2"])
+def test_block_scaled_tensors(version):
+    saved = torch.load(SAMPLES.with_name(version) / "block_scaled.pt")
+    assert [matrix.format for matrix, _ in saved.values()] == ["nvfp4", "mxfp4", "mxfp8", "mxfp4_16", "mxfp8_e5m2"]
+    for matrix, values in saved.values():
+        assert torch.equal(matrix.dequantize(), values)
+
+
+def test_a_wrappers_result():
+    saved = torch.load(SAMPLES / "wrapper_result.pt", weights_only=False)
+    old, new = saved["result"], gemm_srelu_wrapper_sm100(*saved["arguments"], sf_vec_size=32)
+    assert type(old) is type(new) and list(old.keys()) == list(new.keys())
+    torch.testing.assert_close(tuple(old), tuple(new))
 
 
 def test_benchmark_results():
