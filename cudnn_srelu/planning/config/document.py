@@ -1,11 +1,15 @@
-"""YAML as a tree of text that remembers its lines. Nothing is constructed from it, and its size is bounded."""
+"""YAML as a tree of text that remembers its lines. Nothing is constructed from it, and its size is bounded.
+
+PyYAML scans and parses. Its composer is not used: it has no limits, accepts an alias inside its own anchor, and refuses
+an anchor that is defined again, which YAML allows and configs that were pasted together have.
+"""
 
 import codecs
 import difflib
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import yaml
 
@@ -38,18 +42,25 @@ def suggest(word: str, valid: Collection[str]) -> str:
     return f"did you mean {by_lower_case[nearest]!r}? (valid: {', '.join(valid)})"
 
 
+class Position(NamedTuple):
+    """Counted from 0."""
+
+    line: int
+    column: int
+
+
 @dataclass(frozen=True)
 class Node:
     value: "str | list[Node] | tuple[tuple[Node, Node], ...] | None"  # scalar, sequence, mapping or null
     source: str
-    start: tuple[int, int]  # line and column, from 0
-    end: tuple[int, int]
-    size: int = 1
-    depth: int = 0
+    start: Position
+    end: Position
+    size: int = 1  # the values in it, itself included, once aliases are expanded
+    depth: int = 0  # the levels of nesting below it
 
     @property
     def place(self) -> str:
-        return f"{self.source}:{self.start[0] + 1}"
+        return f"{self.source}:{self.start.line + 1}"
 
     def fail(self, message: str) -> NoReturn:
         raise ConfigError(f"{self.place}: {message}")
@@ -58,7 +69,7 @@ class Node:
         if isinstance(self.value, str):
             found = repr(self.value[:_LONGEST_QUOTE])
         else:
-            found = "empty" if self.value is None else "a list" if isinstance(self.value, list) else "a mapping"
+            found = {list: "a list", tuple: "a mapping"}.get(type(self.value), "empty")
         self.fail(f"{name} is {found}; it must be {needed}")
 
     def text(self, name: str, needed: str) -> str:
@@ -85,10 +96,11 @@ class Node:
                 key_node.fail(f"in {name}, {unknown(noun, written, keys)}")
             if key in found:
                 key_node.fail(f"duplicate {noun} {key!r} in {name}, first given on line {lines[key]}")
-            found[key], lines[key] = value, key_node.start[0] + 1
+            found[key], lines[key] = value, key_node.start.line + 1
         if merged := found.pop("<<", None):
-            for base in merged.value if isinstance(merged.value, list) else [merged]:
-                found = base.entries(name, keys, noun) | found
+            bases = merged.value if isinstance(merged.value, list) else [merged]
+            for base in bases:
+                found = base.entries(name, keys, noun) | found  # the mapping's own keys win, then earlier bases'
         return found
 
 
@@ -124,10 +136,13 @@ def parse(data: bytes, source: str) -> Node:
     try:
         return _Reader(yaml.parse(text, _LOADER), source).document()
     except yaml.MarkedYAMLError as error:
-        line = min(error.problem_mark.line if error.problem_mark else 0, len(text.splitlines()) - 1)
-        hint = "; indent with spaces, not tabs" if text.splitlines()[line].lstrip(" ").startswith("\t") else ""
+        lines = text.splitlines()
+        line = error.problem_mark.line if error.problem_mark else 0
+        line = min(line, len(lines) - 1)  # an unexpected end is marked past the last line
+        has_tab = lines[line].lstrip(" ").startswith("\t")
+        hint = "; indent with spaces, not tabs" if has_tab else ""
         raise ConfigError(f"{source}:{line + 1}: not valid YAML: {error.problem}{hint}") from None
-    except yaml.YAMLError:
+    except yaml.YAMLError:  # from the reader, which counts bytes or characters, and not lines
         found = yaml.reader.Reader.NON_PRINTABLE.search(text)
         line = text.count("\n", 0, found.start() if found else 0)
         raise ConfigError(f"{source}:{line + 1}: not valid YAML: it holds a control character") from None
@@ -145,7 +160,7 @@ class _Reader:
     def document(self) -> Node:
         nodes = (self._node(event, 0) for event in self._events if isinstance(event, yaml.NodeEvent))
         documents = (node for node in nodes if node.value is not None)
-        first = next(documents, Node(None, self._source, (0, 0), (0, 0)))
+        first = next(documents, Node(None, self._source, Position(0, 0), Position(0, 0)))
         if second := next(documents, None):
             second.fail("a second YAML document; an engine config is one")
         return first
@@ -153,13 +168,7 @@ class _Reader:
     def _node(self, event: Any, depth: int) -> Node:
         here = Node(None, self._source, _position(event.start_mark), _position(event.end_mark))
         if isinstance(event, yaml.AliasEvent):
-            if event.anchor not in self._anchors:
-                here.fail(
-                    f"the alias *{event.anchor} follows no complete anchor; {suggest(str(event.anchor), self._anchors)}"
-                )
-            node = self._anchors[event.anchor]
-            self._count(here, node.size, depth + node.depth)
-            return node
+            return self._alias(str(event.anchor), here, depth)
         self._count(here, 1, depth)
         if event.tag not in _PLAIN_TAGS:
             here.fail(f"the tag {event.tag} is not allowed")
@@ -170,6 +179,13 @@ class _Reader:
             node = self._collection(event, here, depth)
         if event.anchor:
             self._anchors[event.anchor] = node
+        return node
+
+    def _alias(self, anchor: str, here: Node, depth: int) -> Node:
+        if anchor not in self._anchors:
+            here.fail(f"the alias *{anchor} follows no complete anchor; {suggest(anchor, self._anchors)}")
+        node = self._anchors[anchor]
+        self._count(here, node.size, depth + node.depth)
         return node
 
     def _collection(self, opening: Any, here: Node, depth: int) -> Node:
@@ -195,5 +211,5 @@ class _Reader:
             here.fail(f"nested more than {MAX_DEPTH} levels deep")
 
 
-def _position(mark: Any) -> tuple[int, int]:
-    return mark.line, mark.column
+def _position(mark: Any) -> Position:
+    return Position(mark.line, mark.column)

@@ -1,4 +1,8 @@
-"""Adds a tuned rule to a config by editing its text, which keeps the user's comments, anchors and encoding."""
+"""Adds a tuned rule to a config by editing its text, which keeps the user's comments, anchors and encoding.
+
+A round trip through ruamel.yaml would not: it indents the whole file anew, mixes line endings, and leaves the first
+rule's comment above whichever rule is put before it. Each edit is checked by reading its result back.
+"""
 
 import os
 import re
@@ -11,9 +15,13 @@ from typing import Any
 import yaml
 
 from cudnn_srelu.files import check_replaceable, replace_file
-from cudnn_srelu.planning.config.document import MAX_BYTES, ConfigError, Node, encoding_of, parse, read_bytes
+from cudnn_srelu.planning.config.document import MAX_BYTES, ConfigError, encoding_of, parse, read_bytes
 from cudnn_srelu.planning.config.rules import Config
 from cudnn_srelu.planning.config.schema import CONFIG_KEYS, VERSION, config_from
+
+_NEWLINE = re.compile(r"\r\n?|\n")
+_YAML_LINE_BREAK = re.compile(r"\r\n?|[\n\x85\u2028\u2029]")
+_FLOW_LIST_OPENING = re.compile(r"(&\S+\s+)?\[")  # perhaps after an anchor
 
 
 def config_to_extend(path: Path) -> Config:
@@ -55,12 +63,17 @@ def _contents(path: Path) -> bytes:
 
 
 class _Lines:
+    """A file's lines, and the way back to bytes in its encoding, with its byte order mark and its line ending."""
+
     def __init__(self, data: bytes) -> None:
         self._encoding = encoding_of(data)
         whole = data.decode(self._encoding)
         self._mark = "\ufeff" if whole.startswith("\ufeff") else ""
-        self._newline = found[0] if (found := re.search(r"\r\n?|\n", whole)) else "\n"
-        self.text = re.split(r"\r\n?|\n", whole.removeprefix(self._mark))
+        first_newline = _NEWLINE.search(whole)
+        self._newline = first_newline[0] if first_newline else "\n"
+        # Lines must be numbered as the parser numbers them. In a Windows code page, 0x85 is only an ellipsis.
+        line_break = _NEWLINE if self._encoding == "latin-1" else _YAML_LINE_BREAK
+        self.text = line_break.split(whole.removeprefix(self._mark))
         if not self.text[-1]:
             self.text.pop()
 
@@ -88,47 +101,54 @@ def _with_rule(data: bytes, rule: dict[str, Any], source: str) -> bytes:
 
 
 def _edit(data: bytes, rule: dict[str, Any], dropped: list[int], source: str) -> bytes:
+    """With `rule` first, and without the rules at the indices `dropped`. An odd layout can make the result wrong."""
     lines, root = _Lines(data), parse(data, source)
-    text = list(lines.text)
+    original, text = lines.text, list(lines.text)
+    root_indent = " " * root.start.column
     rules = root.entries("the config", CONFIG_KEYS).get("rules")
     if rules is None:
-        indent, after = " " * root.start[1], root.end[0] + 1
-        text[after:after] = [f"{indent}rules:", *_block(rule, f"{indent}  ")]
+        after = root.end.line + 1
+        text[after:after] = [f"{root_indent}rules:", *_block(rule, f"{root_indent}  ")]
         return lines.encode(text)
 
-    for old in (rules.items("rules")[index] for index in reversed(dropped)):
-        del text[old.start[0] : old.end[0] + 1]
+    # Last first, so that the line numbers of the others hold.
+    for index in reversed(dropped):
+        old = rules.items("rules")[index]
+        del text[old.start.line : old.end.line + 1]
+
     line, column = rules.start
-    if rules.value:
-        _prepend(text, lines.text, rules, rule)
-    elif text[line].lstrip().lower().startswith("rules") and rules.end[0] == line:  # nothing, `~` or `[]`
-        text[line] = text[line][:column].rstrip() + text[line][rules.end[1] :]
-        text[line + 1 : line + 1] = _block(rule, " " * (root.start[1] + 2))
-    elif rules.value == []:
-        _prepend(text, lines.text, rules, rule)
+    is_beside_its_key = original[line].lstrip().lower().startswith("rules") and rules.end.line == line
+    if not rules.value and is_beside_its_key:
+        # Nothing, `~` or `[]` gives way to a block.
+        key, comment = original[line][:column].rstrip(), original[line][rules.end.column :]
+        text[line : line + 1] = [key + comment, *_block(rule, f"{root_indent}  ")]
+    elif opening := _FLOW_LIST_OPENING.match(original[line], column):
+        before, after_bracket = original[line][: opening.end()], original[line][opening.end() :]
+        separator = "," if rules.value else ""
+        text[line : line + 1] = [before + _flow(rule) + separator + after_bracket]
+    elif rules.value is not None:
+        top, indent = _top_of_block_list(original, line)
+        text[top:top] = _block(rule, indent)
     return lines.encode(text)
 
 
-def _prepend(text: list[str], original: list[str], rules: Node, rule: dict[str, Any]) -> None:
-    line, column = rules.start
-    if opening := re.match(r"(&\S+\s+)?\[", original[line][column:]):
-        cut = column + opening.end()
-        text[line : line + 1] = [
-            f"{original[line][:cut]}{_flow(rule)}{',' if rules.value else ''}{original[line][cut:]}"
-        ]
-        return
-    while line + 1 < len(original) and not original[line].lstrip().startswith("-"):
+def _top_of_block_list(text: list[str], line: int) -> tuple[int, str]:
+    """The line before which a new first item goes, and the indent of its dash."""
+    while line + 1 < len(text) and not text[line].lstrip().startswith("-"):
         line += 1
-    indent = original[line].partition("-")[0]
+    indent = text[line].partition("-")[0]
     # The comments above the first rule are about that rule.
-    while line and original[line - 1].lstrip().startswith("#"):
+    while line and text[line - 1].lstrip().startswith("#"):
         line -= 1
-    text[line:line] = _block(rule, indent)
+    return line, indent
 
 
 def _flow(value: Any) -> str:
+    """On one line. It is dumped inside a list, since a scalar alone would get a document marker."""
     return yaml.safe_dump([value], default_flow_style=True, sort_keys=False, width=sys.maxsize).strip()[1:-1]
 
 
 def _block(rule: dict[str, Any], indent: str) -> list[str]:
-    return [f"{indent}{' ' if index else '-'} {key}: {_flow(rule[key])}" for index, key in enumerate(rule)]
+    """As an item of a block list, with a line for each key."""
+    first, *others = (f"{key}: {_flow(value)}" for key, value in rule.items())
+    return [f"{indent}- {first}", *(f"{indent}  {entry}" for entry in others)]

@@ -66,6 +66,7 @@ SAME_MEANING = {
     "yes for true": TEXT.replace("true", "yes"),
     "a digit separator": TEXT.replace("21504", "21_504"),
     "anchors": TEXT.replace("n: 21504", "n: &wide 21504", 1).replace("n: 21504", "n: *wide"),
+    "an anchor defined again": TEXT.replace("n: 21504", "n: &wide 21504"),
     "merge keys": TEXT.replace("{arch: sm90,", "{<<: &base {n: 21504, arch: sm80}, arch: sm90,").replace(
         "sm100, n: 21504", "sm100, <<: [*base]"
     ),

@@ -9,7 +9,7 @@ from cudnn_srelu.planning.config.schema import config_from, read_config
 from cudnn_srelu.planning.config.tuning_file import add_rule, config_to_extend
 
 USERS_FILE = """\
-# Réglages de production
+# Réglages de production… à revoir
 version: 1
 rules:
     # Decode
@@ -65,6 +65,7 @@ def test_the_users_text_is_kept_and_only_tuned_rules_are_replaced(path, encoding
         "version: 1\nrules: [{engine: hopper}]\n",
         "version: 1\nrules: &all\n- engine: hopper",
         "version: 1\nrules:\n  -\n    engine: hopper\n",
+        "# pasted\N{LINE SEPARATOR}version: 1\N{PARAGRAPH SEPARATOR}rules: []\n",
         '{"version": 1, "rules": []}',
         '{\n "version": 1,\n "rules": [\n  {"engine": "hopper"}\n ]\n}\n',
     ],
