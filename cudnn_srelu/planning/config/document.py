@@ -21,6 +21,8 @@ _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _PLAIN_TAGS = {None, "!", *(f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "map", "seq"))}
 _LONGEST_QUOTE = 64
 _NULLS = ("", "~", "null", "Null", "NULL")
+# By the first character of a line that does not parse.
+_HINTS = {"\t": "; indent with spaces, not tabs", "`": "; remove Markdown's ``` lines"}
 # UTF-32 comes first: its little-endian mark begins with UTF-16's.
 _WIDE_ENCODINGS = ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")
 
@@ -68,8 +70,10 @@ class Node:
     def refuse(self, name: str, needed: str) -> NoReturn:
         if isinstance(self.value, str):
             found = repr(self.value[:_LONGEST_QUOTE])
+        elif self.value is None:
+            found = "empty"
         else:
-            found = {list: "a list", tuple: "a mapping"}.get(type(self.value), "empty")
+            found = "a list" if isinstance(self.value, list) else "a mapping"
         self.fail(f"{name} is {found}; it must be {needed}")
 
     def text(self, name: str, needed: str) -> str:
@@ -139,8 +143,7 @@ def parse(data: bytes, source: str) -> Node:
         lines = text.splitlines()
         line = error.problem_mark.line if error.problem_mark else 0
         line = min(line, len(lines) - 1)  # an unexpected end is marked past the last line
-        has_tab = lines[line].lstrip(" ").startswith("\t")
-        hint = "; indent with spaces, not tabs" if has_tab else ""
+        hint = _HINTS.get(lines[line].lstrip(" ")[:1], "")
         raise ConfigError(f"{source}:{line + 1}: not valid YAML: {error.problem}{hint}") from None
     except yaml.YAMLError:  # from the reader, which counts bytes or characters, and not lines
         found = yaml.reader.Reader.NON_PRINTABLE.search(text)

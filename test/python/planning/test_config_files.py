@@ -113,6 +113,7 @@ def test_files_as_people_save_them_read_the_same(form, loader, monkeypatch):
         ("version: 1", "novelty: 1\nversion: 2", 3, "version is 2, and this release reads version 1; upgrade"),
         ("version: 1", "", 3, "'version' is missing"),
         ("    engine: hopper", "\tengine: hopper", 6, "indent with spaces"),
+        ("# Décodage", "```yaml", 1, "remove Markdown's"),
         ("engine: hopper", "engine: a: b", 6, "not valid YAML"),
         ("engine: hopper", "engine: \0", 6, "control character"),
         ("engine: hopper", "engine: !!python/object/apply:os.getpid []", 6, "is not allowed"),
