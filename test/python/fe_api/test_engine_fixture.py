@@ -7,7 +7,7 @@ import pytest
 from conftest import _was_declined
 
 from cudnn_srelu.errors import Unsupported
-from cudnn_srelu.measure.problems import problem_of
+from cudnn_srelu.measure.inputs import problem_of
 from cudnn_srelu.measure.workload import Workload
 from cudnn_srelu.planning import pinned, select
 from cudnn_srelu.problem import KNOWN_GPUS

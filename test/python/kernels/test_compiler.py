@@ -15,7 +15,7 @@ from cudnn_srelu.formats import BF16, FORMATS
 from cudnn_srelu.jit import compiler, failures
 from cudnn_srelu.jit.compiler import Launch, Pointer, compile_kernel
 from cudnn_srelu.lowering.quantize import quantize_plan
-from cudnn_srelu.measure.problems import problem_of
+from cudnn_srelu.measure.inputs import problem_of
 from cudnn_srelu.measure.workload import Workload
 from cudnn_srelu.planning import pinned, select
 from cudnn_srelu.problem import KNOWN_GPUS, Matrix
