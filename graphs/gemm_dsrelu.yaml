@@ -9,6 +9,7 @@ nodes:
   scaled: {op: mul, in: [product, host_alpha]}
   batch_scaled: {op: mul, in: [scaled, alpha]}
   x: {op: add, in: [batch_scaled, bias]}
+  prepared: {activation: common, in: [x]}
   weighted_value: {activation: grad_times_value, in: [grad]}
   gate_gradient: {op: reduction, in: [weighted_value], mode: ADD}
   weighted_slope: {activation: grad_times_slope, in: [grad]}

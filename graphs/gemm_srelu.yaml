@@ -14,6 +14,7 @@ nodes:
   row_scaled: {op: mul, in: [batch_scaled, a_scale]}
   column_scaled: {op: mul, in: [row_scaled, b_scale]}
   x: {op: add, in: [column_scaled, bias]}
+  prepared: {activation: common, in: [x]}
   activated: {activation: value, in: [x]}
   gated: {op: mul, in: [activated, prob]}
   peak: {op: reduction, in: [gated], mode: AMAX, when: dense}

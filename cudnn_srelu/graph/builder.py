@@ -6,15 +6,15 @@ import cudnn
 
 from cudnn_srelu.formats import FP32
 from cudnn_srelu.graph.declarations import DATA_TYPE_NAMES, Declaration, declare
-from cudnn_srelu.graph.nodes import UIDS, Node, fusion_of, host_scalars
+from cudnn_srelu.graph.nodes import Node, fusion_of, host_scalars, uids_of
 from cudnn_srelu.problem import Problem
 
 
 def build_graph(problem: Problem, **options: Any) -> cudnn.pygraph:
-    """Tensors carry their role as their name, and their uid in `UIDS`. `options` are those of `cudnn.pygraph`."""
+    """Tensors carry their role as their name, and their uid in `uids_of`. `options` are those of `cudnn.pygraph`."""
     fp32 = cudnn.data_type.FLOAT
     graph = cudnn.pygraph(intermediate_data_type=fp32, compute_data_type=fp32, **options)
-    fusion = fusion_of(problem)
+    fusion, uids = fusion_of(problem), uids_of(problem)
     declared = {name: declare(problem, name) for name in problem.roles}
     by_value = host_scalars(problem)
     declared |= dict.fromkeys(by_value, Declaration(FP32, (1, 1, 1), (1, 1, 1)))
@@ -24,11 +24,11 @@ def build_graph(problem: Problem, **options: Any) -> cudnn.pygraph:
         for name in node.inputs:
             if name not in values:
                 values[name] = graph.tensor(declared[name].dim, is_pass_by_value=name in by_value)
-                _describe(values[name], name, declared[name])
+                _describe(values[name], name, uids[name], declared[name])
         result = getattr(graph, node.op)(*map(values.get, node.inputs), name=node.name, **_attributes(node, problem))
         if node.op == "block_scale_quantize":
             result, scales = result
-            _describe(scales.set_output(True), "sfd", declared["sfd"])
+            _describe(scales.set_output(True), "sfd", uids["sfd"], declared["sfd"])
         values[node.name] = result
 
     for name, source in fusion.outputs.items():
@@ -39,12 +39,12 @@ def build_graph(problem: Problem, **options: Any) -> cudnn.pygraph:
             value = graph.identity(value, name=f"cast_{name}")
         elif not value.is_virtual:
             raise ValueError("cuDNN cannot write one fp32 value to both C and D")
-        _describe(value.set_output(True), name, declared[name])
+        _describe(value.set_output(True), name, uids[name], declared[name])
     return graph
 
 
-def _describe(tensor: cudnn.Tensor, name: str, declared: Declaration) -> None:
-    tensor.set_name(name).set_uid(UIDS[name]).set_dim(declared.dim).set_stride(declared.stride)
+def _describe(tensor: cudnn.Tensor, name: str, uid: int, declared: Declaration) -> None:
+    tensor.set_name(name).set_uid(uid).set_dim(declared.dim).set_stride(declared.stride)
     tensor.set_data_type(getattr(cudnn.data_type, DATA_TYPE_NAMES[declared.element]))
     if declared.swizzled:
         tensor.set_reordering_type(cudnn.tensor_reordering.F8_128x4)

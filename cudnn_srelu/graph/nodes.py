@@ -10,8 +10,6 @@ from cudnn_srelu.problem import ACTIVATIONS, ROLES, Problem
 from cudnn_srelu.resources import data_folder
 
 HOST_ALPHA = "host_alpha"  # in a graph, `alpha` is the tensor of that role
-_ACTIVATION_SCALARS = dict.fromkeys(name for each in ACTIVATIONS.values() for name in each.scalars)
-UIDS = {name: uid for uid, name in enumerate((*ROLES, HOST_ALPHA, *_ACTIVATION_SCALARS), start=1)}
 
 
 class Node(NamedTuple):
@@ -32,18 +30,22 @@ def activations_with_a_graph() -> frozenset[str]:
     return frozenset(name for name, activation in ACTIVATIONS.items() if activation.graph in files)
 
 
-def host_scalars(problem: Problem) -> dict[str, str]:
-    """The inputs that are passed by value, each with its key in `Scalars`."""
-    return {HOST_ALPHA: "alpha", **{name: name for name in ACTIVATIONS[problem.activation].scalars}}
+def host_scalars(problem: Problem) -> dict[str, str | float]:
+    """The inputs that are passed by value, each with its key in `Scalars`, or with its value if that is constant."""
+    constants = {name: float(value) for name, value in _activation_of(problem).get("constants", {}).items()}
+    return {HOST_ALPHA: "alpha", **{name: name for name in ACTIVATIONS[problem.activation].scalars}, **constants}
+
+
+def uids_of(problem: Problem) -> dict[str, int]:
+    return {name: uid for uid, name in enumerate((*ROLES, *host_scalars(problem)), start=1)}
 
 
 def fusion_of(problem: Problem) -> Fusion:
     listed = _read("gemm_dsrelu" if problem.backward else "gemm_srelu")
-    activation = _read(f"activations/{ACTIVATIONS[problem.activation].graph}")
     values = {name: name for name in (*problem.roles, *host_scalars(problem))}
     facts = {*values, "contiguous" if problem.grouping == "contiguous" else "dense"}
     nodes = []
-    for name, entry in _spliced(listed["nodes"], activation):
+    for name, entry in _spliced(listed["nodes"], _activation_of(problem)):
         absent = set(entry["in"]) - values.keys()
         if name in values or absent - ROLES.keys():
             raise ValueError(f"with {problem.activation}, the node {name} repeats a name or takes an unknown input")
@@ -79,6 +81,10 @@ def _spliced(entries: dict[str, Any], activation: dict[str, Any]) -> Iterator[tu
         part = activation[entry["activation"]] if "activation" in entry else {}
         yield from part.items()
         yield name, {"in": list(part)[-1:]} if part else entry
+
+
+def _activation_of(problem: Problem) -> dict[str, Any]:
+    return _read(f"activations/{ACTIVATIONS[problem.activation].graph}")
 
 
 @functools.cache

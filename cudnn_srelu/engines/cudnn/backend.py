@@ -19,7 +19,7 @@ import torch
 
 from cudnn_srelu.errors import RefusedAtLaunch, Unsupported
 from cudnn_srelu.graph.declarations import declare
-from cudnn_srelu.graph.nodes import UIDS, host_scalars
+from cudnn_srelu.graph.nodes import host_scalars, uids_of
 from cudnn_srelu.locks import ForkSafeLock
 from cudnn_srelu.problem import Device, Problem, Scalars
 
@@ -88,8 +88,9 @@ class Executable:
         with _compiling:
             self._graph = _compile(request, tactic)
         self._device = request.device
-        self._by_value = {UIDS[name]: key for name, key in host_scalars(problem).items()}
-        declared = {UIDS[name]: declare(problem, name) for name in problem.roles if request.overridable}
+        self._uids = uids = uids_of(problem)
+        self._by_value = {uids[name]: source for name, source in host_scalars(problem).items()}
+        declared = {uids[role]: declare(problem, role) for role in problem.roles if request.overridable}
         # Passed even when empty: the frontend then takes addresses as they are, instead of describing each buffer.
         self.overrides = {
             "override_uids": list(declared),
@@ -104,8 +105,11 @@ class Executable:
 
     def execute(self, addresses: Mapping[str, int], scalars: Scalars, workspace: int, stream: int) -> None:
         # These are copied into the launch, so a captured CUDA graph keeps their values.
-        by_value = {uid: ctypes.c_float(scalars[key]) for uid, key in self._by_value.items()}
-        variant_pack = {UIDS[role]: address for role, address in addresses.items()}
+        by_value = {
+            uid: ctypes.c_float(scalars[source] if isinstance(source, str) else source)
+            for uid, source in self._by_value.items()
+        }
+        variant_pack = {self._uids[role]: address for role, address in addresses.items()}
         variant_pack.update((uid, ctypes.addressof(value)) for uid, value in by_value.items())
         handle = _handle(self._device)
         frontend().set_stream(handle, stream)

@@ -6,6 +6,7 @@ It has cuDNN's bad habits, so that a builder or a launch that ignores one gives 
 - Padded scale blocks enter the product.
 - A reduction adds to what its output held.
 - Quantizing a block of zeros gives NaN.
+- tanh is good to 11 bits.
 - An overridden size must be as aligned as the one that the graph was built for.
 """
 
@@ -39,8 +40,10 @@ POINTWISE = {
     "mul": torch.mul,
     "add": torch.add,
     "div": torch.div,
-    "tanh": torch.tanh,
-    "tanh_backward": lambda loss, x: loss * (1 - x.tanh() ** 2),
+    "sub": torch.sub,
+    "min": torch.fmin,
+    "exp": torch.exp,
+    "tanh": lambda x: x.tanh() * (1 + 2**-11),
 }
 
 

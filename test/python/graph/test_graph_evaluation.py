@@ -9,7 +9,7 @@ import cudnn
 import oracle
 import pytest
 import torch
-from graph_evaluator import EvaluatedGraph, put_in_place_of_cudnn
+from graph_evaluator import POINTWISE, EvaluatedGraph, put_in_place_of_cudnn
 from graph_problems import Case
 from oracle import E4M3, E5M2, FP16, FP32
 
@@ -40,7 +40,7 @@ def run(case, name="cudnn", **pinned):
     case.check()
 
 
-CLAMPED = {"activation": "tanh_srelu", "clamp": 1.5}
+CLAMPED = {"activation": "tanh_srelu", "clamp": 1.5, "d": FP32}
 PLAIN = [
     *({"format": name} for name in oracle.FORMATS),
     *({"c": c, "d": d} for c, d in ((FP32, FP32), (FP16, FP32), (E4M3, FP16), (E5M2, FP16), (None, FP32))),
@@ -132,6 +132,20 @@ def test_the_backward_graph_with_no_activation():
     oracle.assert_stored("D", case.tensors["d"], oracle.Interval(grad, grad).times(case.values["prob"]).after(1))
 
 
+def test_the_nodes_that_stand_for_tanh_keep_their_precision_in_fp32():
+    problem = Case(c=None, extras=(), **CLAMPED).problem
+    x = torch.cat((torch.logspace(-15, 3, 20_000), torch.linspace(0, 4, 20_000), torch.tensor([-1, torch.inf])))
+    given = {"alpha": 1.0, "tanh_clamp_scale": 1.5}
+    values = {name: torch.tensor(given.get(source, source)) for name, source in nodes.host_scalars(problem).items()}
+    values["product"] = x
+    for node in nodes.fusion_of(problem).nodes:
+        if node.op in POINTWISE:
+            values[node.name] = POINTWISE[node.op](*map(values.get, node.inputs))
+    wanted = 1.5 * torch.tanh(x.double().relu() / 1.5)
+    assert values["clamped"].dtype == FP32
+    torch.testing.assert_close(values["clamped"].double(), wanted, rtol=4 * 2**-23, atol=0)
+
+
 def test_the_clamp_is_a_run_time_value():
     for clamp in (0.25, 40.0):
         run(Case(activation="tanh_srelu", clamp=clamp))
@@ -145,7 +159,7 @@ def test_an_activation_with_no_graph_is_refused(monkeypatch, name):
         plan_for(replace(Case().problem, activation="cubed"), name)
 
 
-@pytest.mark.parametrize(("name", "source"), [("rectified", "misspelt"), ("scaled", "x")])
+@pytest.mark.parametrize(("name", "source"), [("squared", "misspelt"), ("scaled", "x")])
 def test_a_slip_in_an_activations_file_is_not_taken_for_an_absent_tensor(monkeypatch, name, source):
     monkeypatch.setitem(nodes._read("activations/srelu"), "value", {name: {"op": "relu", "in": [source]}})
     with pytest.raises(ValueError, match=f"with srelu, the node {name} repeats a name or takes an unknown input"):
@@ -207,6 +221,13 @@ def test_a_narrow_output_without_an_identity_fails(monkeypatch):
     monkeypatch.setattr(EvaluatedGraph, "identity", lambda graph, value, name: value)
     with pytest.raises(AssertionError, match=r"^D: "):
         run(Case(d=FP32))
+
+
+def test_cudnns_own_tanh_fails(monkeypatch):
+    common = nodes._read("activations/tanh_srelu")["common"]
+    monkeypatch.setitem(common, "saturated", {"op": "tanh", "in": ["ratio"]})
+    with pytest.raises(AssertionError, match=r"^D: "):
+        run(Case(**CLAMPED))
 
 
 def test_uncleaned_scale_padding_fails(monkeypatch):
