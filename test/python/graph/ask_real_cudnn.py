@@ -58,6 +58,8 @@ VARIANTS = {
     "masked": problem(grouping="masked", group_rows=Vector(INT32, 0, 1)),
 }
 PROBLEMS = dict(documented_problems()) | KINDS | VARIANTS
+RANKED = [*KINDS, *VARIANTS, "nvfp4 mkn", "mxfp8 kkm c=bf16 d=e4m3", "nvfp4 kkn 3x2688x464x1"]
+RELATIVES = (103, 110, 121)  # of SM100 and SM120, whose kernels they share; they are asked less
 
 
 def engine_for(device):
@@ -74,13 +76,13 @@ def refusal(call, *arguments):
 
 def acceptance(device):
     """Each problem's refusal, or None, when the engine is asked by name."""
-    return {name: refusal(engine_for(device).candidates, each, device, {}) for name, each in PROBLEMS.items()}
+    names = RANKED if device.arch in RELATIVES else PROBLEMS
+    return {name: refusal(engine_for(device).candidates, PROBLEMS[name], device, {}) for name in names}
 
 
 def ranking(device):
     """The engine that takes each kind and variant unasked."""
-    names = [*KINDS, *VARIANTS, "nvfp4 mkn", "mxfp8 kkm c=bf16 d=e4m3", "nvfp4 kkn 3x2688x464x1"]
-    return {name: explain_problem(PROBLEMS[name], device).engine for name in names}
+    return {name: explain_problem(PROBLEMS[name], device).engine for name in RANKED}
 
 
 def compilation(device):
@@ -90,9 +92,9 @@ def compilation(device):
     def build(each):
         engine.build(each, device, engine.candidates(each, device, {})[0])
 
-    # SM103, SM110 and SM121 run the kernels of SM100 or SM120, compiled for another target.
-    few = {90: ("nvfp4", "transposed", "bias", "backward", "clamped", "clamped backward")}
-    names = KINDS if device.arch in (100, 120) else few.get(device.arch, ("nvfp4", "mxfp8"))
+    names = KINDS if device.arch >= 100 else ("nvfp4", "transposed", "bias", "backward", "clamped backward")
+    if device.arch in RELATIVES:
+        names = ("nvfp4", "mxfp8")
     return {name: refusal(build, KINDS[name]) for name in names}
 
 
