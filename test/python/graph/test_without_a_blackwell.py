@@ -2,6 +2,7 @@
 
 import ctypes.util
 import functools
+import importlib.metadata
 import json
 import sys
 from fnmatch import fnmatch
@@ -61,6 +62,8 @@ def test_cudnn_accepts_all_that_the_table_does_not_list(arch):
 
 @pytest.mark.parametrize("arch", REFUSALS)
 def test_one_of_each_kind_compiles(arch):
+    if arch == 110 and any(importlib.metadata.distributions(name="nvidia-cudnn-cu12")):
+        pytest.skip("NVRTC knows sm110 from CUDA 13")
     refusals, endings = answers(arch)["acceptance"], answers(arch)["compilation"]
     # Only a compiled kernel reaches the stand-in, which cannot load it.
     failed = {name: ending for name, ending in endings.items() if "cuLibraryLoadData" not in str(ending)}
