@@ -33,14 +33,15 @@ class _Options(NamedTuple):
     b_format: str | None
     b_batched: bool
     activation: str
+    allow_fp8: bool
     out_format: str | None = None
     grouping: Any = "dense"
     expected_m: int | None = None
 
 
 _OPTIONS_SCHEMA = (
-    "str? a_format, bool a_batched, str? b_format, bool b_batched, str activation, str? out_format, str grouping, "
-    "SymInt? expected_m"
+    "str? a_format, bool a_batched, str? b_format, bool b_batched, str activation, bool allow_fp8, "
+    "str? out_format, str grouping, SymInt? expected_m"
 )
 
 
@@ -62,6 +63,7 @@ def gemm_srelu(
     expected_m: int | None = None,
     return_c: bool = False,
     tanh_clamp_scale: float | None = None,
+    allow_fp8: bool = False,
 ) -> Any:
     """`D = prob * relu(C)²`, where `C = alpha * a @ b.mT + bias`. Returns D, or `(C, D)` with `return_c`.
 
@@ -80,6 +82,7 @@ def gemm_srelu(
         masked_m: int32 `(L,)`. Only the first `masked_m[l]` rows of batch `l` are computed.
         expected_m: the usual value of `masked_m`, for choosing a kernel.
         tanh_clamp_scale: a positive number `s`, for `D = prob * (s * tanh(relu(C) / s))²`.
+        allow_fp8: permit rounding both operands to FP8, where that is faster.
     """
     if activation not in ("srelu", None):
         refuse("activation", repr(activation), "'srelu' or None")
@@ -100,7 +103,9 @@ def gemm_srelu(
     scalars["alpha"], tensors["alpha"] = split_alpha(alpha)
     tensors.update(prob=prob, bias=bias, d_scale=d_scale, group_rows=masked_m if offsets is None else offsets)
     grouping = "contiguous" if offsets is not None else "masked" if masked_m is not None else "dense"
-    options = _Options(*formats, name if activation else "none", format.name if format else None, grouping, expected_m)
+    options = _Options(
+        *formats, name if activation else "none", allow_fp8, format.name if format else None, grouping, expected_m
+    )
     results = _FORWARD(tensors, {"c": dtype if return_c else None, "d": d_dtype, "sfd": scale_dtype}, options, scalars)
     d = results["d"]
     if format is not None:
@@ -119,13 +124,14 @@ def gemm_dsrelu(
     alpha: float | torch.Tensor = 1.0,
     bias: torch.Tensor | None = None,
     out_dtype: torch.dtype | None = None,
+    allow_fp8: bool = False,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The gradients of `gemm_srelu`'s C and `prob`, from that of its D. C is computed again, and not stored."""
     tensors, formats = _operands(a, None, b, None)
     alpha, tensors["alpha"] = split_alpha(alpha)
     tensors.update(prob=prob, bias=bias, grad=grad)
     outputs = {"d": _out_dtype(out_dtype, a), "dprob": torch.float32}
-    results = _BACKWARD(tensors, outputs, _Options(*formats, "srelu"), {"alpha": alpha})
+    results = _BACKWARD(tensors, outputs, _Options(*formats, "srelu", allow_fp8), {"alpha": alpha})
     return results["d"], results["dprob"]
 
 
@@ -180,7 +186,8 @@ def _names(options: _Options) -> dict[str, str]:
 
 
 def _rules(layouts: Layouts, options: _Options) -> Contract:
-    a_format, a_batched, b_format, b_batched, activation, out_format, grouping, expected_m = options
+    a_format, a_batched, b_format, b_batched, activation, allow_fp8, out_format, grouping, expected_m = options
+    check_choice("allow_fp8", allow_fp8, (False, True))
     forms: dict[str, tuple[str, ...]] = {}
     blocks: dict[str, int] = {}
     batch_axis = {}
@@ -226,7 +233,7 @@ def _rules(layouts: Layouts, options: _Options) -> Contract:
         check_dtype(layouts.get(role), (torch.float32,))
     check_dtype(layouts.get("group_rows"), (torch.int32,))
     expected_m = checked_expected_m(expected_m, masked=grouping == "masked")
-    return Contract(forms, blocks, activation, "grad" in layouts, grouping, expected_m, packed_along_k=True)
+    return Contract(forms, blocks, activation, "grad" in layouts, grouping, expected_m, allow_fp8, packed_along_k=True)
 
 
 def _check_plain_operand(role: str, layouts: Layouts) -> None:

@@ -32,7 +32,7 @@ def _variants(*key: Hashable) -> list[Prepared]:
     return []
 
 
-_rows_key = functools.lru_cache(maxsize=1 << 15)(lambda m: row_range(m).stop)
+rows_key = functools.lru_cache(maxsize=1 << 15)(lambda m: row_range(m).stop)
 
 
 def run(call: Call) -> dict[str, Any]:
@@ -48,7 +48,7 @@ def run(call: Call) -> dict[str, Any]:
         shape = tensors["a"].shape
         m = shape[0]
         key = entry, options, settings(), misaligned, tensors["b"].shape, *tensors, *outputs, *outputs.values()
-        variants = _variants(key, _rows_key(m))
+        variants = _variants(key, rows_key(m))
     except (TypeError, LookupError, RuntimeError):
         validate(call, given_layouts(call))  # names the argument at fault
         raise

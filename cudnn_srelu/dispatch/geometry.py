@@ -45,6 +45,7 @@ class Contract:
     backward: bool = False
     grouping: Grouping = "dense"
     expected_m: int | None = None
+    allow_fp8: bool = False
     column_major: bool = False  # of the outputs that the call allocates
     packed_along_k: bool = False  # known beforehand; otherwise FP4's packed axis is found from the tensors
     ignored: Sequence[str] = ()  # checked, but left out of the Problem

@@ -70,6 +70,7 @@ def describe(geometry: Geometry, layouts: Layouts) -> Problem:
         backward=contract.backward,
         grouping=contract.grouping,
         expected_m=contract.expected_m,
+        allow_fp8=contract.allow_fp8,
         **fields,
     )
 

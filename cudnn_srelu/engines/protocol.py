@@ -31,6 +31,8 @@ class Plan(Protocol):
 
 
 class Engine(Protocol):
+    """One whose kernels are our own also has `lower(lowering, knobs)`, which lets its GEMM be part of a layer's plan."""
+
     # Each knob's name, and either its values or the type of its values.
     KNOBS: Mapping[str, tuple[KnobValue, ...] | type]
 

@@ -13,7 +13,7 @@ from cudnn_srelu.jit.failures import decline, triton_version
 from cudnn_srelu.jit.launcher import KernelPlan
 from cudnn_srelu.kernels.portable import PIECE, Operand, portable_gemm
 from cudnn_srelu.lowering.arguments import matrix_argument
-from cudnn_srelu.lowering.gemm import KNOWN_ACTIVATIONS, KNOWN_ROLES, Lowering
+from cudnn_srelu.lowering.gemm import KNOWN_ACTIVATIONS, KNOWN_ROLES, Gemm, Lowering
 from cudnn_srelu.problem import Device, Matrix, Problem
 from cudnn_srelu.problem.counts import most
 
@@ -78,9 +78,12 @@ def _multiplies_natively(problem: Problem, device: Device) -> bool:
 
 
 def build(problem: Problem, device: Device, knobs: Knobs) -> KernelPlan:
-    tactic = Tactic(**knobs)  # type: ignore[arg-type]
-    problem = problem.at_most_rows()
-    lowering = Lowering(problem, device, problem.row_counts)
+    lowering = Lowering(problem.at_most_rows(), device, problem.row_counts)
+    return lowering.plan(lower(lowering, knobs))
+
+
+def lower(lowering: Lowering, knobs: Knobs) -> Gemm:
+    problem, device, tactic = lowering.problem, lowering.device, Tactic(**knobs)  # type: ignore[arg-type]
     native, terms = tactic.operands == "native", lowering.terms("a")
     if native and _is_emulated(device) and problem.format_name == "nvfp4":
         # Trying would fill the terminal with the compiler's dump.
@@ -102,7 +105,7 @@ def build(problem: Problem, device: Device, knobs: Knobs) -> KernelPlan:
     tiling, tiles = lowering.tiling(tactic.tile_m, tactic.tile_n)
     epilogue = lowering.epilogue(int(PIECE))
     if not tiles:
-        return lowering.plan(None)
+        return None
     a, b = operand("a", tactic.tile_m, not native), operand("b", tactic.tile_n, tactic.operands == "expanded")
     area = tactic.tile_m * tactic.tile_n
     stage_bytes = (tactic.tile_m + tactic.tile_n) * tile_k * (problem.b.element.bits if native else 16) // 8
@@ -114,4 +117,4 @@ def build(problem: Problem, device: Device, knobs: Knobs) -> KernelPlan:
     blocks = min(tiles, device.sm_count * (1 if area >= 64 * 128 else 2))
     k = hinted(pitch) if tactic.operands == "expanded" else hinted(problem.k, up_to=32)
     arguments = a, b, tiling, epilogue, k, hinted(pitch), constexpr(tile_k), constexpr(terms), native
-    return lowering.plan(Launch(portable_gemm, blocks, arguments, options))
+    return Launch(portable_gemm, blocks, arguments, options)

@@ -35,6 +35,7 @@ __all__ = [
     "FP32",
     "HALF",
     "INT32",
+    "INT64",
     "BlockFormat",
     "BlockScaledTensor",
     "Element",

@@ -8,7 +8,7 @@ import ctypes
 import struct
 import threading
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -34,6 +34,20 @@ _SCRATCH_POINTERS = 2  # which Triton adds to every kernel's parameters
 _address_of = torch.Tensor.data_ptr
 
 
+class Fitting(NamedTuple):
+    """Variants of a launch, best first. Only the compiler knows which is the first to fit in `shared_memory`."""
+
+    launches: Sequence[Launch]
+    shared_memory: int
+
+
+def fitted(launch: Launch | Fitting, arch: int) -> Launch:
+    if isinstance(launch, Launch):
+        return launch
+    *better, last = launch.launches
+    return next((each for each in better if compile_kernel(each, arch).metadata.shared <= launch.shared_memory), last)
+
+
 class LoadedKernel:
     """A compiled launch, loaded if the device is present."""
 
@@ -56,10 +70,15 @@ class KernelPlan:
     """Launches in a row, with programmatic dependent launch (PDL) on SM90 and later."""
 
     def __init__(
-        self, launches: Sequence[Launch], workspace_size: int, device: Device, row_counts: range = range(0)
+        self,
+        launches: Sequence[Launch | Fitting | None],
+        workspace_size: int,
+        device: Device,
+        row_counts: range = range(0),
     ) -> None:
         self.workspace_size, self.device, self.row_counts = workspace_size, device, row_counts
-        self.launches = [LoadedKernel(launch, device) for launch in launches if most(launch.blocks)]
+        wanted = [each for each in launches if each and (isinstance(each, Fitting) or most(each.blocks))]
+        self.launches = [LoadedKernel(fitted(launch, device.arch), device) for launch in wanted]
         arguments = [getattr(each, "base", each) for launch in self.launches for each in launch.arguments]
         self.tensor_names = sorted({each.tensor for each in arguments if isinstance(each, Pointer)} - {WORKSPACE})
         self._thread = threading.local()
@@ -69,7 +88,7 @@ class KernelPlan:
         addresses.append(0 if workspace is None else workspace.data_ptr())
         self.launch_at(addresses, scalars, stream)
 
-    def launch_at(self, addresses: list[int], scalars: Scalars, stream: int) -> None:
+    def launch_at(self, addresses: Sequence[int], scalars: Scalars, stream: int) -> None:
         """`addresses` are those of `tensor_names`, and then the workspace's."""
         try:
             frame = self._thread.frame
@@ -96,7 +115,7 @@ class _Frame:
         self.launch, self._retarget = driver.library().cuLaunchKernelEx, driver.library().cuTensorMapReplaceAddress
         # As last set.
         self.m: int | None = None
-        self.addresses: list[int] = []
+        self.addresses: Sequence[int] = []
         self.stream: int | None = None
 
         arguments = [each for kernel in plan.launches for each in kernel.arguments]
@@ -124,7 +143,7 @@ class _Frame:
                 each.target, self.addresses = None, []
         self.m = m
 
-    def bind(self, addresses: list[int], stream: int) -> None:
+    def bind(self, addresses: Sequence[int], stream: int) -> None:
         self.addresses = []  # an error leaves nothing bound
         self._pack_pointers(self._pointers, 0, *[addresses[index] + offset for index, offset in self._places])
         for each in self._maps:

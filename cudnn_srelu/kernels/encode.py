@@ -90,6 +90,14 @@ def quantize_blocks(values: tl.tensor, ELEMENT: tl.constexpr, SCALE: tl.constexp
 
 
 @triton.jit
+def unit_of(peak_bits: tl.tensor) -> tl.tuple:
+    """The least power of two under which E4M3 holds an fp32 magnitude, and its inverse. NaN if that is not finite."""
+    code = tl.maximum(peak_bits + _ceiling_offset("e4m3") >> 23, 1)
+    unit = tl.where(peak_bits < 0x7F800000, (code << 23).to(tl.float32, bitcast=True), float("nan"))
+    return unit, (254 - code << 23).to(tl.float32, bitcast=True)
+
+
+@triton.jit
 def store_values(
     matrix: Matrix,
     values: tl.tensor,

@@ -7,6 +7,7 @@ import triton.language as tl
 
 from cudnn_srelu.kernels.decode import decode_byte
 from cudnn_srelu.kernels.encode import quantize_blocks, store_scale_codes, store_values
+from cudnn_srelu.kernels.feed import Feed, store_chained
 from cudnn_srelu.kernels.memory import Matrix, Vector, element_pointers, load_vector, wide
 from cudnn_srelu.kernels.schedule import Tile
 from cudnn_srelu.kernels.tiles import given, indices
@@ -20,6 +21,7 @@ class Epilogue(NamedTuple):
     alpha: tl.tensor
     batch_alpha: Vector | None
     a_scale: Vector | None
+    a_units: Vector | None  # of an A that was rounded to E4M3
     b_batch_scale: Vector | None
     b_scale: Vector | None  # only if it varies by column
     bias: Vector | None
@@ -29,6 +31,7 @@ class Epilogue(NamedTuple):
     grad: Matrix | None
     c: Matrix | None
     d: Matrix
+    chain: Feed | None  # the next GEMM's A, which is written in place of `d`
     d_transposed: Matrix | None  # quantized along M
     amax: Vector | None
     dprob_parts: Matrix | None  # a column for each piece along N, which `sum_rows` adds up in a fixed order
@@ -64,6 +67,8 @@ def load_factors(out: Epilogue, tile: Tile, rows: tl.tensor) -> Factors:
         alpha *= tl.load(out.batch_alpha.pointer + tile.batch * out.batch_alpha.batch_stride)
     if given(out.a_scale):
         alpha *= load_vector(out.a_scale, tile.row_batch, rows, tile.row_end)
+    if given(out.a_units):
+        alpha *= load_vector(out.a_units, tile.row_batch, rows, tile.row_end)
     if given(out.b_batch_scale):
         alpha *= tl.load(out.b_batch_scale.pointer + tile.batch * out.b_batch_scale.batch_stride)
     prob = load_vector(out.prob, tile.row_batch, rows, tile.row_end) if given(out.prob) else ones
@@ -122,7 +127,9 @@ def finish_piece(
     if out.ragged or given(out.d_transposed):
         d = tl.where(inside, d, 0.0)
 
-    if not given(out.d.scales):
+    if given(out.chain):
+        store_chained(out.chain, d, first_row, tile.row_end, first_column, out.n)
+    elif not given(out.d.scales):
         store_values(out.d, d, tile.row_batch, first_row, tile.row_end, first_column, out.n)
     else:
         normalized = d * factors.norm

@@ -53,7 +53,7 @@ def _pick_bytes(low: tl.tensor, high: tl.tensor, selector: tl.tensor) -> tl.tens
 
 
 @triton.jit
-def _atom_rows() -> tl.tensor:
+def atom_rows() -> tl.tensor:
     """Whose scales each word of an atom holds."""
     return tl.arange(0, PANEL) % 4 * 32 + tl.arange(0, PANEL) // 4
 
@@ -65,19 +65,25 @@ def _panel_words(scales: Scales, batch: tl.tensor, first_row: tl.tensor, atoms: 
 
 
 @triton.jit
-def find_units(program: tl.tensor, folded: Folded, extent: Extent) -> None:
-    """A job for each panel, which reads its swizzled scales as words of four blocks."""
+def largest_scales(program: tl.tensor, scales: Scales, extent: Extent) -> tl.tensor:
+    """The largest E8M0 code in each of one panel's `atom_rows`. Its swizzled scales are read as words of four."""
     ATOMS: tl.constexpr = 32
-    panels, blocks = tl.cdiv(extent.rows, PANEL), tl.cdiv(extent.k, BLOCK)
+    panels, blocks = tl.cdiv(extent.rows, PANEL), tl.cdiv(extent.k, scales.block)
     largest = tl.zeros((ATOMS, PANEL), tl.int32)
     for first in range(0, tl.cdiv(blocks, 4), ATOMS):
         atom = first + tl.arange(0, ATOMS)[:, None]
-        pointers = _panel_words(folded.source.scales, program // panels, program % panels * PANEL, atom)
+        pointers = _panel_words(scales, program // panels, program % panels * PANEL, atom)
         words = tl.load(pointers, 4 * atom < blocks, other=0) << 8 * tl.minimum(tl.maximum(4 * atom + 4 - blocks, 0), 3)
         largest = _larger_halves(largest, _larger_halves(words, words << 8))  # the top byte of each half decides
-    largest = tl.max(tl.maximum(largest >> 8 & 255, largest >> 24 & 255), 0)
+    return tl.max(tl.maximum(largest >> 8 & 255, largest >> 24 & 255), 0)
+
+
+@triton.jit
+def find_units(program: tl.tensor, folded: Folded, extent: Extent) -> None:
+    """A job for each panel."""
+    largest = largest_scales(program, folded.source.scales, extent)
     unit = tl.minimum(tl.maximum(largest - HIGHEST_SHIFT, 127 - UNIT_RANGE), 127 + UNIT_RANGE)
-    tl.store(folded.units + wide(program) * PANEL + _atom_rows(), decode_byte(unit, "e8m0"))
+    tl.store(folded.units + wide(program) * PANEL + atom_rows(), decode_byte(unit, "e8m0"))
 
 
 @triton.jit
@@ -98,10 +104,16 @@ def fold_words(words: tl.tensor, scales: tl.tensor) -> tl.tensor:
     """Words of eight FP4 codes times fp16 `scales`, as two words of E5M2 each, along a new last axis."""
     small = _magnitudes(scales, 0x38000000, 0x3E003C00)  # 0, 0.5, 1, 1.5
     large = _magnitudes(scales, 0x42004000, 0x46004400)  # 2, 3, 4, 6
+    return look_up_codes(words, small, large)
+
+
+@triton.jit
+def look_up_codes(words: tl.tensor, small: tl.tensor, large: tl.tensor) -> tl.tensor:
+    """Each FP4 code's byte in a table of the eight magnitudes, with its sign: two words, along a new last axis."""
     sizes, halves = words & 0x77777777, ()
     for half in tl.static_range(2):
         signs = _pick_bytes(words << 4, words, 0x5140 + 0x2222 * half) & 0x80808080 - 2**32
-        halves += (_pick_bytes(small, large, sizes >> 16 * half) | signs,)
+        halves += (_pick_bytes(small, large, sizes >> 16 * half) ^ signs,)
     return tl.join(halves[0], halves[1])
 
 
@@ -139,7 +151,7 @@ def fold_scales(program: tl.tensor, folded: Folded, extent: Extent, target: tl.t
     """For an operand that the GEMM folds in registers: swizzled E5M2 scales, `atoms` for each panel."""
     batch, first_row, row_end, first_k = place(program, extent, 4 * BLOCK * atoms, PANEL, SCALES_WIDTH)
     atom = first_k // (4 * BLOCK) + tl.arange(0, SCALES_WIDTH // (4 * BLOCK))[:, None]
-    byte, rows = tl.arange(0, 4)[None, None, :], _atom_rows()[None, :, None]
+    byte, rows = tl.arange(0, 4)[None, None, :], atom_rows()[None, :, None]
     blocks = 4 * atom[:, :, None] + byte
     words = tl.load(_panel_words(folded.source.scales, batch, first_row, atom), atom < atoms)
     codes = words[:, :, None] >> 8 * byte & 255
@@ -147,7 +159,7 @@ def fold_scales(program: tl.tensor, folded: Folded, extent: Extent, target: tl.t
     inside = (first_row + rows < row_end) & (BLOCK * blocks < extent.k)
     outlying = (inside & (scales == 0)).to(tl.int32)
     if tl.max(outlying) != 0:  # only then are the codes worth reading
-        occupied, row = tl.zeros_like(words), first_row + _atom_rows()[None, :]
+        occupied, row = tl.zeros_like(words), first_row + atom_rows()[None, :]
         for word in range(16):  # a bit for each
             wanted = (row < row_end) & (8 * (16 * atom + word) < extent.k)
             values = tl.load(element_pointers(folded.source, batch, row, 16 * atom + word), wanted, other=0)

@@ -5,7 +5,6 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from cudnn_srelu.kernels.decode import load_values
 from cudnn_srelu.kernels.encode import store_scale_codes
 from cudnn_srelu.kernels.memory import (
     Matrix,
@@ -51,7 +50,7 @@ def run_jobs(jobs: tl.tuple, COUNT: tl.constexpr) -> None:
 
 
 @triton.jit
-def _row_end(extent: Extent, batch: tl.tensor) -> tl.tensor:
+def row_end_of(extent: Extent, batch: tl.tensor) -> tl.tensor:
     row_end = extent.rows
     if given(extent.valid_rows):
         row_end = tl.minimum(row_end, tl.load(extent.valid_rows.pointer + batch * extent.valid_rows.batch_stride))
@@ -59,7 +58,7 @@ def _row_end(extent: Extent, batch: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _corner(
+def corner(
     program: tl.tensor, rows: tl.tensor, columns: tl.tensor, ROWS: tl.constexpr, WIDTH: tl.constexpr
 ) -> tl.tuple:
     across, down = tl.cdiv(columns, WIDTH), tl.cdiv(rows, ROWS)
@@ -69,74 +68,8 @@ def _corner(
 @triton.jit
 def place(program: tl.tensor, extent: Extent, columns: tl.tensor, ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tuple:
     """This program's batch, first row, the end of the rows that matter, and first column."""
-    batch, first_row, first_column = _corner(program, extent.rows, columns, ROWS, WIDTH)
-    return batch, first_row, _row_end(extent, batch), first_column
-
-
-@triton.jit
-def _in_register_order(values: tl.tensor, CHUNK: tl.constexpr, WEIGHTS: tl.constexpr) -> tl.tensor:
-    """Reorders each chunk of K to match weights that are decoded in registers.
-
-    There each thread of a quad holds a consecutive quarter of the chunk, while wgmma takes one pair from each
-    thread in turn. The order of K is free as long as both operands agree, so this one gives way.
-    """
-    LINES: tl.constexpr = values.numel // CHUNK
-    if WEIGHTS == "e2m1":  # (thread, word, half, pair) to (word, pair, thread, half)
-        reordered = tl.permute(tl.reshape(values, (LINES, 4, CHUNK // 32, 2, 4)), (0, 2, 4, 1, 3))
-    else:  # (thread, pair, half) to (pair, thread, half)
-        reordered = tl.permute(tl.reshape(values, (LINES, 4, CHUNK // 8, 2)), (0, 2, 1, 3))
-    return tl.reshape(reordered, values.shape)
-
-
-@triton.jit
-def _expand_tile(
-    source: Matrix,
-    extent: Extent,
-    target: tl.tensor,
-    pitch: tl.tensor,
-    batch: tl.tensor,
-    first_row: tl.tensor,
-    row_end: tl.tensor,
-    first_k: tl.tensor,
-    CHUNK: tl.constexpr,
-    WEIGHTS: tl.constexpr,
-) -> None:
-    rows, columns = first_row + tl.arange(0, ROWS), first_k + tl.arange(0, WIDTH)[None, :]
-    values = load_values(source, batch, rows, row_end, first_k, extent.k, WIDTH)
-    if given(CHUNK):
-        values = _in_register_order(values, CHUNK, WEIGHTS)
-    TERMS: tl.constexpr = 2 if source.element == "fp16" else 1
-    pointers = target + (wide(batch) * extent.rows + rows[:, None]) * (TERMS * pitch) + columns
-    inside = (rows[:, None] < row_end) & (columns < pitch)
-    leading = values.to(tl.bfloat16)
-    tl.store(pointers, leading, inside)
-    if TERMS == 2:
-        rest = values.to(tl.float32) - leading.to(tl.float32)
-        tl.store(pointers + pitch, tl.where(rest == rest, rest, 0.0), inside)
-
-
-@triton.jit
-def expand(
-    program: tl.tensor,
-    source: Matrix,
-    extent: Extent,
-    target: tl.tensor,
-    pitch: tl.tensor,
-    reach: tl.tensor,
-    CHUNK: tl.constexpr,
-    WEIGHTS: tl.constexpr,
-) -> None:
-    """Writes an operand as k-major bf16, zero up to `pitch`. fp16 becomes two terms, side by side.
-
-    The programs cover `reach` rows of a batch at a time, since most rows of a masked one are not there.
-    """
-    batch, first_row, first_k = _corner(program, reach, pitch, ROWS, WIDTH)
-    row_end = _row_end(extent, batch)
-    if given(extent.valid_rows):
-        for row in range(first_row, row_end, reach):
-            _expand_tile(source, extent, target, pitch, batch, row, row_end, first_k, CHUNK, WEIGHTS)
-    else:
-        _expand_tile(source, extent, target, pitch, batch, first_row, row_end, first_k, CHUNK, WEIGHTS)
+    batch, first_row, first_column = corner(program, extent.rows, columns, ROWS, WIDTH)
+    return batch, first_row, row_end_of(extent, batch), first_column
 
 
 @triton.jit

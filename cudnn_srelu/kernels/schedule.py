@@ -10,18 +10,23 @@ from cudnn_srelu.kernels.tiles import given
 
 # Row tiles are visited in bands this tall, so that the tiles of one wave share their operands in L2.
 BAND = tl.constexpr(16)
+LISTERS = tl.constexpr(4)  # programs that fill in a table of row tiles
 
 
 class Tiling(NamedTuple):
     m: tl.tensor
     n: tl.tensor
     batches: tl.tensor
-    # Where the groups' sizes are on the device, `list_row_tiles` has filled this in: the number of row tiles, then
+    # Where the groups' sizes are on the device, `fill_tile_table` has filled this in: the number of row tiles, then
     # from element 4 on, each one's batch, first row and end row.
     table: tl.tensor | None
     contiguous: tl.constexpr
     tile_m: tl.constexpr
     tile_n: tl.constexpr
+    # In a layer, the first GEMM lets the second start only once it has itself waited. So when the second starts, all
+    # but its A is settled, and it need not wait to read its table and weights.
+    leads: tl.constexpr = False
+    follows: tl.constexpr = False
 
 
 class Tile(NamedTuple):
@@ -64,25 +69,34 @@ def _larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def fill_tile_table(program: tl.tensor, table: tl.tensor, tile_m: tl.tensor, start: tl.tensor, end: tl.tensor) -> None:
+    """From each group's first row and end row. The programs take turns at a group's tiles."""
+    tiles = ceil_div(tl.maximum(end - start, 0), tile_m)
+    entries = table + 4 + 4 * (tl.cumsum(tiles, 0) - tiles)
+    tl.store(table, tl.sum(tiles), program == 0)
+    for tile in range(program, tl.max(tiles), LISTERS):
+        tl.store(entries + 4 * tile, tl.arange(0, tiles.shape[0]), tile < tiles)
+        tl.store(entries + 4 * tile + 1, start + tile * tile_m, tile < tiles)
+        tl.store(entries + 4 * tile + 2, end, tile < tiles)
+
+
+@triton.jit
 def list_row_tiles(
-    program: tl.tensor, tiling: Tiling, group_rows: Vector, GROUPS: tl.constexpr, ENTRIES: tl.constexpr
+    program: tl.tensor,
+    group_rows: Vector,
+    m: tl.tensor,
+    groups: tl.tensor,
+    table: tl.tensor,
+    tile_m: tl.tensor,
+    CONTIGUOUS: tl.constexpr,
+    GROUPS: tl.constexpr,
 ) -> None:
-    """A job that fills in `ENTRIES` of the table. Whatever `group_rows` holds, the rows listed are in bounds."""
+    """A job that fills in the table. Whatever `group_rows` holds, the rows listed are in bounds."""
     group = tl.arange(0, GROUPS)
     pointers = group_rows.pointer + group * group_rows.batch_stride
-    end = tl.minimum(tl.maximum(tl.load(pointers, group < tiling.batches, other=0), 0), tiling.m)
+    end = tl.minimum(tl.maximum(tl.load(pointers, group < groups, other=0), 0), m)
     start = tl.zeros_like(end)
-    if tiling.contiguous:
-        previous = tl.load(pointers - group_rows.batch_stride, (group > 0) & (group < tiling.batches), other=0)
-        start = tl.associative_scan(tl.minimum(tl.maximum(previous, 0), tiling.m), 0, _larger)
-    tiles = ceil_div(tl.maximum(end - start, 0), tiling.tile_m)
-    first_tile = tl.cumsum(tiles, 0) - tiles
-    tl.store(tiling.table, tl.sum(tiles), program == 0)
-
-    row_tile = program * ENTRIES + tl.arange(0, ENTRIES)[:, None]
-    within = row_tile - first_tile[None, :]
-    owned = (within >= 0) & (within < tiles[None, :])
-    entry = tiling.table + 4 + 4 * row_tile + 0 * within
-    tl.store(entry, group[None, :], owned)
-    tl.store(entry + 1, start[None, :] + within * tiling.tile_m, owned)
-    tl.store(entry + 2, end[None, :], owned)
+    if CONTIGUOUS:
+        previous = tl.load(pointers - group_rows.batch_stride, (group > 0) & (group < groups), other=0)
+        start = tl.associative_scan(tl.minimum(tl.maximum(previous, 0), m), 0, _larger)
+    fill_tile_table(program, table, tile_m, start, end)

@@ -26,6 +26,24 @@ def indices(tile: tl.tensor, axis: tl.constexpr, _semantic=None) -> tl.tensor:
     return tl.arange(0, size, _semantic=_semantic)
 
 
+@tl.core.builtin
+def in_runs(tile: tl.tensor, run: tl.constexpr, _semantic=None) -> tl.tensor:
+    """A `(rows, 64)` tile with `run` consecutive columns in each thread, and the next ones in the next thread.
+
+    Each warp keeps its four rows in sixteen, so only shuffles are needed. Triton chooses its own layouts.
+    """
+    if not isinstance(tile.type, gl.distributed_type):
+        return tile
+    height, in_thread = int(tile.shape[0]), run.value.bit_length() - 1
+    columns = [[0, 1 << bit] for bit in range(6)]
+    in_warp = [*columns, [1, 0], [2, 0]]
+    further_rows = [[1 << bit, 0] for bit in range(4, height.bit_length() - 1)]
+    registers = in_warp[:in_thread] + in_warp[in_thread + 5 :] + further_rows
+    warps = [[4, 0], [8 % height, 0]]
+    layout = gl.DistributedLinearLayout(registers, in_warp[in_thread : in_thread + 5], warps, [], [height, 64])
+    return gl.convert_layout(tile, layout, _semantic=_semantic)
+
+
 @triton.jit
 def split_columns(tile: tl.tensor, WIDTH: tl.constexpr) -> tl.tuple:
     """A matrix as a tuple of matrices `WIDTH` wide, left to right."""

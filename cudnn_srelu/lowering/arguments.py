@@ -3,13 +3,13 @@
 from triton.language import constexpr
 
 from cudnn_srelu import problem as described
-from cudnn_srelu.formats import BF16, E2M1, FP16, FP32, INT32, Element
+from cudnn_srelu.formats import BF16, E2M1, FP16, FP32, INT32, INT64, Element
 from cudnn_srelu.jit.compiler import Argument, Pointer, hinted
 from cudnn_srelu.kernels.memory import Matrix, Scales, Vector
 from cudnn_srelu.problem import ROLES, Problem
 
 _SWIZZLE = (16, 4, None, 1, 512, None)
-_POINTEES = {BF16: "bf16", FP16: "fp16", FP32: "fp32", INT32: "i32"}
+_POINTEES = {BF16: "bf16", FP16: "fp16", FP32: "fp32", INT32: "i32", INT64: "i64"}
 
 
 def pointee(element: Element) -> str:
@@ -54,13 +54,15 @@ def is_in_words(matrix: described.Matrix, columns: int, batches: int, alignment:
 
 
 class Arguments:
-    """Looks a Problem's tensors up by role. A launch is given each of them under `prefix` and its role."""
+    """Looks a Problem's tensors up by role. A launch is given each of them under `prefix` and its role, or at its place."""
 
     def __init__(self, problem: Problem, prefix: str = "") -> None:
         self.problem, self._prefix = problem, prefix
+        self.places: dict[str, Pointer] = {}
 
     def pointer(self, role: str, dtype: str, alignment: int = 16) -> Pointer:
-        return Pointer(self._prefix + role, dtype, alignment)
+        place = self.places.get(role) or Pointer(self._prefix + role, dtype)
+        return Pointer(place.tensor, dtype, alignment, place.offset)
 
     def batches(self, role: str) -> int:
         return self.problem.extent(role)[0]

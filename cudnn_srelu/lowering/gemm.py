@@ -7,14 +7,15 @@ from triton.language import constexpr
 
 from cudnn_srelu.formats import FP16, FP32, ceil_div, round_up, swizzled_shape, swizzled_strides
 from cudnn_srelu.jit.compiler import Launch, Multiple, Pointer, Scalar, hinted
-from cudnn_srelu.jit.launcher import KernelPlan
+from cudnn_srelu.jit.launcher import Fitting, KernelPlan
 from cudnn_srelu.kernels import activations, jobs, memory
 from cudnn_srelu.kernels.epilogue import Epilogue, sum_rows
-from cudnn_srelu.kernels.schedule import Tiling, list_row_tiles
+from cudnn_srelu.kernels.feed import Feed, expand, round_rows
+from cudnn_srelu.kernels.schedule import LISTERS, Tiling, list_row_tiles
 from cudnn_srelu.lowering.arguments import Arguments, matrix_argument, scales_argument
-from cudnn_srelu.lowering.launches import Workspace, job, run_together
+from cudnn_srelu.lowering.launches import Workspace, job, row_pieces, run_together
 from cudnn_srelu.problem import ACTIVATIONS, ROLES, Device, Matrix, Problem, Scales
-from cudnn_srelu.problem.counts import count_over
+from cudnn_srelu.problem.counts import count_over, most
 
 # What the operands' jobs and the epilogue below know, and so both of our engines.
 KNOWN_ROLES = (
@@ -22,6 +23,8 @@ KNOWN_ROLES = (
     *("c", "d", "sfd", "d_col", "sfd_col", "norm_const", "d_scale", "amax", "dprob"),
 )
 KNOWN_ACTIVATIONS = [name for name, each in ACTIVATIONS.items() if hasattr(activations, each.device_function)]
+
+Gemm = Launch | Fitting | None  # None if there is no tile
 
 
 class Lowering:
@@ -31,18 +34,23 @@ class Lowering:
     run-time value if there are several counts.
     """
 
-    def __init__(self, problem: Problem, device: Device, row_counts: range) -> None:
+    leads = follows = False  # its place in a layer; see `Tiling`
+
+    def __init__(self, problem: Problem, device: Device, row_counts: range, workspace: Workspace | None = None) -> None:
         self.problem, self.device, self.row_counts = problem, device, row_counts
         self.m = count_over(row_counts)
         self.arguments = Arguments(problem)
-        self.workspace = Workspace()
+        self.workspace = workspace or Workspace()
+        self.chain: Feed | None = None  # to write in place of D
         self.first: list[jobs.Job] = []  # what other jobs depend on
         self.before: list[jobs.Job] = []
+        self.feeding: list[jobs.Job] = []  # likewise before the GEMM, but they read A's values
+        self.warps = 4  # for those
         self.after: list[jobs.Job] = []
 
-    def plan(self, gemm: Launch | None) -> KernelPlan:
-        launches = [run_together(self.first), run_together(self.before)]
-        launches += [*([gemm] if gemm else []), run_together(self.after)]
+    def plan(self, gemm: Gemm) -> KernelPlan:
+        before = run_together(self.before + self.feeding, self.warps)
+        launches = [run_together(self.first), before, gemm, run_together(self.after)]
         return KernelPlan(launches, self.workspace.size, self.device, self.row_counts)
 
     def rows(self, operand: str) -> Any:
@@ -64,13 +72,16 @@ class Lowering:
         columns: int,
         *rest: Any,
         rows: Any = None,
-        early: bool = False,
+        among: list[jobs.Job] | None = None,
     ) -> None:
-        """Adds a job with one program for each tile of an operand's `columns`, and of all its rows or just `rows`."""
+        """Adds a job with one program for each tile of an operand's `columns`, and of all its rows or just `rows`.
+
+        It runs `among` those jobs, by default the ones before the GEMM.
+        """
         counts = self.arguments.vector("group_rows") if self._is_masked(operand) else None
         extent = jobs.Extent(self.rows(operand), hinted(self.problem.k), counts)
         tiles = ceil_div(self.rows(operand) if rows is None else rows, int(tile[0])) * ceil_div(columns, int(tile[1]))
-        (self.first if early else self.before).append(
+        (self.before if among is None else among).append(
             job(run, self.arguments.batches(operand) * tiles, source, extent, *rest)
         )
 
@@ -79,14 +90,35 @@ class Lowering:
 
     def expand(self, operand: str, pitch: int, chunk: int | None = None, spare_rows: int = 0) -> Pointer:
         """To k-major bf16, `pitch` columns for each term. `chunk` asks for the order of B decoded in registers."""
-        target = self.workspace.reserve(2 * (self.all_rows(operand) + spare_rows) * self.terms(operand) * pitch, "bf16")
-        order = (None, None) if chunk is None else (constexpr(chunk), self.problem.b.element.name)
-        source, reach = self.arguments.matrix(operand, words=True), self.rows(operand)
+        terms = self.terms(operand)
+        target = self._place_feed(operand, 2 * (most(self.all_rows(operand)) + spare_rows) * terms * pitch, "bf16")
+        order = () if chunk is None else (constexpr(chunk), self.problem.b.element.name)
+        self._fill(operand, Feed(target, hinted(pitch), constexpr(terms), *order), pitch)
+        return target
+
+    def round_a(self, pitch: int, chunk: int, spare_rows: int) -> tuple[Pointer, Pointer]:
+        """To k-major E4M3 in the order of B rounded in registers. Returns the codes, and each row's unit."""
+        rows = most(self.all_rows("a"))
+        codes, units = (
+            self._place_feed("a", (rows + spare_rows) * pitch, "u8"),
+            self.workspace.reserve(4 * rows, "fp32"),
+        )
+        self._fill("a", Feed(codes, hinted(pitch), constexpr(1), constexpr(chunk), units=units), pitch)
+        return codes, units
+
+    def _place_feed(self, operand: str, size: int, dtype: str) -> Pointer:
+        return self.workspace.reserve(size, dtype)
+
+    def _fill(self, operand: str, feed: Feed, pitch: int) -> None:
+        source, among = self.arguments.matrix(operand, words=True), self.feeding if operand == "a" else self.before
+        if feed.units is not None:
+            *pieces, self.warps = row_pieces(pitch)
+            self.rewrite(round_rows, operand, source, (1, pitch), pitch, feed, *pieces, among=among)
+            return
+        reach = self.rows(operand)
         if self._is_masked(operand):
             reach = round_up(min(reach, 2 * max(self.problem.typical_m, 1)), int(jobs.ROWS))
-        rest = target, hinted(pitch), reach, *order
-        self.rewrite(jobs.expand, operand, source, (jobs.ROWS, jobs.WIDTH), pitch, *rest, rows=reach)
-        return target
+        self.rewrite(expand, operand, source, (jobs.ROWS, jobs.WIDTH), pitch, feed, reach, rows=reach, among=among)
 
     def repack(self, operand: str, pitch: int) -> Pointer:
         """To k-major codes, `pitch` bytes a row."""
@@ -101,7 +133,9 @@ class Lowering:
         self.rewrite(jobs.repack, operand, source, (jobs.ROWS, jobs.WIDTH), columns, target, words, shift)
         return target
 
-    def swizzle_scales(self, operand: str, given: Scales) -> tuple[Pointer, Scales]:
+    def swizzle_scales(
+        self, operand: str, given: Scales, among: list[jobs.Job] | None = None
+    ) -> tuple[Pointer, Scales]:
         columns, batches = max(self.problem.k, 1), self.arguments.batches(operand)
         scales = Scales(
             given.element, given.block, swizzled_strides(self.rows(operand), ceil_div(columns, given.block))
@@ -109,7 +143,13 @@ class Lowering:
         base = self.workspace.reserve(batches * scales.strides[5], "u8")
         target = scales_argument(base, scales, batches)
         self.rewrite(
-            jobs.copy_scales, operand, self.arguments.scales(operand), (128, jobs.WIDTH), self.problem.k, target
+            jobs.copy_scales,
+            operand,
+            self.arguments.scales(operand),
+            (128, jobs.WIDTH),
+            self.problem.k,
+            target,
+            among=among,
         )
         return base, scales
 
@@ -126,15 +166,18 @@ class Lowering:
         # M has no hint where none helps, so that serving compiles nothing as it changes.
         is_vectorized = (problem.d.column_major or problem.d_col is not None) and problem.m % 8 == 0
         sizes = Multiple(problem.m, 8) if is_vectorized else self.m, hinted(problem.n), problem.l
-        tiling = Tiling(*sizes, table, contiguous, constexpr(tile_m), constexpr(tile_n))
+        tiling = Tiling(*sizes, table, contiguous, constexpr(tile_m), constexpr(tile_n), self.leads, self.follows)
         if table is not None:
-            groups = max(triton.next_power_of_2(problem.l), 128)
-            entries = max(1024 // groups, 1)
-            arguments = tiling, self.arguments.vector("group_rows"), constexpr(groups), constexpr(entries)
-            self.before.append(job(list_row_tiles, ceil_div(row_tiles, entries), *arguments))
+            self._list_tiles(table, tile_m)
         return tiling, row_tiles * ceil_div(problem.n, tile_n)
 
-    def epilogue(self, piece_columns: int) -> Epilogue:
+    def _list_tiles(self, table: Pointer, tile_m: int) -> None:
+        problem = self.problem
+        arguments = self.arguments.vector("group_rows"), self.m, problem.l, table, tile_m
+        constants = problem.grouping == "contiguous", constexpr(max(triton.next_power_of_2(problem.l), 128))
+        self.before.append(job(list_row_tiles, int(LISTERS), *arguments, *constants))
+
+    def epilogue(self, piece_columns: int, a_units: Pointer | None = None) -> Epilogue:
         problem, arguments = self.problem, self.arguments
         if problem.amax is not None:
             stride = problem.amax.batch_stride
@@ -146,6 +189,8 @@ class Lowering:
         if transposed is not None:
             transposed = transposed._replace(row_stride=transposed.column_stride, column_stride=transposed.row_stride)
         as_given: dict[str, Any] = {name: arguments.matrix(name) for name in ("grad", "c", "d")}
+        if self.chain is not None:
+            as_given["d"] = as_given["d"]._replace(pointer=None)
         as_given |= {
             name: arguments.vector(name) for name in ("a_scale", "bias", "prob", "norm_const", "d_scale", "amax")
         }
@@ -157,6 +202,9 @@ class Lowering:
             n=hinted(problem.n),
             ragged=problem.n % piece_columns != 0,
             alpha=Scalar("alpha"),
+            a_units=a_units
+            and memory.Vector(a_units, constexpr(1), problem.m if problem.row_batches > 1 else constexpr(0)),
+            chain=self.chain,
             batch_alpha=arguments.vector("alpha"),
             b_batch_scale=None if by_column else arguments.vector("b_scale"),
             b_scale=arguments.vector("b_scale") if by_column else None,

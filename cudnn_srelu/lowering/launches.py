@@ -5,7 +5,7 @@ from typing import Any
 
 from triton.language import constexpr
 
-from cudnn_srelu.formats import round_up
+from cudnn_srelu.formats import ceil_div, round_up
 from cudnn_srelu.jit.compiler import Launch, Pointer
 from cudnn_srelu.jit.launcher import WORKSPACE
 from cudnn_srelu.kernels.jobs import Job, run_jobs
@@ -25,6 +25,12 @@ class Workspace:
 
 def job(run: Any, programs: Count | int, *arguments: Any) -> Job:
     return Job(run, programs, arguments)
+
+
+def row_pieces(columns: int) -> tuple[constexpr, constexpr, int]:
+    """For a job that holds a whole row in registers: its pieces, their width, and the warps that share them."""
+    warps = 4 if columns <= 8192 else 8 if columns <= 32768 else 16
+    return constexpr(ceil_div(columns, 256 * warps)), constexpr(256 * warps), warps
 
 
 def run_together(jobs: Sequence[Job], warps: int = 4) -> Launch:

@@ -6,7 +6,7 @@ import torch
 
 from cudnn_srelu.nn.checks import check_floats, check_shape
 from cudnn_srelu.nn.feed_forward import FeedForward, random_layer
-from cudnn_srelu.nn.passes import Routes, project
+from cudnn_srelu.nn.passes import project_experts
 from cudnn_srelu.nn.projection import Weight
 
 
@@ -30,10 +30,11 @@ class SquaredReluExperts(FeedForward):
         quantize_activations: bool = False,
         device: torch.device | str | None = None,
         dtype: torch.dtype = torch.bfloat16,
+        allow_fp8: bool = False,
     ) -> None:
         up, up_bias = random_layer((num_experts, intermediate_size, hidden_size), bias, device, dtype)
         down, down_bias = random_layer((num_experts, hidden_size, intermediate_size), bias, device, dtype)
-        super().__init__(up, down, up_bias, down_bias, format, quantize_activations)
+        super().__init__(up, down, up_bias, down_bias, format, quantize_activations, False, allow_fp8)
 
     @classmethod
     def from_weights(
@@ -45,9 +46,10 @@ class SquaredReluExperts(FeedForward):
         down_bias: torch.Tensor | None = None,
         format: str = "nvfp4",
         quantize_activations: bool = False,
+        allow_fp8: bool = False,
     ) -> "SquaredReluExperts":
         """As `SquaredReluMLP.from_weights`, with a leading axis of experts on every tensor."""
-        return cls._assemble(up, down, up_bias, down_bias, format, quantize_activations)
+        return cls._assemble(up, down, up_bias, down_bias, format, quantize_activations, False, allow_fp8)
 
     @property
     def num_experts(self) -> int:
@@ -62,28 +64,18 @@ class SquaredReluExperts(FeedForward):
         """
         rows, dtype = self._rows(hidden_states)
         _check_routing(hidden_states, top_k_index, top_k_weights)
-        inputs = (rows, top_k_weights, self.up_proj.bias, self.down_proj.bias)
-        with torch.no_grad():
-            y = self._route(rows, top_k_index, top_k_weights, dtype).view(hidden_states.shape)
-        trained = [each for each in inputs if each is not None and each.requires_grad]
-        return _NoBackward.apply(y, *trained) if trained and torch.is_grad_enabled() else y
-
-    def _route(self, x: torch.Tensor, index: torch.Tensor, weights: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-        # A slot is one choice of one token. Nothing here reads the device or adds with atomics.
-        top_k, choices = index.shape[-1], index.reshape(-1)
-        experts, slots = choices.sort(stable=True)
-        every_expert = torch.arange(self.num_experts, dtype=experts.dtype, device=x.device)
-        ends = torch.searchsorted(experts, every_expert, right=True, out_int32=True)
-        # Weighted after the down projection: calibrated input scales and the bias expect that.
-        routes = Routes(experts, ends, weights.reshape(-1).index_select(0, slots))
-
+        ids, weights = top_k_index, top_k_weights
+        if ids.ndim != 2:
+            ids, weights = ids.reshape(-1, ids.shape[-1]), weights.reshape(-1, ids.shape[-1])
+        y = self._infer({"x": rows, "ids": ids, "weights": weights}, dtype)
+        if y is not None:
+            return y if hidden_states.ndim == 2 else y.view(hidden_states.shape)
         up, down = self.up_proj.weights(), self.down_proj.weights()
-        rows = x.index_select(0, slots // top_k)
-        y = project(rows, up, down, self.quantize_activations, dtype, routes=routes)[2]
-
-        by_slot = torch.empty_like(y).index_copy_(0, slots, y)
-        by_slot.masked_fill_((choices.clamp(0, self.num_experts - 1) != choices)[:, None], 0)
-        return by_slot.view(-1, top_k, self.hidden_size).sum(1, dtype=dtype)
+        with torch.no_grad():
+            y = project_experts(rows, ids, weights, up, down, self.quantize_activations, dtype, self.allow_fp8)
+        y = y.view(hidden_states.shape)
+        trained = [each for each in (rows, weights, up.bias, down.bias) if each is not None and each.requires_grad]
+        return _NoBackward.apply(y, *trained) if trained and torch.is_grad_enabled() else y
 
 
 def _check_routing(x: torch.Tensor, index: torch.Tensor, weights: torch.Tensor) -> None:

@@ -6,16 +6,23 @@ from typing import Any, ClassVar, TypeVar
 
 import torch
 
+from cudnn_srelu.dispatch.layers import LayerOptions
 from cudnn_srelu.nn.checks import check_floats, naming
+from cudnn_srelu.nn.inference import infer
 from cudnn_srelu.nn.loading.checkpoint import Checkpoint
 from cudnn_srelu.nn.projection import Projection, State, Weight
 from cudnn_srelu.nn.weights import Weights
 
 Module = TypeVar("Module", bound="FeedForward")
 
+_UP_NAMES, _DOWN_NAMES = (
+    tuple(f"{name}.{role}" for role in ("b", "sfb", "b_scale", "bias")) for name in ("up", "down")
+)
+
 
 class FeedForward(torch.nn.Module):
     _weight_axes: ClassVar[tuple[str, ...]]  # of the up projection
+    allow_fp8 = False  # also for a module that was pickled without it
 
     def __init__(
         self,
@@ -26,6 +33,7 @@ class FeedForward(torch.nn.Module):
         format: str,
         quantize_activations: bool,
         master_weights: bool = False,
+        allow_fp8: bool = False,
     ) -> None:
         super().__init__()
         with naming("the up projection"):
@@ -33,6 +41,7 @@ class FeedForward(torch.nn.Module):
         with naming("the down projection"):
             self.down_proj = Projection(down, down_bias, format, master_weights)
         self.quantize_activations = quantize_activations
+        self.allow_fp8 = allow_fp8
 
         shape = self.up_proj.shape
         if len(shape) != len(self._weight_axes):
@@ -60,6 +69,7 @@ class FeedForward(torch.nn.Module):
         *,
         quantize_activations: bool = False,
         device: torch.device | str = "cpu",
+        allow_fp8: bool = False,
     ) -> Module:
         """Load a module's weights, without requantizing, from ModelOpt or compressed-tensors safetensors.
 
@@ -67,7 +77,9 @@ class FeedForward(torch.nn.Module):
             path: a safetensors file, an index of shards, or the folder that holds either.
             prefix: the module's name in the checkpoint, such as `"backbone.layers.1.mixer"`.
         """
-        return cls._read(Checkpoint(path), prefix, quantize_activations, torch.device(device))
+        module = cls._read(Checkpoint(path), prefix, quantize_activations, torch.device(device))
+        module.allow_fp8 = allow_fp8
+        return module
 
     @classmethod
     def _read(
@@ -82,16 +94,34 @@ class FeedForward(torch.nn.Module):
         check_floats("x", x)
         if x.ndim == 0 or x.shape[-1] != self.hidden_size:
             raise ValueError(f"x has shape {tuple(x.shape)}; its last axis must be {self.hidden_size}")
-        if self.up_proj.device.type == "meta":
-            raise ValueError("the weights are on the meta device; load some with load_state_dict(..., assign=True)")
-        if x.device != self.up_proj.device:
-            raise ValueError(f"x is on {x.device}; it must be on {self.up_proj.device}, with the weights")
-        kind = x.device.type
+        device, own_device = x.device, self._modules["up_proj"].device  # type: ignore[union-attr]
+        if device != own_device or x.is_meta:
+            if own_device.type == "meta":  # type: ignore[union-attr]
+                raise ValueError("the weights are on the meta device; load some with load_state_dict(..., assign=True)")
+            raise ValueError(f"x is on {device}; it must be on {own_device}, with the weights")
+        kind = "cuda" if x.is_cuda else device.type
         dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
-        return x.reshape(-1, self.hidden_size).to(torch.bfloat16 if dtype == torch.float32 else dtype), dtype
+        narrow = torch.bfloat16 if dtype == torch.float32 else dtype
+        rows = x if x.ndim == 2 else x.reshape(-1, self.hidden_size)
+        return rows if x.dtype == narrow else rows.to(narrow), dtype
+
+    def _infer(self, tensors: dict[str, torch.Tensor], dtype: torch.dtype) -> torch.Tensor | None:
+        """The layer as one plan, given its inputs. None if it has more to do than two GEMMs, or a gradient to give.
+
+        The host's time matters here, so this goes round `torch.nn.Module.__getattr__`.
+        """
+        modules: Any = self._modules
+        up, down = modules["up_proj"], modules["down_proj"]
+        if self.quantize_activations or type(up) is not Projection or type(down) is not Projection:
+            return None
+        if not (up.add_packed(tensors, _UP_NAMES) and down.add_packed(tensors, _DOWN_NAMES)):
+            return None
+        if torch.is_grad_enabled() and any(each.requires_grad for each in tensors.values()):
+            return None
+        return infer(tensors, LayerOptions(up.format, down.format, dtype, self.allow_fp8))
 
     def extra_repr(self) -> str:
-        return f"quantize_activations={self.quantize_activations}"
+        return f"quantize_activations={self.quantize_activations}, allow_fp8={self.allow_fp8}"
 
     def _load_from_state_dict(self, state_dict: State, prefix: str, *args: Any, **kwargs: Any) -> None:
         # Both are checked before either is written.

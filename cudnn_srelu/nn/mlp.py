@@ -22,6 +22,7 @@ class SquaredReluMLP(FeedForward):
         format: `"nvfp4"`, `"mxfp4"` or `"mxfp8"`.
         quantize_activations: quantize each GEMM's input to the weights' format, rather than keep it in 16 bits.
         master_weights: keep trainable weights in `dtype` and quantize them on every call, rather than keep them packed.
+        allow_fp8: permit rounding both operands of each GEMM to FP8, where that is faster.
     """
 
     _weight_axes = ("intermediate_size", "hidden_size")
@@ -38,10 +39,11 @@ class SquaredReluMLP(FeedForward):
         master_weights: bool = False,
         device: torch.device | str | None = None,
         dtype: torch.dtype = torch.bfloat16,
+        allow_fp8: bool = False,
     ) -> None:
         up, up_bias = random_layer((intermediate_size, hidden_size), bias, device, dtype)
         down, down_bias = random_layer((hidden_size, intermediate_size), bias, device, dtype)
-        super().__init__(up, down, up_bias, down_bias, format, quantize_activations, master_weights)
+        super().__init__(up, down, up_bias, down_bias, format, quantize_activations, master_weights, allow_fp8)
 
     @classmethod
     def from_weights(
@@ -54,13 +56,14 @@ class SquaredReluMLP(FeedForward):
         format: str = "nvfp4",
         quantize_activations: bool = False,
         master_weights: bool = False,
+        allow_fp8: bool = False,
     ) -> "SquaredReluMLP":
         """From weights laid out as `torch.nn.Linear`'s: `up` is `(intermediate_size, hidden_size)`.
 
         An ordinary tensor is quantized to `format`. A `BlockScaledTensor`, or torchao's `NVFP4Tensor` or `MXTensor`,
         keeps its own format and values.
         """
-        return cls._assemble(up, down, up_bias, down_bias, format, quantize_activations, master_weights)
+        return cls._assemble(up, down, up_bias, down_bias, format, quantize_activations, master_weights, allow_fp8)
 
     def forward(self, x: torch.Tensor, prob: torch.Tensor | None = None) -> torch.Tensor:
         """`x` is `(..., hidden_size)`, and `prob` has a value for each of its rows: `(...)` or `(..., 1)`."""
@@ -70,8 +73,12 @@ class SquaredReluMLP(FeedForward):
             if prob.shape not in (x.shape[:-1], (*x.shape[:-1], 1)):
                 raise ValueError(f"prob has shape {tuple(prob.shape)}; it must be {tuple(x.shape[:-1])}, as x's rows")
             prob = prob.reshape(-1)
+        if self._shard is None:
+            y = self._infer({"x": rows} if prob is None else {"x": rows, "prob": prob}, dtype)
+            if y is not None:
+                return y if x.ndim == 2 else y.view(x.shape)
         up, down = self.up_proj, self.down_proj
-        call = Dense(up.weights(), down.weights(), self.quantize_activations, dtype, self._shard)
+        call = Dense(up.weights(), down.weights(), self.quantize_activations, dtype, self.allow_fp8, self._shard)
         inputs = (rows, prob, up.weight, up.bias, down.weight, down.bias)
         if torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in inputs):
             return DenseFunction.apply(call, *inputs).view(x.shape)

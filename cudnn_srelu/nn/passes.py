@@ -8,18 +8,11 @@ import torch.distributed as dist
 
 from cudnn_srelu.api import gemm_dsrelu, gemm_srelu
 from cudnn_srelu.api.quantize import quantize
+from cudnn_srelu.api.routing import Routed, combine, route
 from cudnn_srelu.formats import E4M3, BlockScaledTensor, block_format
 from cudnn_srelu.nn.weights import Weights, from_storage, to_storage
 
 Operand = torch.Tensor | BlockScaledTensor
-
-
-class Routes(NamedTuple):
-    """Rows sorted by expert."""
-
-    experts: torch.Tensor  # each row's; past the last expert for a row that has none
-    ends: torch.Tensor  # each expert's end row
-    weights: torch.Tensor  # each row's routing weight
 
 
 @dataclass(frozen=True)
@@ -39,11 +32,12 @@ def project(
     down: Weights,
     quantize_activations: bool,
     out_dtype: torch.dtype,
+    allow_fp8: bool,
     prob: torch.Tensor | None = None,
-    routes: Routes | None = None,
+    routes: Routed | None = None,
 ) -> tuple[Operand, Operand, torch.Tensor]:
     """The first operands of the two GEMMs, and the result, for 16-bit `(M, K)` rows."""
-    offsets, row_weights = (None, None) if routes is None else (routes.ends, routes.weights)
+    offsets, row_weights = (None, None) if routes is None else (routes.ends, routes.row_weights)
     a = _operand(x, up, quantize_activations, routes)
     hidden: Operand
     if quantize_activations and down.pre_quant_scale is None and not _needs_peak(down):
@@ -53,19 +47,46 @@ def project(
             prob=prob,
             bias=up.bias,
             offsets=offsets,
+            allow_fp8=allow_fp8,
             out_format=down.matrix.format,
             out_global_scale=down.input_scale,
         )
     else:
-        plain = gemm_srelu(a, up.matrix, prob=prob, bias=up.bias, offsets=offsets, out_dtype=x.dtype)
+        plain = gemm_srelu(
+            a, up.matrix, prob=prob, bias=up.bias, offsets=offsets, allow_fp8=allow_fp8, out_dtype=x.dtype
+        )
         if routes is not None and quantize_activations and _needs_peak(down):
             # Rows with no expert are never written, and what they hold must not set the scale of the rest.
-            plain.masked_fill_((routes.experts >= len(routes.ends))[:, None], 0)
+            plain.masked_fill_((routes.row_experts >= len(routes.ends))[:, None], 0)
         hidden = _operand(plain, down, quantize_activations, routes)
     y = gemm_srelu(
-        hidden, down.matrix, prob=row_weights, bias=down.bias, activation=None, offsets=offsets, out_dtype=out_dtype
+        hidden,
+        down.matrix,
+        prob=row_weights,
+        bias=down.bias,
+        activation=None,
+        offsets=offsets,
+        allow_fp8=allow_fp8,
+        out_dtype=out_dtype,
     )
     return a, hidden, y
+
+
+def project_experts(
+    x: torch.Tensor,
+    ids: torch.Tensor,
+    weights: torch.Tensor,
+    up: Weights,
+    down: Weights,
+    quantize_activations: bool,
+    out_dtype: torch.dtype,
+    allow_fp8: bool,
+) -> torch.Tensor:
+    """The routing weights apply after the down projection: calibrated input scales and the bias expect that."""
+    experts = up.matrix.shape[0]
+    routed = route(x, ids, weights, experts)
+    by_row = project(routed.gathered, up, down, quantize_activations, out_dtype, allow_fp8, routes=routed)[2]
+    return combine(by_row, ids, routed.slot_rows, experts)
 
 
 def _needs_peak(weights: Weights) -> bool:
@@ -73,10 +94,10 @@ def _needs_peak(weights: Weights) -> bool:
     return block_format(weights.matrix.format).scale == E4M3 and weights.input_scale is None
 
 
-def _operand(x: torch.Tensor, weights: Weights, quantized: bool, routes: Routes | None) -> Operand:
+def _operand(x: torch.Tensor, weights: Weights, quantized: bool, routes: Routed | None) -> Operand:
     if (factors := weights.pre_quant_scale) is not None:
         if routes is not None:
-            factors = factors[routes.experts.clamp(0, len(factors) - 1)]
+            factors = factors[routes.row_experts.clamp(0, len(factors) - 1)]
         x = (x * factors).to(x.dtype)
     return quantize(x, weights.matrix.format, global_scale=weights.input_scale) if quantized else x
 
@@ -88,14 +109,15 @@ class Dense(NamedTuple):
     down: Weights
     quantize_activations: bool
     out_dtype: torch.dtype
+    allow_fp8: bool
     shard: Shard | None
 
     def run(self, x: torch.Tensor, prob: torch.Tensor | None) -> tuple[Operand, Operand, torch.Tensor]:
         down = self.down
         if self.shard is not None and self.shard.rank > 0:
             down = Weights(down.matrix, None, down.input_scale, down.pre_quant_scale)  # the sum takes one bias
-        a, hidden, y = project(x, self.up, down, self.quantize_activations, self.out_dtype, prob)
-        return a, hidden, _summed(y, self.shard)
+        a, hidden, y = project(x, self.up, down, self.quantize_activations, self.out_dtype, self.allow_fp8, prob)
+        return a, hidden, summed(y, self.shard)
 
 
 class DenseFunction(torch.autograd.Function):
@@ -116,7 +138,7 @@ class DenseFunction(torch.autograd.Function):
         # Only the down projection's master weight needs the wide activations; the rest recomputes them.
         operands = (a, None if down_master is None else hidden, call.up.matrix, call.down.matrix)
         ctx.formats = [each.format if isinstance(each, BlockScaledTensor) else None for each in operands]
-        ctx.dtype, ctx.shard = x.dtype, call.shard
+        ctx.dtype, ctx.allow_fp8, ctx.shard = x.dtype, call.allow_fp8, call.shard
         parts = [
             part
             for each in operands
@@ -141,11 +163,13 @@ class DenseFunction(torch.autograd.Function):
             dy = dy.to(dtype)
             d_down = dy.T @ _values(hidden, dtype) if for_down else None
             d_hidden = _scaled(dy @ _values(down, dtype), down_factors)
-            d_linear, d_prob = gemm_dsrelu(a, up, d_hidden, prob=prob, bias=up_bias, out_dtype=dtype)
+            d_linear, d_prob = gemm_dsrelu(
+                a, up, d_hidden, prob=prob, bias=up_bias, out_dtype=dtype, allow_fp8=ctx.allow_fp8
+            )
             return (
                 None,
-                _summed(_scaled(d_linear @ _values(up, dtype), up_factors), ctx.shard) if for_x else None,
-                _summed(d_prob, ctx.shard) if for_prob else None,
+                summed(_scaled(d_linear @ _values(up, dtype), up_factors), ctx.shard) if for_x else None,
+                summed(d_prob, ctx.shard) if for_prob else None,
                 d_linear.T @ _values(a, dtype) if for_up else None,
                 d_linear.sum(0, dtype=torch.float32) if for_up_bias else None,
                 d_down,
@@ -180,7 +204,7 @@ def _scaled(gradient: torch.Tensor, factors: torch.Tensor | None) -> torch.Tenso
     return gradient if factors is None else (gradient * factors).to(gradient.dtype)
 
 
-def _summed(partial: torch.Tensor, shard: Shard | None) -> torch.Tensor:
+def summed(partial: torch.Tensor, shard: Shard | None) -> torch.Tensor:
     if shard is not None:
         dist.all_reduce(partial, group=shard.group)
     return partial

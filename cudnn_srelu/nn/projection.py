@@ -72,7 +72,19 @@ class Projection(torch.nn.Module):
 
     @property
     def device(self) -> torch.device:
-        return (self.data if self.weight is None else self.weight).device
+        stored: Any = self._buffers["data"]
+        return (self.weight if stored is None else stored).device
+
+    def add_packed(self, tensors: dict[str, torch.Tensor], names: tuple[str, ...]) -> bool:
+        """Adds its data, scales, global scale and bias under `names`, if a GEMM on those is all that it does."""
+        buffers: Any = self._buffers
+        if buffers["data"] is None or buffers["pre_quant_scale"] is not None:
+            return False
+        tensors[names[0]], tensors[names[1]] = buffers["data"], buffers["scales"]
+        tensors[names[2]] = buffers["global_scale"]
+        if (bias := self._parameters["bias"] if "bias" in self._parameters else self.bias) is not None:
+            tensors[names[3]] = bias
+        return True
 
     def weights(self) -> Weights:
         if self.weight is None:

@@ -16,7 +16,7 @@ CACHE_SIZE = 4096
 # A build takes seconds, and an engine that fails this often will not do better further down its list.
 BUILD_ATTEMPTS = 3
 
-_building = ForkSafeLock()
+building = ForkSafeLock()
 _warned: set[tuple[str, Device, str]] = set()
 
 
@@ -51,7 +51,7 @@ def select_again(problem: Problem, device: Device, refused: Selection, refusal: 
 def _select(problem: Problem, device: Device, settings: Settings) -> Selection:
     problem = under(settings, problem)
     reasons = {}
-    with _building:
+    with building:
         for choice in choices(problem, device, settings):
             try:
                 knobs, plan = _build_best(choice, problem, device)
@@ -60,7 +60,9 @@ def _select(problem: Problem, device: Device, settings: Settings) -> Selection:
                 reasons[choice.rule.engine] = str(reason)
             else:
                 print_plan(problem, device, choice.rule.engine, knobs)
-                counts = _agreed_counts(problem, device, settings, plan.row_counts)
+                counts = plan.row_counts
+                if not rules_agree(replace(problem, m=counts[0]), replace(problem, m=counts[-1]), device, settings):
+                    counts = range(problem.m, problem.m + 1)
                 return Selection(choice.rule.engine, knobs, plan, counts, choice, bool(_refusals(problem, device)))
     raise no_engine(device, reasons)
 
@@ -82,16 +84,15 @@ def _build_best(choice: Choice, problem: Problem, device: Device) -> tuple[Knobs
     raise failures[0]
 
 
-def _agreed_counts(problem: Problem, device: Device, settings: Settings, counts: range) -> range:
-    """`counts`, unless a rule tells some of them apart."""
-    first, last = (replace(problem, m=m) for m in (counts[0], counts[-1]))
+def rules_agree(first: Problem, last: Problem, device: Device, settings: Settings) -> bool:
+    """Whether no rule tells apart any two row counts from the one's to the other's."""
     spans = {"m": (first.m, last.m), "expected_m": (first.typical_m, last.typical_m)}
     for rule in (*settings.config.rules, *shipped_config(device.arch_name).rules):
         for key, (low, high) in spans.items():
             sizes = rule.match.get(key)
             if isinstance(sizes, range) and (low < sizes.start <= high or low < sizes.stop <= high):
-                return range(problem.m, problem.m + 1)
-    return counts
+                return False
+    return True
 
 
 def _hashable(knobs: Knobs) -> tuple[tuple[str, KnobValue], ...]:

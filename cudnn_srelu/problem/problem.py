@@ -118,6 +118,8 @@ class Problem:
     grouping: Grouping = "dense"
     expected_m: int | None = None  # the usual row count of a masked batch; a hint for cost models
     exact: bool = False  # forbids FP8 tensor cores whose partial sums are narrower than fp32
+    allow_fp8: bool = False  # permits rounding both operands to FP8, unless `exact`
+    chained: bool = False  # the GEMM before it writes A just as this one wants it; a hint for cost models
 
     @property
     def roles(self) -> list[str]:

@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 from cudnn_srelu.engines.hopper.tactics import Tactic, possible_tactics, stage_bytes, stage_count
+from cudnn_srelu.engines.protocol import Knobs
 from cudnn_srelu.formats import FP16, ceil_div
 from cudnn_srelu.problem import Device, Problem
 
@@ -30,7 +31,7 @@ class _Waves(NamedTuple):
     straddles: bool  # a share may lie in two tiles
 
 
-def ranked_tactics(problem: Problem, device: Device) -> list[Tactic]:
+def ranked_tactics(problem: Problem, device: Device, pinned: Knobs | None = None) -> list[Tactic]:
     return sorted(
         possible_tactics(problem, device), key=lambda tactic: (microseconds(problem, device, tactic), tactic.splits)
     )
@@ -107,7 +108,7 @@ def _chunk_clocks(problem: Problem, tactic: Tactic, resident: float) -> float:
         step = max((1.9 if tactic.method == "fold_in_registers" else 1.25) * tactic.tile_m, 65)
         return resident * steps * step + _BARRIERS
     tokens = tactic.tile_m * (2 if problem.a.element == FP16 else 1)
-    tensor_cores = (2 if tactic.strip == tactic.tile_m else 2.2) * tokens
+    tensor_cores = (2 if len(tactic.strips) == 1 else 2.2) * tokens
     step = max(tensor_cores + _UNHIDDEN_DECODING[bits], _DECODING[bits] + 1.23 * tokens)
     alone = steps / tactic.consumers * (_LONE_DECODING[bits] + 2 * tokens) + _LONE_BARRIERS
     return max(resident * steps * step + _BARRIERS, alone)
@@ -116,7 +117,7 @@ def _chunk_clocks(problem: Problem, tactic: Tactic, resident: float) -> float:
 def _preparing(problem: Problem, tactic: Tactic) -> float:
     """The launches themselves, and the jobs that rewrite operands."""
     a, b = problem.row_batches * problem.m * problem.k, problem.l * problem.n * problem.k
-    if tactic.method == "decode":
+    if tactic.decodes_in_steps:
         return 3.2 + (2 + problem.a.element.bits / 8) * a / _MEMORY_BYTES
     if tactic.method == "fp8":
         return 2.4

@@ -6,18 +6,20 @@ import triton
 from triton.experimental.gluon.language import NVMMASharedLayout, constexpr
 
 from cudnn_srelu.engines.hopper.tactics import Tactic, piece, registers, shared_memory, stage_count
-from cudnn_srelu.formats import E4M3, E5M2, Element, ceil_div, round_up
-from cudnn_srelu.jit.compiler import Launch, Pointer, TensorMap, compile_kernel, hinted
-from cudnn_srelu.jit.launcher import KernelPlan
+from cudnn_srelu.formats import E4M3, E5M2, E8M0, Element, ceil_div, round_up
+from cudnn_srelu.formats.scale_layout import PANEL_ROWS
+from cudnn_srelu.jit.compiler import Launch, Pointer, TensorMap, hinted
+from cudnn_srelu.jit.launcher import Fitting
 from cudnn_srelu.kernels import fold
 from cudnn_srelu.kernels.hopper.gemm import hopper_gemm
 from cudnn_srelu.kernels.hopper.pipeline import Pace, Tokens, Weights, WeightScales
 from cudnn_srelu.kernels.hopper.team import Team
 from cudnn_srelu.kernels.hopper.unfold import Folding
 from cudnn_srelu.kernels.hopper.work import Split
-from cudnn_srelu.lowering.arguments import is_in_words
-from cudnn_srelu.lowering.gemm import Lowering
-from cudnn_srelu.problem import Device, Matrix, Problem, Scales
+from cudnn_srelu.kernels.rounding import find_largest_scales
+from cudnn_srelu.lowering.arguments import is_in_words, scales_argument
+from cudnn_srelu.lowering.gemm import Gemm, Lowering
+from cudnn_srelu.problem import Matrix, Scales
 from cudnn_srelu.problem.counts import most
 
 _FP8_TYPES = {E4M3: "fp8e4nv", E5M2: "fp8e5"}
@@ -27,42 +29,48 @@ _SLAB = 64
 _BYTES_IN_FLIGHT = 5_500_000  # of weights, in the whole GPU: enough to keep memory busy
 
 
-def make_plan(problem: Problem, device: Device, tactic: Tactic) -> KernelPlan:
-    lowering = Lowering(problem, device, problem.row_counts)
+def lower_tactic(lowering: Lowering, tactic: Tactic) -> Gemm:
+    problem, device = lowering.problem, lowering.device
     tiling, tiles = lowering.tiling(tactic.tile_m, tactic.tile_n)
-    epilogue = lowering.epilogue(piece_columns=64)
-    if not tiles:
-        return lowering.plan(None)
     chunks = max(ceil_div(problem.k, tactic.chunk), 1)
-    folding = None
+    folding = a_units = None
+    if not tiles:
+        lowering.epilogue(_SLAB)  # which clears the reductions
+        return None
     if tactic.method == "decode":
         tokens, weights = _operands_to_decode(lowering, tactic, chunks)
+    elif tactic.method == "round":
+        tokens, weights, a_units = _operands_to_round(lowering, tactic, chunks)
     elif tactic.method == "fp8":
         tokens, weights = _fp8_operands(lowering, tactic)
     else:
         tokens, weights, folding = _folded_operands(lowering, tactic, chunks)
+    epilogue = lowering.epilogue(_SLAB, a_units)
     split, blocks = _split(lowering, tactic, tiles, chunks)
-
     each, consumer, producer = registers(tactic)
-    rest_of_team = piece(problem, tactic), tactic.takes_turns, consumer, producer
+
+    def launch(stages: int) -> Launch:
+        team = (tactic.consumers, stages, piece(problem, tactic), tactic.takes_turns, consumer, producer)
+        pace = _pace(lowering, tactic, blocks, stages)
+        arguments = tokens, weights, folding, tiling, split, epilogue, Team(*map(constexpr, team)), pace
+        return Launch(hopper_gemm, blocks, arguments, {"num_warps": 4, "maxnreg": each})
+
     # Some epilogues' reductions take a little more shared memory, and so cost a stage.
-    for depth in range(stage_count(problem, device, tactic), 1, -1):
-        team = Team(*map(constexpr, (tactic.consumers, depth, *rest_of_team)))
-        arguments = tokens, weights, folding, tiling, split, epilogue, team, _pace(problem, tactic, blocks, depth)
-        gemm = Launch(hopper_gemm, blocks, arguments, {"num_warps": 4, "maxnreg": each})
-        if compile_kernel(gemm, device.arch).metadata.shared <= shared_memory(device, tactic):
-            break
-    return lowering.plan(gemm)
+    deepest = stage_count(problem, device, tactic)
+    return Fitting(
+        [launch(stages) for stages in range(deepest, max(deepest - 2, 1), -1)], shared_memory(device, tactic)
+    )
 
 
-def _pace(problem: Problem, tactic: Tactic, blocks: int, depth: int) -> Pace:
+def _pace(lowering: Lowering, tactic: Tactic, blocks: int, stages: int) -> Pace:
     """Pacing matters where the weights are read only once or twice, so that memory sets the pace."""
+    problem = lowering.problem
     is_dense = problem.grouping == "dense"  # groups are known only once the previous kernel has ended
-    rehearsals = 2 if is_dense and problem.m <= 256 else 0
+    rehearsals = 2 if is_dense and problem.m <= 256 and not lowering.follows else 0
     if problem.typical_m > 128:
-        return Pace(rehearsals, depth)
+        return Pace(rehearsals, stages)
     chunk_bytes = blocks * tactic.tile_n * tactic.chunk // problem.b.element.packing
-    return Pace(rehearsals, min(max(ceil_div(_BYTES_IN_FLIGHT, chunk_bytes), 2 if is_dense else 3), depth))
+    return Pace(rehearsals, min(max(ceil_div(_BYTES_IN_FLIGHT, chunk_bytes), 2 if is_dense else 3), stages))
 
 
 def _tiles_of(base: Pointer, dtype: str, rows: int, row_bytes: int, pitch: int, box: tuple[int, int]) -> TensorMap:
@@ -101,14 +109,19 @@ def _codes(lowering: Lowering, operand: str, dtype: str, box: tuple[int, int]) -
 
 
 def _tokens(descriptor: TensorMap, batch_rows: int, tactic: Tactic, terms: int = 1) -> Tokens:
-    return Tokens(descriptor, batch_rows, constexpr(terms), constexpr(tactic.tile_m // tactic.strip))
+    strips = tuple(replace(descriptor, box=(height, descriptor.box[1])) for height in tactic.strips)
+    return Tokens(strips, batch_rows, constexpr(terms), constexpr(len(strips)))
 
 
 def _weights(
     descriptor: TensorMap, batch_rows: int, tactic: Tactic, element: Element, scales: WeightScales | None = None
 ) -> Weights:
-    biased = scales is not None and scales.element == E4M3.name
-    return Weights(descriptor, batch_rows, element.name, constexpr(tactic.tile_n // _SLAB), scales, biased)
+    return Weights(descriptor, batch_rows, element.name, constexpr(tactic.tile_n // _SLAB), scales)
+
+
+def _packed_weights(lowering: Lowering, tactic: Tactic, scales: WeightScales | None) -> Weights:
+    element = lowering.problem.b.element
+    return _weights(*_codes(lowering, "b", "i32", (_SLAB, tactic.chunk // element.packing)), tactic, element, scales)
 
 
 def _operands_to_decode(lowering: Lowering, tactic: Tactic, chunks: int) -> tuple[Tokens, Weights]:
@@ -116,21 +129,35 @@ def _operands_to_decode(lowering: Lowering, tactic: Tactic, chunks: int) -> tupl
     # TMA is slow to fill in rows that are out of bounds, so the last tile reads spare ones instead.
     expanded, row_bytes = lowering.expand("a", pitch, tactic.chunk, spare_rows=tactic.tile_m), 2 * terms * pitch
     rows = most(lowering.all_rows("a")) + tactic.tile_m
-    tiles = _tiles_of(expanded, "bf16", rows, row_bytes, row_bytes, (tactic.strip, 2 * tactic.chunk))
-    codes, batch_rows = _codes(lowering, "b", "i32", (_SLAB, tactic.chunk // problem.b.element.packing))
-    scales = None if problem.sfb is None else _weight_scales(lowering, problem.sfb, tactic.chunk, chunks)
-    return _tokens(tiles, problem.m, tactic, terms), _weights(codes, batch_rows, tactic, problem.b.element, scales)
+    tiles = _tiles_of(expanded, "bf16", rows, row_bytes, row_bytes, (tactic.tile_m, 2 * tactic.chunk))
+    scales = None if problem.sfb is None else _weight_scales(lowering, problem.sfb, tactic, chunks)
+    return _tokens(tiles, problem.m, tactic, terms), _packed_weights(lowering, tactic, scales)
 
 
-def _weight_scales(lowering: Lowering, scales: Scales, chunk: int, chunks: int) -> WeightScales:
+def _operands_to_round(lowering: Lowering, tactic: Tactic, chunks: int) -> tuple[Tokens, Weights, Pointer]:
+    problem, pitch = lowering.problem, chunks * tactic.chunk
+    assert problem.sfb is not None
+    codes, units = lowering.round_a(pitch, tactic.chunk, spare_rows=tactic.tile_m)
+    rows = most(lowering.all_rows("a")) + tactic.tile_m
+    tiles = _tiles_of(codes, "fp8e4nv", rows, pitch, pitch, (tactic.tile_m, tactic.chunk))
+    weights = _packed_weights(lowering, tactic, _weight_scales(lowering, problem.sfb, tactic, chunks))
+    return _tokens(tiles, problem.m, tactic), weights, units
+
+
+def _weight_scales(lowering: Lowering, scales: Scales, tactic: Tactic, chunks: int) -> WeightScales:
+    needs_largest, largest = tactic.method == "round" and scales.element == E8M0, None
     problem, base = lowering.problem, lowering.arguments.pointer("sfb", "u8")
     aligned = scales.alignment == 16 and (problem.l == 1 or scales.strides[5] % _ATOM == 0)
     in_place = aligned and problem.k > 0 and scales.is_swizzled(problem.n, problem.k)
     if not in_place:
-        base, scales = lowering.swizzle_scales("b", scales)
+        base, scales = lowering.swizzle_scales("b", scales, lowering.first if needs_largest else None)
+    if needs_largest:
+        largest = lowering.workspace.reserve(4 * problem.l * round_up(problem.n, PANEL_ROWS), "i32")
+        source = scales_argument(base, scales, problem.l)
+        lowering.rewrite(find_largest_scales, "b", source, (PANEL_ROWS, 1), 1, largest)
     panel_atoms, batch_atoms = scales.strides[2] // _ATOM, scales.strides[5] // _ATOM
     atoms = (problem.l - 1) * batch_atoms + ceil_div(problem.n, 128) * panel_atoms
-    blocks, chunk_blocks = ceil_div(problem.k, scales.block), chunk // scales.block
+    blocks, chunk_blocks = ceil_div(problem.k, scales.block), tactic.chunk // scales.block
     return WeightScales(
         _atoms_of(base, atoms, ceil_div(chunk_blocks, 4)),
         batch_atoms,
@@ -138,6 +165,7 @@ def _weight_scales(lowering: Lowering, scales: Scales, chunk: int, chunks: int) 
         scales.element.name,
         constexpr(chunk_blocks),
         None if blocks == chunks * chunk_blocks else blocks,
+        largest,
     )
 
 
@@ -170,7 +198,7 @@ def _units(lowering: Lowering, operand: str, pitch: int) -> fold.Folded:
     units = lowering.workspace.reserve(4 * panels * int(fold.PANEL), "fp32")
     strays = lowering.workspace.reserve(panels * pitch // int(fold.BLOCK), "u8")
     folded = fold.Folded(lowering.arguments.matrix(operand, words=True), units, strays)
-    lowering.rewrite(fold.find_units, operand, folded, (fold.PANEL, pitch), pitch, early=True)
+    lowering.rewrite(fold.find_units, operand, folded, (fold.PANEL, pitch), pitch, among=lowering.first)
     return folded
 
 

@@ -1,7 +1,6 @@
 """The kernel's tactics, and what each takes of an SM."""
 
-import itertools
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from triton import next_power_of_2
@@ -11,14 +10,17 @@ from cudnn_srelu.lowering.arguments import is_in_words
 from cudnn_srelu.problem import Device, Problem, format_of
 
 _SPLITS = (1, 2, 3, 4, 6, 8)
+# Each is the sum of at most three powers of two.
+HEIGHTS = (8, 16, 24, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 256, 288, 320)
 KNOBS = {
-    "method": ("decode", "fold", "fold_in_registers", "fp8"),
-    "tile_m": (8, 16, 32, 64, 128, 192, 256),
+    "method": ("decode", "fold", "fold_in_registers", "fp8", "round"),
+    "tile_m": HEIGHTS,
     "tile_n": (64, 128, 192, 256),
     "chunk": (64, 128, 256),
     "splits": _SPLITS,
 }
 
+_LONGEST_ROUNDED_ROW = 1 << 16  # one program holds it in registers
 _TWO_JOBS = 18 * 1024  # of shared memory
 
 
@@ -26,6 +28,7 @@ _TWO_JOBS = 18 * 1024  # of shared memory
 class Tactic:
     # decode: B becomes bf16 in registers. fp8: both operands are FP8 already.
     # fold: both MXFP4 operands become E5M2 first. fold_in_registers: only A does, and B on its way.
+    # round: with `allow_fp8`, A is rounded to FP8 first, and B on its way.
     method: str
     tile_m: int
     tile_n: int
@@ -41,9 +44,18 @@ class Tactic:
         return 3 if self.tile_n == 64 else 1
 
     @property
-    def strip(self) -> int:
-        """The tokens of one wgmma: the largest power of two that divides the tile's."""
-        return self.tile_m & -self.tile_m
+    def strips(self) -> list[int]:
+        """The tokens of each wgmma, tallest first. Gluon takes only powers of two."""
+        return [height for height in (256, 128, 64, 32, 16, 8) if self.tile_m & height]
+
+    @property
+    def steps(self) -> int:
+        """In a chunk."""
+        return self.chunk // (64 if self.method == "decode" else 128)
+
+    @property
+    def decodes_in_steps(self) -> bool:
+        return self.method in ("decode", "round")
 
     @property
     def slack(self) -> int:
@@ -53,19 +65,21 @@ class Tactic:
     @property
     def leaves_room(self) -> bool:
         """On its SM, for the next call's jobs to start early."""
-        is_small = self.tile_m <= 16 or (self.method == "decode" and self.tile_m <= 128 and self.tile_n == 128)
+        is_small = self.tile_m <= 16 or (self.decodes_in_steps and self.tile_m <= 128 and self.tile_n == 128)
         return is_small and self.blocks_per_sm == 1
 
     @property
     def takes_turns(self) -> bool:
         """Turns only hold up a consumer that overlaps its own work: one with two slabs, or that reads ahead."""
-        reads_ahead = self.chunk == 64 and self.consumers == 2
-        return self.method == "decode" and self.tile_m >= 128 and self.tile_n < 256 and not reads_ahead
+        reads_ahead = self.steps == 1 and self.consumers == 2
+        return self.decodes_in_steps and self.tile_m >= 128 and self.tile_n < 256 and not reads_ahead
 
 
 def piece(problem: Problem, tactic: Tactic) -> int:
     """The tokens that the epilogue takes at a time. Twice as many hide the wait for a gradient."""
-    return min(tactic.strip, 64 if tactic.method == "fp8" or (problem.grad and tactic.tile_n != 192) else 32)
+    most = 64 if tactic.method == "fp8" or (problem.grad and tactic.tile_n != 192) else 32
+    # Only the last strip may be shorter than a piece.
+    return min(most, tactic.strips[max(len(tactic.strips) - 2, 0)])
 
 
 def registers(tactic: Tactic) -> tuple[int, int, int]:
@@ -73,7 +87,7 @@ def registers(tactic: Tactic) -> tuple[int, int, int]:
     warpgroups = tactic.consumers + 1
     wanted = 168 if not tactic.leaves_room else 112 if tactic.tile_m <= 16 else 128
     each = min(512 // (warpgroups * tactic.blocks_per_sm) // 8 * 8, wanted)
-    producer = 32 if tactic.method == "decode" else 24
+    producer = 32 if tactic.decodes_in_steps else 24
     return each, (warpgroups * each - producer) // tactic.consumers // 8 * 8, producer
 
 
@@ -97,8 +111,10 @@ def stage_count(problem: Problem, device: Device, tactic: Tactic) -> int:
     return min((shared_memory(device, tactic) - epilogue - spare - 512) // stage_bytes(problem, tactic), 6)
 
 
-def possible_tactics(problem: Problem, device: Device) -> Iterator[Tactic]:
-    shapes = [("decode", *shape) for shape in _decoding_shapes(problem)]
+def possible_tactics(problem: Problem, device: Device, heights: Collection[int] = HEIGHTS) -> Iterator[Tactic]:
+    shapes = [("decode", *shape) for shape in _shapes_in_registers(problem, heights, step=64)]
+    if _may_round(problem):
+        shapes += [("round", *shape) for shape in _shapes_in_registers(problem, heights, step=128)]
     if _may_use_fp8_cores(problem):
         if problem.sfb is None:
             shapes += [("fp8", tile_m, tile_n, 128) for tile_m in (8, 16, 32) for tile_n in (64, 128)]
@@ -106,20 +122,32 @@ def possible_tactics(problem: Problem, device: Device) -> Iterator[Tactic]:
         elif _folds(problem):
             shapes += [("fold", 128, 128, 128), ("fold", 128, 256, 128), ("fold_in_registers", 128, 128, 128)]
     # A column-wise block must lie within one piece.
-    least_rows = problem.sfd_col.block if problem.sfd_col else 1
-    for shape, splits in itertools.product(shapes, _SPLITS):
-        tactic = Tactic(*shape, splits)
-        if tactic.tile_m >= least_rows and stage_count(problem, device, tactic) >= (3 if tactic.tile_n == 64 else 2):
-            yield tactic
+    whole_rows = problem.sfd_col.block if problem.sfd_col else 1
+    for shape in shapes:
+        unsplit = Tactic(*shape, 1)
+        if unsplit.tile_m % whole_rows == 0 and stage_count(problem, device, unsplit) >= (
+            3 if unsplit.tile_n == 64 else 2
+        ):
+            yield from (Tactic(*shape, splits) for splits in _SPLITS)
 
 
-def _decoding_shapes(problem: Problem) -> list[tuple[int, int, int]]:
+def _shapes_in_registers(problem: Problem, heights: Collection[int], step: int) -> Iterator[tuple[int, int, int]]:
     """Those that fit the registers, which hold a thread's sums and a whole chunk of its packed weights."""
-    shapes = [(tile_m, tile_n, 128) for tile_m in (8, 16, 32, 64) for tile_n in (64, 128, 192, 256)]
-    shapes += [(128, 128, 128), (128, 192, 128), (128, 256, 128), (192, 128, 64), (192, 192, 64), (256, 128, 64)]
-    if problem.b.element == E2M1 and problem.k > 128:
-        shapes += [(tile_m, tile_n, 256) for tile_m in (8, 16, 32, 64) for tile_n in (64, 128, 192)] + [(128, 128, 256)]
-    return shapes
+    for tile_m in heights:
+        for tile_n, tallest in ((64, 64), (128, 320), (192, 192), (256, 160)):
+            if tile_m > tallest:
+                continue
+            if tile_m > 128 and step == 64:
+                yield tile_m, tile_n, 64
+            if tile_m <= 160 or step == 128:
+                yield tile_m, tile_n, 128
+            is_roomy = tile_n < 256 and (tile_m <= 64 or (tile_n == 128 and tile_m <= 128) or step == 128)
+            if problem.b.element == E2M1 and problem.k > 128 and is_roomy:
+                yield tile_m, tile_n, 256
+
+
+def _may_round(problem: Problem) -> bool:
+    return problem.allow_fp8 and not problem.exact and problem.sfb is not None and 0 < problem.k <= _LONGEST_ROUNDED_ROW
 
 
 def _may_use_fp8_cores(problem: Problem) -> bool:

@@ -46,14 +46,17 @@ def finish(
     TOKENS: gl.constexpr,
     PIECE: gl.constexpr,
 ) -> None:
-    """Takes `PIECE` tokens of one slab at a time. The sums lack a factor of `GAIN`."""
+    """Takes `PIECE` tokens of one slab at a time. The sums lack a factor of `GAIN`, and the tile ends at `row_end`.
+
+    Only the last strip can be shorter than a piece. The rest of that piece is stale, and lies past the tile's end.
+    """
     # Eight consecutive outputs for each thread.
     if out.d.column_major:
         LAYOUT: gl.constexpr = gl.BlockedLayout([8, 1], [2, 16], [1, 4], [0, 1])
     else:
         LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
     BY_ROW: gl.constexpr = gl.SliceLayout(1, LAYOUT)
-    ACROSS: gl.constexpr = TOKENS // PIECE
+    ACROSS: gl.constexpr = (TOKENS + PIECE - 1) // PIECE
     PLAIN: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
     by_row = gl.allocate_shared_memory(gl.float32, [2, _power_of_two(TOKENS)], PLAIN)
     by_row.index(0).store(factors.alpha * GAIN)
@@ -66,20 +69,19 @@ def finish(
     blank = gl.zeros((PIECE, 64), gl.float32, LAYOUT)
     peaks = _thread_peaks(blank, out.d.column_major)
     row, column = tile.first_row, first_column
-    end_row = gl.minimum(tile.row_end, tile.first_row + TOKENS)
     end_column = gl.minimum(out.n, first_column + 64 * (len(pieces) // ACROSS))
     next_grad = load_gradient(out, tile, row, column, blank)
     # A real loop, so that the epilogue is compiled once. Registers cannot be indexed, hence the inner switch.
     while column < end_column:
         across = (row - tile.first_row) // PIECE
         piece = (column - first_column) // 64 * ACROSS + across
-        slab_is_done = row + PIECE >= end_row
+        slab_is_done = row + PIECE >= tile.row_end
         next_row, next_column = gl.where(slab_is_done, tile.first_row, row + PIECE), column + 64 * slab_is_done
         # The gradient is requested a piece ahead. Beyond the last piece, it is read in vain.
         grad, next_grad = next_grad, load_gradient(out, tile, next_row, next_column, blank)
         for each in gl.static_range(len(pieces)):
             if piece == each:
-                staging.store(gl.permute(pieces[each], (1, 0)))
+                staging.slice(0, pieces[each].shape[1]).store(gl.permute(pieces[each], (1, 0)))
         product = staging.load(LAYOUT)
         alpha, prob = by_piece.index(across).load(BY_ROW), by_piece.index(_power_of_two(ACROSS) + across).load(BY_ROW)
         sizes = finish_piece(product, Factors(alpha, prob, factors.norm), grad, out, tile, row, column)

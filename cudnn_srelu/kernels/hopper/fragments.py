@@ -4,15 +4,29 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from cudnn_srelu.kernels.decode import E2M1_BIAS, decode_byte, decode_pairs, unpack
-from cudnn_srelu.kernels.fold import fold_words
+from cudnn_srelu.kernels.fold import PANEL, fold_words
 from cudnn_srelu.kernels.hopper.pipeline import Ring, Weights, panels
-from cudnn_srelu.kernels.memory import per_word
-from cudnn_srelu.kernels.schedule import Tile
+from cudnn_srelu.kernels.memory import per_word, wide
+from cudnn_srelu.kernels.rounding import gain_of, narrow_scales, round_words
+from cudnn_srelu.kernels.schedule import Tile, Tiling, ceil_div
 from cudnn_srelu.kernels.tiles import given, indices, split_columns
 
-STEP = gl.constexpr(64)  # of K, decoded at a time: 16 weights from each thread of a quad
 # An E4M3 scale can absorb all of FP4's bias but this much, which the epilogue makes up.
-NVFP4_GAIN = gl.constexpr(2.0**7)
+_NVFP4_GAIN = gl.constexpr(2.0**7)
+
+
+@gluon.constexpr_function
+def step_of(operand_bits: int) -> int:
+    """How much of K is decoded at a time: 16 registers in each thread."""
+    return 1024 // operand_bits
+
+
+@gluon.constexpr_function
+def missing_gain(element: str, scale: str | None, operand_bits: int) -> float:
+    """The constant factor that the weights lose on their way to the tensor cores."""
+    if operand_bits == 8:
+        return 1.0 if scale in (None, "e5m2") else gain_of(element, scale)  # E5M2 scales are folded ones
+    return _NVFP4_GAIN.value if scale == "e4m3" else 1.0
 
 
 @gluon.constexpr_function
@@ -57,25 +71,47 @@ def _load_scale_words(weights: Weights, ring: Ring, stage: gl.tensor, tile: Tile
 
 
 @gluon.jit
-def _load_scales(
+def load_largest_scales(
+    weights: Weights, tiling: Tiling, tile: Tile, first_column: gl.tensor, SLABS: gl.constexpr
+) -> gl.tuple:
+    """For each slab, the largest scale in each of its rows, if rounding takes that out."""
+    largest = ()
+    for slab in gl.static_range(SLABS):
+        if given(weights.scales) and given(weights.scales.largest):
+            rows = first_column + 64 * slab + gl.arange(0, 64, gl.SliceLayout(1, _quad_layout(4)))
+            batch_start = weights.scales.largest + wide(tile.batch) * ceil_div(tiling.n, PANEL) * PANEL
+            largest += (gl.load(batch_start + rows, rows < tiling.n, other=0)[:, None],)
+        else:
+            largest += (gl.full((), 0, gl.int32),)
+    return largest
+
+
+@gluon.jit
+def restore_largest_scales(sums: gl.tuple, largest: gl.tuple) -> gl.tuple:
+    restored = ()
+    for each in gl.static_range(len(sums)):
+        codes = gl.reshape(largest[each * len(largest) // len(sums)], (64,))
+        codes = gl.convert_layout(codes, gl.SliceLayout(1, sums[each].type.layout))
+        restored += (sums[each] * decode_byte(codes, "e8m0")[:, None],)
+    return restored
+
+
+@gluon.jit
+def _load_scale_codes(
     weights: Weights, ring: Ring, stage: gl.tensor, tile: Tile, chunk: gl.tensor, SLAB: gl.constexpr
 ) -> gl.tuple:
-    """A thread's fp32 scales, for each of its blocks in turn."""
-    if not given(weights.scales):
-        scales = (gl.full((64, 4), 1.0, gl.float32, _quad_layout(4)),)
-    else:
-        BLOCKS: gl.constexpr = weights.scales.chunk_blocks
-        words = _load_scale_words(weights, ring, stage, tile, SLAB)
-        first_block = chunk * BLOCKS + (indices(words, 1) * BLOCKS >> 2)[None, :]
-        words >>= 8 * (first_block & 3)
-        scales = ()
-        for block in gl.static_range((BLOCKS + 3) // 4):
-            codes = words >> 8 * block
-            if given(weights.scales.blocks):
-                codes = gl.where(first_block + block < weights.scales.blocks, codes, 0)
-            scale = decode_byte(codes, weights.scales.element)
-            scales += (scale * (E2M1_BIAS / NVFP4_GAIN) if weights.biased else scale,)
-    return scales
+    """For each of a thread's blocks in turn, a word whose low byte is its scale."""
+    BLOCKS: gl.constexpr = weights.scales.chunk_blocks
+    words = _load_scale_words(weights, ring, stage, tile, SLAB)
+    first_block = chunk * BLOCKS + (indices(words, 1) * BLOCKS >> 2)[None, :]
+    words >>= 8 * (first_block & 3)
+    by_block = ()
+    for block in gl.static_range((BLOCKS + 3) // 4):
+        codes = words >> 8 * block
+        if given(weights.scales.blocks):
+            codes = gl.where(first_block + block < weights.scales.blocks, codes, 0)
+        by_block += (codes,)
+    return by_block
 
 
 @gluon.jit
@@ -102,20 +138,40 @@ def _as_left_operand(values: gl.tensor, total: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def _as_bytes(fours: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
+    # Triton splits a register into bytes only for an instruction with as many inputs as outputs.
+    copies = gl.join(gl.join(fours, fours), gl.join(fours, fours))
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r,r,r", [copies], DTYPE, True, 4)
+
+
+@gluon.jit
 def load_chunk(
     weights: Weights,
     ring: Ring,
     stage: gl.tensor,
     tile: Tile,
     chunk: gl.tensor,
+    largest: gl.tuple,
     FIRST_SLAB: gl.constexpr,
-    SLABS: gl.constexpr,
 ) -> gl.tuple:
-    """For each slab, a thread's words step by step and its scales block by block."""
+    """For each slab, a thread's words step by step and its scales block by block: fp32 for bf16, and fp16 for FP8."""
+    BITS: gl.constexpr = ring.tokens[0].dtype.primitive_bitwidth
     words, scales = (), ()
-    for slab in gl.static_range(FIRST_SLAB, FIRST_SLAB + SLABS):
-        words += (split_columns(_load_words(weights, ring, stage, slab), STEP // 4 // per_word(weights.element)),)
-        scales += (_load_scales(weights, ring, stage, tile, chunk, slab),)
+    for slab in gl.static_range(len(largest)):
+        whole = _load_words(weights, ring, stage, FIRST_SLAB + slab)
+        words += (split_columns(whole, step_of(BITS) // 4 // per_word(weights.element)),)
+        if not given(weights.scales):
+            scales += ((gl.full((64, 4), 1.0, gl.float32, _quad_layout(4)),),)
+        else:
+            codes = _load_scale_codes(weights, ring, stage, tile, chunk, FIRST_SLAB + slab)
+            if BITS == 8:
+                scales += (
+                    [narrow_scales(each, largest[slab], weights.element, weights.scales.element) for each in codes],
+                )
+            elif weights.scales.element == "e4m3":
+                scales += ([decode_byte(each, "e4m3") * (E2M1_BIAS / _NVFP4_GAIN) for each in codes],)
+            else:
+                scales += ([decode_byte(each, weights.scales.element) for each in codes],)
     return words, scales
 
 
@@ -124,19 +180,31 @@ def decode_step(
     weights: Weights, words: gl.tuple, scales: gl.tuple, total: gl.tensor, STEP_INDEX: gl.constexpr
 ) -> gl.tensor:
     """One step of one slab, in bf16."""
+    BIASED: gl.constexpr = given(weights.scales) and weights.scales.element == "e4m3"
     scale = _beside(scales[STEP_INDEX * len(scales) // len(words)], words[STEP_INDEX])
-    return _as_left_operand(unpack(decode_pairs(words[STEP_INDEX], scale, weights.element, weights.biased)), total)
+    return _as_left_operand(unpack(decode_pairs(words[STEP_INDEX], scale, weights.element, BIASED)), total)
+
+
+@gluon.jit
+def round_step(
+    weights: Weights, words: gl.tuple, scales: gl.tuple, total: gl.tensor, STEP_INDEX: gl.constexpr
+) -> gl.tensor:
+    """One step of one slab, in FP8. A thread has one block of a row, or two."""
+    BLOCKS: gl.constexpr = len(scales) // len(words)
+    blocks, rounded = split_columns(words[STEP_INDEX], words[0].shape[1] // BLOCKS), ()
+    for block in gl.static_range(BLOCKS):
+        scale = _beside(scales[STEP_INDEX * BLOCKS + block], blocks[block])
+        rounded += (round_words(blocks[block], scale, weights.element, weights.scales.element),)
+    fours = rounded[0] if BLOCKS == 1 else gl.permute(gl.join(rounded[0], rounded[1]), (0, 2, 1))
+    IS_E4M3: gl.constexpr = weights.element == "e4m3" or weights.scales.element == "e4m3"
+    return _as_left_operand(_as_bytes(fours, gl.float8e4nv if IS_E4M3 else gl.float8e5), total)
 
 
 @gluon.jit
 def fold_slab(
     weights: Weights, ring: Ring, stage: gl.tensor, tile: Tile, chunk: gl.tensor, total: gl.tensor, SLAB: gl.constexpr
 ) -> gl.tensor:
-    """A chunk of MXFP4 in E5M2. Each thread has one block of a row."""
+    """A chunk of MXFP4 in E5M2, under scales that a job has folded. Each thread has one block of a row."""
     words = _load_words(weights, ring, stage, SLAB)
-    scale = _beside(_load_scales(weights, ring, stage, tile, chunk, SLAB)[0], words)
-    fours = fold_words(words, scale.to(gl.float16))
-    # Triton splits a register into bytes only for an instruction with as many inputs as outputs.
-    copies = gl.join(gl.join(fours, fours), gl.join(fours, fours))
-    codes = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r,r,r", [copies], gl.float8e5, True, 4)
-    return _as_left_operand(codes, total)
+    scale = decode_byte(_load_scale_codes(weights, ring, stage, tile, chunk, SLAB)[0], "e5m2")
+    return _as_left_operand(_as_bytes(fold_words(words, _beside(scale, words).to(gl.float16)), gl.float8e5), total)

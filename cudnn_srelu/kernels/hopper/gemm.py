@@ -5,8 +5,8 @@ from triton.experimental.gluon import language as gl
 
 from cudnn_srelu.kernels.epilogue import Epilogue
 from cudnn_srelu.kernels.hopper.finish import finish, load_tile_factors
-from cudnn_srelu.kernels.hopper.fragments import NVFP4_GAIN
-from cudnn_srelu.kernels.hopper.multiply import accumulator_layout, multiply_decoded, multiply_fp8
+from cudnn_srelu.kernels.hopper.fragments import load_largest_scales, missing_gain, restore_largest_scales
+from cudnn_srelu.kernels.hopper.multiply import multiply_from_registers, multiply_with_promotion, zero_sums
 from cudnn_srelu.kernels.hopper.pipeline import (
     Pace,
     Ring,
@@ -20,7 +20,7 @@ from cudnn_srelu.kernels.hopper.pipeline import (
 from cudnn_srelu.kernels.hopper.team import Team, await_turn, pass_turn
 from cudnn_srelu.kernels.hopper.unfold import Folding, load_strays, unfold
 from cudnn_srelu.kernels.hopper.work import Split, combine_parts, my_work, segment_of
-from cudnn_srelu.kernels.schedule import Tiling, locate
+from cudnn_srelu.kernels.schedule import Tile, Tiling, locate
 from cudnn_srelu.kernels.tiles import given, let_next_kernel_start, wait_for_previous_kernel
 
 
@@ -37,9 +37,9 @@ def _consume(
     GROUP: gl.constexpr,
 ) -> None:
     SLABS: gl.constexpr = weights.slabs // team.consumers
-    STRIP: gl.constexpr = tiling.tile_m // tokens.strips
-    BITS: gl.constexpr = tokens.descriptor.dtype.primitive_bitwidth
-    GAIN: gl.constexpr = NVFP4_GAIN if weights.biased else 1.0
+    BITS: gl.constexpr = tokens.descriptors[0].dtype.primitive_bitwidth
+    PROMOTES: gl.constexpr = BITS == 8 and not given(out.a_units)  # only `allow_fp8` leaves sums in the tensor cores
+    GAIN: gl.constexpr = missing_gain(weights.element, weights.scales.element if given(weights.scales) else None, BITS)
     work = my_work(tiling, split)
     position = 0
     if team.consumers == GROUP + 1:
@@ -47,29 +47,41 @@ def _consume(
     for segment in range(work.segments):
         index, first, last = segment_of(work, split, segment)
         tile = locate(tiling, index, work.row_tiles, work.column_tiles)
+        row_end = gl.minimum(tile.row_end, tile.first_row + tiling.tile_m)
+        tile = Tile(tile.batch, tile.row_batch, tile.first_row, row_end, tile.first_column)
         first_column = tile.first_column + 64 * SLABS * GROUP
 
         # Whatever the epilogue reads is requested now: after the main loop, nothing would hide the wait.
         wait_for_previous_kernel()
+        if tiling.leads:
+            let_next_kernel_start()
         factors = load_tile_factors(out, tile, tiling.tile_m)
+        largest = load_largest_scales(weights, tiling, tile, first_column, SLABS)
         if given(folding):
             strays = load_strays(folding, tiling, tile, first_column, first, last, split.chunks)
 
         sums = ()
-        for _ in gl.static_range(SLABS * tokens.strips):
-            sums += (gl.zeros((64, STRIP), gl.float32, accumulator_layout(STRIP, BITS)),)
-        if BITS == 8:
-            sums = multiply_fp8(sums, weights, ring, position, tile, first, last, GROUP)
+        for _ in gl.static_range(SLABS):
+            for strip in gl.static_range(tokens.strips):
+                sums += (zero_sums(ring.tokens[strip].shape[1], BITS),)
+        if PROMOTES:
+            sums = multiply_with_promotion(sums, weights, ring, position, tile, first, last, GROUP)
         else:
-            sums = multiply_decoded(sums, tokens, weights, ring, position, tile, first, last, team, GROUP)
+            sums = multiply_from_registers(
+                sums, tokens, weights, largest, ring, position, tile, first, last, team, GROUP
+            )
         position += last - first
+        if given(weights.scales) and given(weights.scales.largest):
+            sums = restore_largest_scales(sums, largest)
         if given(folding):
             sums = unfold(sums, strays, folding, tiling, tile, first_column)
 
         complete = last - first == split.chunks
         if given(split.parts):
             if not complete:
-                complete, sums = combine_parts(sums, work, split, index, GROUP, team.consumers)
+                complete, sums = combine_parts(
+                    sums, work, split, index, 64 * SLABS * tiling.tile_m, GROUP, team.consumers
+                )
         if complete:
             finish(sums, factors, out, tile, first_column, GAIN, tiling.tile_m, team.piece)
     if GROUP == 0:
@@ -97,13 +109,14 @@ def hopper_gemm(
     team: Team,
     pace: Pace,
 ) -> None:
-    let_next_kernel_start()
+    if not tiling.leads:
+        let_next_kernel_start()
     ring = make_ring(tokens, weights, team.stages, team.consumers)
     _specialize(
         team,
         (tokens, weights, folding, ring, tiling, split, out, team),
         (
-            (gl.constexpr(copy_weights), weights, ring, tiling, split, pace),
-            (gl.constexpr(copy_tokens), tokens, ring, tiling, split, pace),
+            (gl.constexpr(copy_weights), weights, ring, tiling, split, pace, tiling.follows),
+            (gl.constexpr(copy_tokens), tokens, ring, tiling, split, pace, gl.constexpr(False)),
         ),
     )

@@ -4,7 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
-from cudnn_srelu.kernels.hopper.fragments import STEP, decode_step, fold_slab, load_chunk
+from cudnn_srelu.kernels.hopper.fragments import decode_step, fold_slab, load_chunk, round_step, step_of
 from cudnn_srelu.kernels.hopper.pipeline import Ring, Tokens, Weights, release, wait_filled
 from cudnn_srelu.kernels.hopper.team import Team, await_turn, pass_turn
 from cudnn_srelu.kernels.schedule import Tile
@@ -17,26 +17,34 @@ def accumulator_layout(tokens: int, operand_bits: int) -> gl.NVMMADistributedLay
 
 
 @gluon.jit
+def zero_sums(TOKENS: gl.constexpr, OPERAND_BITS: gl.constexpr) -> gl.tensor:
+    return gl.zeros((64, TOKENS), gl.float32, accumulator_layout(TOKENS, OPERAND_BITS))
+
+
+@gluon.jit
 def _start_step(
     total: gl.tensor,
     left: gl.tensor,
-    tokens: Tokens,
-    ring: Ring,
+    buffers: gl.shared_memory_descriptor,
     stage: gl.tensor,
-    STRIP: gl.constexpr,
+    TERMS: gl.constexpr,
     STEP_INDEX: gl.constexpr,
 ) -> gl.tensor:
-    for term in gl.static_range(tokens.terms):
-        box = ring.tokens.index((stage * tokens.terms + term) * tokens.strips + STRIP)
-        total = warpgroup_mma(left, box.slice(STEP_INDEX * STEP, STEP, dim=1).permute((1, 0)), total, is_async=True)
+    STEP: gl.constexpr = left.shape[1]
+    # Every strip takes the same registers, but each has a layout of its own name.
+    left = gl.convert_layout(left, gl.DotOperandLayout(0, total.type.layout, STEP // 32), assert_trivial=True)
+    for term in gl.static_range(TERMS):
+        right = buffers.index(stage * TERMS + term).slice(STEP_INDEX * STEP, STEP, dim=1).permute((1, 0))
+        total = warpgroup_mma(left, right, total, is_async=True)
     return total
 
 
 @gluon.jit
-def multiply_decoded(
+def multiply_from_registers(
     sums: gl.tuple,
     tokens: Tokens,
     weights: Weights,
+    largest: gl.tuple,
     ring: Ring,
     position: gl.tensor,
     tile: Tile,
@@ -45,40 +53,43 @@ def multiply_decoded(
     team: Team,
     GROUP: gl.constexpr,
 ) -> gl.tuple:
-    """Decodes each step while the one before it multiplies. Other warpgroups fill the gap between chunks.
+    """Decodes each step, to bf16 or FP8, while the one before it multiplies. Other warpgroups fill the gap between chunks.
 
     Nothing may be in flight where a loop turns: ptxas would count those registers against the producers too, and
     then serialize every wgmma.
     """
     SLABS: gl.constexpr = weights.slabs // team.consumers
-    STEPS: gl.constexpr = ring.tokens.shape[2] // STEP
+    BITS: gl.constexpr = ring.tokens[0].dtype.primitive_bitwidth
+    STEPS: gl.constexpr = ring.tokens[0].shape[2] // step_of(BITS)
     # With a single long step, the next chunk is read during it.
     EARLY: gl.constexpr = STEPS == 1 and team.consumers == 2
     if EARLY:
         stage = wait_filled(ring, position)
-        words, scales = load_chunk(weights, ring, stage, tile, first, GROUP * SLABS, SLABS)
+        words, scales = load_chunk(weights, ring, stage, tile, first, largest, GROUP * SLABS)
     for chunk in range(first, last):
         if not EARLY:
             stage = wait_filled(ring, position)
-            words, scales = load_chunk(weights, ring, stage, tile, chunk, GROUP * SLABS, SLABS)
+            words, scales = load_chunk(weights, ring, stage, tile, chunk, largest, GROUP * SLABS)
         for step in gl.static_range(STEPS):
             advanced = ()
             for slab in gl.static_range(SLABS):
-                left = decode_step(weights, words[slab], scales[slab], sums[0], step)
+                if BITS == 8:
+                    left = round_step(weights, words[slab], scales[slab], sums[0], step)
+                else:
+                    left = decode_step(weights, words[slab], scales[slab], sums[0], step)
                 if step == 0 and slab == 0:
                     await_turn(team, GROUP)
                 started = ()
                 for strip in gl.static_range(tokens.strips):
-                    started += (
-                        _start_step(sums[slab * tokens.strips + strip], left, tokens, ring, stage, strip, step),
-                    )
+                    total = sums[slab * tokens.strips + strip]
+                    started += (_start_step(total, left, ring.tokens[strip], stage, tokens.terms, step),)
                 if step == STEPS - 1 and slab == SLABS - 1:
                     pass_turn(team, GROUP)
                 advanced += [warpgroup_mma_wait(tokens.terms * tokens.strips, deps=[each]) for each in started]
             sums = advanced
         if EARLY:  # after the last chunk this reads whatever the stage holds, and nothing uses it
             stage = wait_filled(ring, position + 1, chunk + 1 < last)
-            words, scales = load_chunk(weights, ring, stage, tile, chunk + 1, GROUP * SLABS, SLABS)
+            words, scales = load_chunk(weights, ring, stage, tile, chunk + 1, largest, GROUP * SLABS)
         sums = [warpgroup_mma_wait(0, deps=[each]) for each in sums]
         release(ring, position)
         position += 1
@@ -86,7 +97,7 @@ def multiply_decoded(
 
 
 @gluon.jit
-def multiply_fp8(
+def multiply_with_promotion(
     sums: gl.tuple,
     weights: Weights,
     ring: Ring,
@@ -104,7 +115,7 @@ def multiply_fp8(
     part = gl.zeros_like(sums[0])
     for chunk in range(first, last):
         stage = wait_filled(ring, position)
-        right = ring.tokens.index(stage).permute((1, 0))
+        right = ring.tokens[0].index(stage).permute((1, 0))
         advanced = ()
         for slab in gl.static_range(SLABS):
             if given(weights.scales):

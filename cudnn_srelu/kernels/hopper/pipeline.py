@@ -16,10 +16,10 @@ REHEARSALS = gl.constexpr(2)
 
 
 class Tokens(NamedTuple):
-    descriptor: gl.tensor
-    batch_rows: gl.tensor  # the descriptor's rows run through all batches
+    descriptors: gl.tuple  # one for each strip, tallest first: a box's height must be a power of two
+    batch_rows: gl.tensor  # a descriptor's rows run through all batches
     terms: gl.constexpr  # matrices to be added, side by side
-    strips: gl.constexpr  # boxes in a tile, one above the other: a box's height must be a power of two
+    strips: gl.constexpr
 
 
 class WeightScales(NamedTuple):
@@ -29,6 +29,7 @@ class WeightScales(NamedTuple):
     element: gl.constexpr
     chunk_blocks: gl.constexpr
     blocks: gl.tensor | None  # along K, if the last chunk runs past them
+    largest: gl.tensor | None = None  # int32 (batches, panels, 128): each row's largest E8M0 code, for rounding
 
 
 class Weights(NamedTuple):
@@ -37,7 +38,6 @@ class Weights(NamedTuple):
     element: gl.constexpr
     slabs: gl.constexpr  # in a tile
     scales: WeightScales | None
-    biased: gl.constexpr  # the scales are E4M3, and can absorb most of FP4's bias
 
 
 class Pace(NamedTuple):
@@ -48,7 +48,7 @@ class Pace(NamedTuple):
 
 
 class Ring(NamedTuple):
-    tokens: gl.shared_memory_descriptor
+    tokens: gl.tuple  # the buffers of each strip
     weights: gl.shared_memory_descriptor
     scales: gl.shared_memory_descriptor | tuple[()]
     filled: gl.shared_memory_descriptor
@@ -78,8 +78,11 @@ def _make_buffers(descriptor: gl.tensor, COUNT: gl.constexpr) -> gl.shared_memor
 
 @gluon.jit
 def make_ring(tokens: Tokens, weights: Weights, STAGES: gl.constexpr, CONSUMERS: gl.constexpr) -> Ring:
+    strips = ()
+    for strip in gl.static_range(tokens.strips):
+        strips += (_make_buffers(tokens.descriptors[strip], STAGES * tokens.terms),)
     return Ring(
-        _make_buffers(tokens.descriptor, STAGES * tokens.terms * tokens.strips),
+        strips,
         _make_buffers(weights.descriptor, STAGES * weights.slabs),
         _make_buffers(weights.scales.descriptor, STAGES * panels(weights.slabs)) if given(weights.scales) else (),
         _make_barriers(STAGES, PRODUCERS),
@@ -121,13 +124,14 @@ def copy_tokens(
     chunk: gl.tensor,
     chunks: gl.tensor,
 ) -> None:
-    descriptor = tokens.descriptor
-    BOXES: gl.constexpr = tokens.terms * tokens.strips
-    mbarrier.expect(filled, BOXES * descriptor.block_type.nbytes)
-    for box in gl.static_range(BOXES):
-        row = tile.row_batch * tokens.batch_rows + tile.first_row + box % tokens.strips * descriptor.block_shape[0]
-        column = (box // tokens.strips * chunks + chunk) * descriptor.block_shape[1]
-        tma_load(descriptor, [row, column], filled, ring.tokens.index(stage * BOXES + box))
+    CHUNK: gl.constexpr = tokens.descriptors[0].block_shape[1]
+    mbarrier.expect(filled, tokens.terms * tiling.tile_m * CHUNK * tokens.descriptors[0].dtype.primitive_bitwidth // 8)
+    row = tile.row_batch * tokens.batch_rows + tile.first_row
+    for strip in gl.static_range(tokens.strips):
+        for term in gl.static_range(tokens.terms):
+            target = ring.tokens[strip].index(stage * tokens.terms + term)
+            tma_load(tokens.descriptors[strip], [row, (term * chunks + chunk) * CHUNK], filled, target)
+        row += tokens.descriptors[strip].block_shape[0]
 
 
 @gluon.jit
@@ -158,25 +162,30 @@ def copy_weights(
 
 
 @gluon.jit
-def produce(copy: gl.constexpr, operand: gl.tuple, ring: Ring, tiling: Tiling, split: Split, pace: Pace) -> None:
+def produce(
+    copy: gl.constexpr, operand: gl.tuple, ring: Ring, tiling: Tiling, split: Split, pace: Pace, SETTLED: gl.constexpr
+) -> None:
     """One warp for each operand.
 
-    What a rehearsal copies may be stale and is never used, but the real copy then finds it in L2.
+    What a rehearsal copies may be stale and is never used, but the real copy then finds it in L2. An operand that is
+    `SETTLED` needs none: it fills the whole ring while the previous kernel ends.
     """
     work = my_work(tiling, split)
     position, rehearsals = 0, pace.rehearsals
+    paced_from = ring.filled.shape[0] if SETTLED else pace.in_flight
     for segment in range(work.segments):
         index, first, last = segment_of(work, split, segment)
         tile = locate(tiling, index, work.row_tiles, work.column_tiles)
         rehearsals = gl.minimum(rehearsals, last - first)
         for ahead in range(rehearsals):
             copy(operand, ring, ahead, ring.rehearsed.index(ahead), tiling, tile, first + ahead, split.chunks)
-        wait_for_previous_kernel()
+        if not SETTLED:
+            wait_for_previous_kernel()
         for chunk in range(first, last):
             stage, lap = _place(ring, position)
             mbarrier.wait(ring.rehearsed.index(position % REHEARSALS), 0, pred=position < rehearsals)
             mbarrier.wait(ring.drained.index(stage), lap ^ 1)
-            wait_filled(ring, position - pace.in_flight, position >= pace.in_flight)
+            wait_filled(ring, position - pace.in_flight, position >= paced_from)
             copy(operand, ring, stage, ring.filled.index(stage), tiling, tile, chunk, split.chunks)
             position += 1
         rehearsals = 0

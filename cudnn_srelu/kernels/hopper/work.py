@@ -38,7 +38,7 @@ class Work(NamedTuple):
 
 @gluon.jit
 def my_work(tiling: Tiling, split: Split) -> Work:
-    if given(tiling.table):
+    if given(tiling.table) and not tiling.follows:
         wait_for_previous_kernel()
     row_tiles, column_tiles = count_tiles(tiling)
     blocks = gl.num_programs(0)
@@ -67,31 +67,44 @@ def segment_of(work: Work, split: Split, segment: gl.tensor) -> gl.tuple:
 
 
 @gluon.jit
+def _places(sums: gl.tuple, start: gl.tensor) -> gl.tuple:
+    """Where each of a warpgroup's sums lies in its part."""
+    places = ()
+    for each in gl.static_range(len(sums)):
+        rows, tokens = indices(sums[each], 0)[:, None], indices(sums[each], 1)[None, :]
+        places += (start + (tokens // 8 * 512 + rows * 8 + tokens % 8),)
+        start += sums[each].numel
+    return places
+
+
+@gluon.jit
 def combine_parts(
-    slabs: gl.tuple, work: Work, split: Split, tile: gl.tensor, GROUP: gl.constexpr, GROUPS: gl.constexpr
+    sums: gl.tuple,
+    work: Work,
+    split: Split,
+    tile: gl.tensor,
+    PART: gl.constexpr,
+    GROUP: gl.constexpr,
+    GROUPS: gl.constexpr,
 ) -> gl.tuple:
-    """Hands in this warpgroup's part of a tile. Returns whether it was the last, and then the whole sum."""
-    TOKENS: gl.constexpr = slabs[0].shape[1]
-    SLAB: gl.constexpr = 64 * TOKENS
-    PART: gl.constexpr = len(slabs) * SLAB
+    """Hands in this warpgroup's `PART` sums of a tile. Returns whether it was the last, and then the whole sums."""
     IN_FLIGHT: gl.constexpr = 4 if PART <= 64 * 32 else 2 if PART <= 64 * 64 else 1
-    rows, tokens = indices(slabs[0], 0)[:, None], indices(slabs[0], 1)[None, :]
     # Blocks and tiles both advance along the stream, so their sum names a segment.
-    places = split.parts + (tile * GROUPS + GROUP) * PART + (tokens // 8 * 512 + rows * 8 + tokens % 8)
-    for slab in gl.static_range(len(slabs)):
-        gl.store(places + (gl.program_id(0) * GROUPS * PART + slab * SLAB), slabs[slab], cache_modifier=".cg")
+    places = _places(sums, split.parts + (tile * GROUPS + GROUP) * PART)
+    for each in gl.static_range(len(sums)):
+        gl.store(places[each] + gl.program_id(0) * GROUPS * PART, sums[each], cache_modifier=".cg")
     sync_warpgroup()
     first_block, last_block = tile * work.span // work.share, ((tile + 1) * work.span - 1) // work.share
     is_last = gl.atomic_add(split.arrivals + tile * GROUPS + GROUP, 1, sem="acq_rel") == last_block - first_block
     if is_last:
-        slabs = [gl.zeros_like(each) for each in slabs]
+        sums = [gl.zeros_like(each) for each in sums]
         for first in range(first_block, last_block + 1, IN_FLIGHT):
-            sums = ()
-            for slab in gl.static_range(len(slabs)):
-                total = slabs[slab]
+            totals = ()
+            for each in gl.static_range(len(sums)):
+                total = sums[each]
                 for ahead in gl.static_range(IN_FLIGHT):
-                    part = places + ((first + ahead) * GROUPS * PART + slab * SLAB)
+                    part = places[each] + (first + ahead) * GROUPS * PART
                     total += gl.load(part, first + ahead <= last_block, other=0.0, cache_modifier=".cg")
-                sums += (total,)
-            slabs = sums
-    return is_last, slabs
+                totals += (total,)
+            sums = totals
+    return is_last, sums

@@ -55,12 +55,13 @@ def convert(
     master_weights: bool = False,
     checkpoint: str | os.PathLike[str] | None = None,
     keep: Callable[[str], bool] | None = None,
+    allow_fp8: bool = False,
 ) -> Report:
     """Swap each squared-ReLU MLP or set of experts in `model`, in place. If anything fails, nothing is swapped.
 
     Args:
         format: what ordinary weights are quantized to. Weights that torchao has quantized keep their format.
-        quantize_activations, master_weights: as for `SquaredReluMLP`.
+        quantize_activations, master_weights, allow_fp8: as for `SquaredReluMLP`.
         checkpoint: take the weights from this ModelOpt or compressed-tensors checkpoint, and not from the model.
         keep: given a module's name, whether to leave it as it is.
     """
@@ -99,6 +100,7 @@ def convert(
 
     for name, module in list(model.named_modules(remove_duplicate=False)):
         if (replacement := replacements.get(module)) is not None:
+            replacement.allow_fp8 = allow_fp8
             model.set_submodule(name, replacement)
             formats = dict.fromkeys((replacement.up_proj.format, replacement.down_proj.format))
             report.swapped[name] = f"{type(replacement).__name__} in {' and '.join(formats)}"

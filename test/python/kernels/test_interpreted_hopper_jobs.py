@@ -87,7 +87,7 @@ def test_folding_is_exact_and_flags_just_the_strays(in_registers):
     lowering, reserve = jobs.lowering, jobs.lowering.workspace.reserve
     units, strays, target = reserve(4 * L * 256, "fp32"), reserve(L * 2 * blocks, "u8"), reserve(L * N * PITCH, "i32")
     folded = fold.Folded(lowering.arguments.matrix("b", words=True), units, strays)
-    lowering.rewrite(fold.find_units, "b", folded, (fold.PANEL, PITCH), PITCH, early=True)
+    lowering.rewrite(fold.find_units, "b", folded, (fold.PANEL, PITCH), PITCH, among=lowering.first)
     if in_registers:
         lowering.rewrite(fold.fold_scales, "b", folded, (fold.PANEL, fold.SCALES_WIDTH), PITCH, target, blocks // 4)
     else:

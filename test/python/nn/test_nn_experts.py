@@ -21,13 +21,11 @@ def build(format="nvfp4", quantized=False):
 def test_output_matches_the_equations_and_skips_foreign_experts(place, format, quantized):
     experts, (index, weights) = build(format, quantized).to(place), routing(TOKENS)
     index[3, 0], index[4, 1], index[7] = EXPERTS, -1, EXPERTS + 2
+    x = INPUT.index_fill(0, torch.tensor(7), 1e5)  # a token with no expert must not set the others' scale
     with torch.no_grad(), record() as launches, oracle.PoisonedAllocations():
-        y = experts(INPUT.to(place), index.to(place), weights.to(place))
+        y = experts(x.to(place), index.to(place), weights.to(place))
     assert [problem.grouping for problem, _, _ in launches] == ["contiguous"] * 2
     assert not y[7].any()
-    if (format, quantized) == ("nvfp4", True):
-        # The unrouted tokens share in the input's global scale, but not in the hidden one.
-        experts.up_proj.input_scale = INPUT.float().abs().max() / (6 * 448)
     assert_close(y, judge.mixture(INPUT, index, weights, *layers_of(experts), quantized))
 
 

@@ -1,0 +1,159 @@
+"""Writing an operand as a main loop wants to read it: in bf16, or rounded to E4M3, and in its order of K.
+
+Three writers share this: the jobs here, the gather of `routing.py`, and the epilogue of a GEMM that is chained to the next.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from cudnn_srelu.kernels.decode import load_values
+from cudnn_srelu.kernels.encode import encode, unit_of
+from cudnn_srelu.kernels.jobs import ROWS, WIDTH, Extent, corner, row_end_of
+from cudnn_srelu.kernels.memory import Matrix, wide
+from cudnn_srelu.kernels.tiles import given, in_runs, indices
+
+
+class Feed(NamedTuple):
+    """K-major rows in the workspace, zero from K up to `pitch`."""
+
+    pointer: tl.tensor
+    pitch: tl.tensor  # of one term
+    terms: tl.constexpr  # fp16 does not fit bf16, but is the sum of two numbers that do: they lie side by side
+    chunk: tl.constexpr = None  # with `weights`, the element of a B that is decoded in registers, it sets K's order
+    weights: tl.constexpr = None
+    units: tl.tensor | None = None  # fp32; if given, a row is E4M3 codes times its unit, a power of two
+
+
+@triton.jit
+def _in_register_order(feed: Feed, values: tl.tensor) -> tl.tensor:
+    """Reorders each chunk of K, or a part of one, to match weights that are decoded in registers.
+
+    There each thread of a quad holds a consecutive quarter of the chunk, while wgmma takes one register from each
+    thread in turn. The order of K is free as long as both operands agree, so this one gives way.
+    """
+    if given(feed.chunk):
+        THREADS: tl.constexpr = min(4 * values.shape[1] // feed.chunk, 4)
+        LINES: tl.constexpr = values.numel // (THREADS * feed.chunk // 4)
+        PACKED: tl.constexpr = 4 if given(feed.units) else 2
+        if feed.weights == "e2m1" and PACKED == 2:  # (thread, word, half, pair) to (word, pair, thread, half)
+            reordered = tl.permute(tl.reshape(values, (LINES, THREADS, feed.chunk // 32, 2, 4)), (0, 2, 4, 1, 3))
+        else:  # (thread, register, value) to (register, thread, value)
+            by_thread = tl.reshape(values, (LINES, THREADS, feed.chunk // 4 // PACKED, PACKED))
+            reordered = tl.permute(by_thread, (0, 2, 1, 3))
+        values = tl.reshape(reordered, values.shape)
+    return values
+
+
+@triton.jit
+def store_terms(feed: Feed, values: tl.tensor, rows: tl.tensor, columns: tl.tensor, inside: tl.tensor) -> None:
+    pointers = feed.pointer + wide(rows) * (feed.terms * feed.pitch) + columns
+    leading = values.to(feed.pointer.dtype.element_ty)
+    tl.store(pointers, leading, inside)
+    if feed.terms == 2:
+        rest = values.to(tl.float32) - leading.to(tl.float32)
+        tl.store(pointers + feed.pitch, tl.where(rest == rest, rest, 0.0), inside)
+
+
+@triton.jit
+def store_chained(
+    feed: Feed, d: tl.tensor, first_row: tl.tensor, row_end: tl.tensor, first_column: tl.tensor, n: tl.tensor
+) -> None:
+    """A piece of one GEMM's D, zero past N, as the next one's A. The last piece of a row also writes the padding."""
+    PIECE: tl.constexpr = d.shape[1]
+    values = _in_register_order(feed, d.to(tl.float16 if feed.terms == 2 else tl.bfloat16))
+    if given(feed.chunk):
+        # Each eight places hold a pair from each thread of a quad, and this piece has only some of those threads.
+        RUN: tl.constexpr = 8 * PIECE // feed.chunk
+        values = in_runs(values, RUN)
+    rows = (first_row + indices(values, 0))[:, None]
+    place = indices(values, 1)[None, :]
+    end = tl.where(first_column >= n, 0, tl.where(first_column + PIECE < n, first_column + PIECE, feed.pitch))
+    for piece in range(first_column // PIECE, (end + PIECE - 1) // PIECE):
+        if given(feed.chunk):
+            PIECES: tl.constexpr = feed.chunk // PIECE
+            columns = piece // PIECES * feed.chunk + piece % PIECES * RUN + (place // RUN * 8 + place % RUN)
+            store_terms(feed, values, rows, columns, rows < row_end)
+        else:
+            columns = piece * PIECE + place
+            store_terms(feed, values, rows, columns, (rows < row_end) & (columns < feed.pitch))
+        values = tl.where(False, values, 0.0).to(values.dtype)
+
+
+@triton.jit
+def _expand_tile(
+    source: Matrix,
+    extent: Extent,
+    feed: Feed,
+    batch: tl.tensor,
+    first_row: tl.tensor,
+    row_end: tl.tensor,
+    first_k: tl.tensor,
+) -> None:
+    rows, columns = first_row + tl.arange(0, ROWS), first_k + tl.arange(0, WIDTH)[None, :]
+    values = _in_register_order(feed, load_values(source, batch, rows, row_end, first_k, extent.k, WIDTH))
+    inside = (rows[:, None] < row_end) & (columns < feed.pitch)
+    store_terms(feed, values, wide(batch) * extent.rows + rows[:, None], columns, inside)
+
+
+@triton.jit
+def expand(program: tl.tensor, source: Matrix, extent: Extent, feed: Feed, reach: tl.tensor) -> None:
+    """A job that writes bf16.
+
+    The programs cover `reach` rows of a batch at a time, since most rows of a masked one are not there.
+    """
+    batch, first_row, first_k = corner(program, reach, feed.pitch, ROWS, WIDTH)
+    row_end = row_end_of(extent, batch)
+    if given(extent.valid_rows):
+        for row in range(first_row, row_end, reach):
+            _expand_tile(source, extent, feed, batch, row, row_end, first_k)
+    else:
+        _expand_tile(source, extent, feed, batch, first_row, row_end, first_k)
+
+
+@triton.jit
+def load_row(
+    source: Matrix,
+    k: tl.tensor,
+    feed: Feed,
+    batch: tl.tensor,
+    row: tl.tensor,
+    PIECES: tl.constexpr,
+    PIECE: tl.constexpr,
+) -> tl.tuple:
+    """A whole row as `(1, PIECE)` pieces that are ready to store, and its unit. Registers hold it, so it is read once."""
+    pieces = ()
+    for piece in tl.static_range(PIECES):
+        first_k = tl.full((), piece * PIECE, tl.int32)
+        pieces += (load_values(source, batch, row + tl.arange(0, 1), row + 1, first_k, k, PIECE),)
+    unit = 1.0
+    if given(feed.units):
+        peaks = tl.zeros((1, PIECE), tl.int32)
+        for piece in tl.static_range(PIECES):  # as integers, magnitudes keep their order, with NaN on top
+            peaks = tl.maximum(peaks, pieces[piece].to(tl.float32).to(tl.int32, bitcast=True) & 0x7FFFFFFF)
+        unit, inverse = unit_of(tl.max(peaks))
+        pieces = [encode(each.to(tl.float32) * inverse, "e4m3") for each in pieces]
+    return [_in_register_order(feed, each) for each in pieces], unit
+
+
+@triton.jit
+def store_row(feed: Feed, pieces: tl.tuple, unit: tl.tensor, rows: tl.tensor, wanted: tl.tensor) -> None:
+    """What `load_row` gave, to each of `rows` that is wanted."""
+    PIECE: tl.constexpr = pieces[0].shape[1]
+    for piece in tl.static_range(len(pieces)):
+        columns = piece * PIECE + tl.arange(0, PIECE)[None, :]
+        store_terms(feed, pieces[piece], rows[:, None], columns, wanted[:, None] & (columns < feed.pitch))
+    if given(feed.units):
+        tl.store(feed.units + rows, unit, wanted)
+
+
+@triton.jit
+def round_rows(
+    program: tl.tensor, source: Matrix, extent: Extent, feed: Feed, PIECES: tl.constexpr, PIECE: tl.constexpr
+) -> None:
+    """A job that writes E4M3, with a program for each row."""
+    batch, row = program // extent.rows, program % extent.rows
+    if row < row_end_of(extent, batch):
+        pieces, unit = load_row(source, extent.k, feed, batch, row, PIECES, PIECE)
+        store_row(feed, pieces, unit, program + tl.arange(0, 1), tl.full((1,), True, tl.int1))

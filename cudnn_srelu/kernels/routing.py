@@ -1,0 +1,179 @@
+"""Top-k routing around the experts' two GEMMs: sorting and gathering before them, and combining after.
+
+A slot is one choice of one token. Rows are the slots in a stable order by expert, with those that name none last.
+Nothing is sorted, though: a slot's row is the number of slots that come before it, and each token's program counts
+those for itself, within its own segment of the tokens. If there are several segments, `count_segment` has first
+summed up the others. No atomic is involved, so the rows are the same on every run.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from cudnn_srelu.kernels.feed import Feed, load_row, store_row
+from cudnn_srelu.kernels.memory import Matrix, element_pointers, wide
+from cudnn_srelu.kernels.schedule import fill_tile_table
+from cudnn_srelu.kernels.tiles import given
+
+SPAN = tl.constexpr(512)  # slots that are read at a time
+SEGMENTS = tl.constexpr(128)  # the most that there can be
+CHOICES = tl.constexpr(8)  # of one token, that are placed at a time
+COMBINED = tl.constexpr(1024)  # columns for each program of `combine`
+
+
+class Routing(NamedTuple):
+    ids: Matrix  # (tokens, top_k)
+    tokens: tl.tensor
+    experts: tl.tensor
+    top_k: tl.constexpr
+    bins: tl.constexpr  # a power of two that holds the experts
+    segment: tl.tensor  # tokens in each
+    below: tl.tensor | None  # int32 (experts + 2, SEGMENTS): a segment's slots whose expert is below each number
+    rows: tl.tensor  # int32: each slot's row
+
+
+@triton.jit
+def _of_slots(matrix: Matrix, slots: tl.tensor, inside: tl.tensor, TOP_K: tl.constexpr) -> tl.tensor:
+    if given(matrix.row_stride):
+        pointers = element_pointers(matrix, 0, slots // TOP_K, slots % TOP_K)
+    else:  # contiguous
+        pointers = matrix.pointer + slots
+    return tl.load(pointers, inside, other=0)
+
+
+@triton.jit
+def _experts_of(routing: Routing, slots: tl.tensor, end: tl.tensor) -> tl.tensor:
+    """A slot that names no expert gets the number of experts, and a place past `end` one more."""
+    ids = _of_slots(routing.ids, slots, slots < end, routing.top_k)
+    named = tl.where((ids >= 0) & (ids < routing.experts), ids.to(tl.int32), routing.experts)
+    return tl.where(slots < end, named, routing.experts + 1)
+
+
+@triton.jit
+def _slots_of(routing: Routing, segment: tl.tensor) -> tl.tuple:
+    first_token = segment * routing.segment
+    return first_token * routing.top_k, tl.minimum(first_token + routing.segment, routing.tokens) * routing.top_k
+
+
+@triton.jit
+def _count(routing: Routing, segment: tl.tensor) -> tl.tensor:
+    """The segment's slots for each expert."""
+    first, end = _slots_of(routing, segment)
+    counts = tl.zeros((routing.bins,), tl.int32)
+    for start in range(first, end, SPAN):
+        experts = _experts_of(routing, start + tl.arange(0, SPAN), end)
+        counts += tl.histogram(experts, routing.bins, experts < routing.experts)
+    return counts
+
+
+@triton.jit
+def count_segment(segment: tl.tensor, routing: Routing) -> None:
+    """A job that fills a column of `below`."""
+    expert, column = tl.arange(0, routing.bins), routing.below + segment
+    tl.store(column + (expert + 1) * SEGMENTS, tl.cumsum(_count(routing, segment), 0), expert < routing.experts)
+    first, end = _slots_of(routing, segment)
+    tl.store(column, 0)
+    tl.store(column + (routing.experts + 1) * SEGMENTS, end - first)
+
+
+@triton.jit
+def _rows_of_experts(routing: Routing) -> tl.tuple:
+    """Each expert's first row and end row."""
+    if given(routing.below):
+        STEP: tl.constexpr = 8
+        expert, segments = tl.arange(0, routing.bins)[:, None], tl.cdiv(routing.tokens, routing.segment)
+        starts, ends = tl.zeros((routing.bins, STEP), tl.int32), tl.zeros((routing.bins, STEP), tl.int32)
+        for first in range(0, segments, STEP):
+            segment = first + tl.arange(0, STEP)[None, :]
+            pointers, inside = (
+                routing.below + expert * SEGMENTS + segment,
+                (expert < routing.experts) & (segment < segments),
+            )
+            starts += tl.load(pointers, inside, other=0)
+            ends += tl.load(pointers + SEGMENTS, inside, other=0)
+        start, end = tl.sum(starts, 1), tl.sum(ends, 1)
+    else:
+        counts = _count(routing, 0)
+        end = tl.cumsum(counts, 0)
+        start = end - counts
+    return start, end
+
+
+@triton.jit
+def list_routed_tiles(program: tl.tensor, routing: Routing, table: tl.tensor, tile_m: tl.tensor) -> None:
+    """A job that fills in a GEMM's table of row tiles."""
+    start, end = _rows_of_experts(routing)
+    fill_tile_table(program, table, tile_m, start, end)
+
+
+@triton.jit
+def store_ends(program: tl.tensor, routing: Routing, ends: tl.tensor) -> None:
+    """A job of one program, that writes what a grouped GEMM takes as its offsets."""
+    expert = tl.arange(0, routing.bins)
+    tl.store(ends + expert, _rows_of_experts(routing)[1], expert < routing.experts)
+
+
+@triton.jit
+def _rows_of_slots(routing: Routing, token: tl.tensor, slots: tl.tensor, experts: tl.tensor) -> tl.tensor:
+    own = token // routing.segment
+    first, end = _slots_of(routing, own)
+    ahead = tl.zeros((CHOICES, SPAN), tl.int32)
+    for start in range(first, end, SPAN):
+        others = start + tl.arange(0, SPAN)[None, :]
+        ahead += (_experts_of(routing, others, end) < experts[:, None] + (others < slots[:, None])).to(tl.int32)
+    rows = tl.sum(ahead, 1)
+    if given(routing.below):
+        segment = tl.arange(0, SEGMENTS)[None, :]
+        pointers = routing.below + (experts[:, None] + (segment < own)) * SEGMENTS + segment
+        counted = (
+            (segment != own) & (segment * routing.segment < routing.tokens) & (experts[:, None] <= routing.experts)
+        )
+        rows += tl.sum(tl.load(pointers, counted, other=0), 1)
+    return rows
+
+
+@triton.jit
+def gather(
+    token: tl.tensor,
+    routing: Routing,
+    source: Matrix,
+    k: tl.tensor,
+    weights: Matrix,
+    feed: Feed,
+    row_weights: tl.tensor,
+    row_experts: tl.tensor | None,
+    PIECES: tl.constexpr,
+    PIECE: tl.constexpr,
+) -> None:
+    """A job that copies each token and its routing weights to the rows of its slots.
+
+    With `row_experts` the rows go on to other kernels than our GEMM, so those that have no expert are cleared.
+    """
+    pieces, unit = load_row(source, k, feed, 0, token, PIECES, PIECE)
+    end = (token + 1) * routing.top_k
+    for first in range(token * routing.top_k, end, CHOICES):
+        slots = first + tl.arange(0, CHOICES)
+        experts = _experts_of(routing, slots, end)
+        weight = _of_slots(weights, slots, slots < end, routing.top_k)
+        rows = _rows_of_slots(routing, token, slots, experts)
+        tl.store(routing.rows + slots, rows, slots < end)
+        tl.store(row_weights + rows, weight, slots < end)
+        store_row(feed, pieces, unit, rows, experts < routing.experts)
+        if given(row_experts):
+            tl.store(row_experts + rows, experts, slots < end)
+            store_row(feed, [tl.zeros_like(each) for each in pieces], unit, rows, experts == routing.experts)
+
+
+@triton.jit
+def combine(program: tl.tensor, routing: Routing, by_row: Matrix, target: Matrix, n: tl.tensor) -> None:
+    """A job that adds up each token's rows in fp32, in the order of its choices."""
+    across = tl.cdiv(n, COMBINED)
+    token, columns = program // across, program % across * COMBINED + tl.arange(0, COMBINED)
+    total = tl.zeros((COMBINED,), tl.float32)
+    for choice in tl.static_range(routing.top_k):
+        slot = token * routing.top_k + choice
+        is_routed = _experts_of(routing, slot, slot + 1) < routing.experts
+        pointers = element_pointers(by_row, 0, tl.load(routing.rows + slot), columns)
+        total += tl.load(pointers, is_routed & (columns < n), other=0.0).to(tl.float32)
+    tl.store(element_pointers(target, 0, wide(token), columns), total, columns < n)

@@ -1,0 +1,109 @@
+"""A whole layer as one plan: two GEMMs that share their first launch and their workspace.
+
+    MLP       jobs → up → down
+    experts   [count] → jobs, among them the gather → up → down → combine
+
+The up projection writes the hidden values just as the down projection reads them. Only if those are rounded to FP8
+does a job run in between, since a row's scale needs the whole row.
+"""
+
+from collections.abc import Callable
+
+from cudnn_srelu.formats import round_up
+from cudnn_srelu.jit.compiler import Pointer
+from cudnn_srelu.jit.launcher import KernelPlan
+from cudnn_srelu.kernels.feed import Feed
+from cudnn_srelu.lowering.arguments import Arguments, matrix_argument, pointee
+from cudnn_srelu.lowering.gemm import Gemm, Lowering
+from cudnn_srelu.lowering.launches import Workspace, run_together
+from cudnn_srelu.lowering.routing import Router
+from cudnn_srelu.problem import Device, Problem
+from cudnn_srelu.problem.layer import Layer
+
+Lower = Callable[[Lowering], Gemm]  # an engine's `lower`, with its knobs
+
+_LONGEST_CHUNK = 256
+_TALLEST_TILE = 320
+
+
+class _Projection(Lowering):
+    """One GEMM of a layer. Its tensors are named "up.b", "down.sfb" and so on."""
+
+    def __init__(self, name: str, problem: Problem, layer: Layer, device: Device, workspace: Workspace) -> None:
+        super().__init__(problem, device, layer.token_counts, workspace)
+        self.arguments = Arguments(problem, prefix=f"{name}.")
+        self.m = self.m * layer.routes.top_k if layer.routes else self.m
+        self.router: Router | None = None
+
+    def _list_tiles(self, table: Pointer, tile_m: int) -> None:
+        assert self.router is not None
+        self.before.append(self.router.list_tiles(table, tile_m))
+
+
+class _Down(_Projection):
+    follows = True
+    hidden: Feed | None = None  # for the up projection to write
+
+    def _fill(self, operand: str, feed: Feed, pitch: int) -> None:
+        if operand == "a" and feed.units is None:
+            self.hidden = feed
+            return
+        if operand == "a":
+            self.arguments.places["a"] = self.workspace.reserve(2 * self.problem.m * self.problem.k, "u8")
+        super()._fill(operand, feed, pitch)
+
+
+class _Up(_Projection):
+    leads = True
+    gathered: tuple[Feed, int] | None = None  # with its pitch, for the gather to write
+    shared: Pointer | None = None  # memory that the experts' outputs take over
+
+    def _place_feed(self, operand: str, size: int, dtype: str) -> Pointer:
+        if operand == "a" and self.shared is not None:
+            return Pointer(self.shared.tensor, dtype, offset=self.shared.offset)
+        return super()._place_feed(operand, size, dtype)
+
+    def _fill(self, operand: str, feed: Feed, pitch: int) -> None:
+        if operand == "a" and self.router is not None:
+            self.gathered = feed, pitch
+        else:
+            super()._fill(operand, feed, pitch)
+
+
+def layer_plan(layer: Layer, device: Device, lower_up: Lower, lower_down: Lower) -> KernelPlan:
+    """Reads the tensor "x", each projection's own, and "prob" or else "ids" and "weights". Writes "y"."""
+    workspace = Workspace()
+    up, down = _Up("up", layer.up, layer, device, workspace), _Down("down", layer.down, layer, device, workspace)
+    up.arguments.places |= {"a": Pointer("x", "u8"), "prob": Pointer("prob", "u8")}
+    down.arguments.places["d"] = Pointer("y", "u8")
+    router = None
+    if layer.routes is not None:
+        rows = layer.up.m
+        router = Router(layer.routes, layer.token_counts, workspace, workspace.reserve(4 * rows, "i32"))
+        # The gathered tokens are dead by the time that the experts' outputs are written.
+        gathered_size = 2 * up.terms("a") * (rows + _TALLEST_TILE) * round_up(layer.up.k, _LONGEST_CHUNK)
+        up.shared = workspace.reserve(max(gathered_size, rows * layer.down.n * layer.down.d.element.bits // 8), "u8")
+        down.arguments.places |= {"d": up.shared, "prob": workspace.reserve(4 * rows, "fp32")}
+        up.router = down.router = router
+
+    down_gemm = lower_down(down)  # first, since it says how it wants its A
+    up.chain = down.hidden
+    if down.hidden is None:
+        up.arguments.places["d"] = down.arguments.places["a"]
+    up_gemm = lower_up(up)
+
+    first, last, feeding, warps = up.first + down.first, [], up.feeding, up.warps
+    if router is not None:
+        assert up.gathered is not None
+        gather, warps = router.gather(layer.x, layer.up.k, *up.gathered, down.arguments.places["prob"])
+        outputs = matrix_argument(down.arguments.pointer("d", pointee(layer.down.d.element)), layer.down.d, 1)
+        first, feeding, last = first + router.first, [gather], [router.combine(outputs, layer.down.d, layer.down.n)]
+    launches = [
+        run_together(first),
+        run_together(up.before + down.before + feeding, warps),
+        up_gemm,
+        run_together(down.feeding, down.warps),
+        down_gemm,
+        run_together(last),
+    ]
+    return KernelPlan(launches, workspace.size, device, layer.token_counts)

@@ -1,0 +1,88 @@
+"""The launches that route tokens to experts, and that combine what the experts give back."""
+
+import functools
+from typing import Any
+
+import triton
+from triton.language import constexpr
+
+from cudnn_srelu.formats import FP32, ceil_div
+from cudnn_srelu.jit.compiler import Pointer, hinted
+from cudnn_srelu.jit.launcher import KernelPlan
+from cudnn_srelu.kernels import memory, routing
+from cudnn_srelu.kernels.feed import Feed
+from cudnn_srelu.kernels.jobs import Job
+from cudnn_srelu.kernels.schedule import LISTERS
+from cudnn_srelu.lowering.arguments import matrix_argument, pointee
+from cudnn_srelu.lowering.launches import Workspace, job, row_pieces, run_together
+from cudnn_srelu.problem import Device, Matrix
+from cudnn_srelu.problem.counts import count_over
+from cudnn_srelu.problem.layer import Routes
+
+# Up to here every token's program looks at all slots, which is quicker than one more launch.
+_SLOTS_IN_A_SINGLE_SEGMENT = 2048
+
+
+def named_matrix(name: str, layout: Matrix) -> memory.Matrix:
+    return matrix_argument(Pointer(name, pointee(layout.element), layout.alignment), layout, 1)
+
+
+class Router:
+    """Jobs on the tensors "ids", "weights" and "x". `rows` is where each slot's row is kept."""
+
+    def __init__(self, routes: Routes, token_counts: range, workspace: Workspace, rows: Pointer) -> None:
+        self._routes, self._tokens = routes, count_over(token_counts)
+        segment, below = token_counts[-1], None
+        if segment * routes.top_k > _SLOTS_IN_A_SINGLE_SEGMENT:
+            segment = max(int(routing.SPAN) // routes.top_k, ceil_div(segment, int(routing.SEGMENTS)))
+            below = workspace.reserve(4 * (routes.experts + 2) * int(routing.SEGMENTS), "i32")
+        bins = max(triton.next_power_of_2(routes.experts), 32)
+        sizes = self._tokens, routes.experts, constexpr(routes.top_k), constexpr(bins), segment
+        self._routing = routing.Routing(self._by_slot("ids", routes.ids), *sizes, below, rows)
+        # A launch of their own, before `gather` and the other jobs.
+        self.first = [job(routing.count_segment, ceil_div(self._tokens, segment), self._routing)] if below else []
+
+    def _by_slot(self, name: str, layout: Matrix) -> memory.Matrix:
+        matrix = named_matrix(name, layout)
+        return matrix._replace(row_stride=None) if layout.strides[:2] == (self._routes.top_k, 1) else matrix
+
+    def gather(
+        self, x: Matrix, k: int, feed: Feed, pitch: int, row_weights: Pointer, row_experts: Pointer | None = None
+    ) -> tuple[Job, int]:
+        """With the warps that it needs."""
+        assert self._routes.weights is not None
+        sources = named_matrix("x", x), hinted(k), self._by_slot("weights", self._routes.weights)
+        *pieces, warps = row_pieces(pitch)
+        arguments = self._routing, *sources, feed, row_weights, row_experts, *pieces
+        return job(routing.gather, self._tokens, *arguments), warps
+
+    def list_tiles(self, table: Pointer, tile_m: int) -> Job:
+        return job(routing.list_routed_tiles, int(LISTERS), self._routing, table, tile_m)
+
+    def store_ends(self, ends: Pointer) -> Job:
+        return job(routing.store_ends, 1, self._routing, ends)
+
+    def combine(self, by_row: memory.Matrix, target: Matrix, n: int) -> Job:
+        """Into the tensor "y"."""
+        programs = self._tokens * ceil_div(n, int(routing.COMBINED))
+        unsegmented: Any = self._routing._replace(below=None, bins=None)  # one binary for all token counts
+        return job(routing.combine, programs, unsegmented, by_row, named_matrix("y", target), hinted(n))
+
+
+@functools.lru_cache(maxsize=1024)
+def route_plan(routes: Routes, token_counts: range, x: Matrix, k: int, device: Device) -> KernelPlan:
+    """Writes the tensors "gathered", "ends", "row_experts", "row_weights" and "slot_rows"."""
+    workspace = Workspace()
+    router = Router(routes, token_counts, workspace, Pointer("slot_rows", "i32"))
+    feed = Feed(Pointer("gathered", pointee(x.element)), hinted(k), constexpr(1))
+    gather, warps = router.gather(x, k, feed, k, Pointer("row_weights", pointee(FP32)), Pointer("row_experts", "i32"))
+    launches = [run_together(router.first), run_together([router.store_ends(Pointer("ends", "i32")), gather], warps)]
+    return KernelPlan(launches, workspace.size, device, token_counts)
+
+
+@functools.lru_cache(maxsize=1024)
+def combine_plan(routes: Routes, token_counts: range, by_row: Matrix, n: int, device: Device) -> KernelPlan:
+    """Reads the tensors "ids", "slot_rows" and "by_row", and writes a compact "y"."""
+    router = Router(routes, token_counts, Workspace(), Pointer("slot_rows", "i32", 4))
+    combine = router.combine(named_matrix("by_row", by_row), Matrix.compact(by_row.element, 1, n), n)
+    return KernelPlan([run_together([combine])], 0, device, token_counts)

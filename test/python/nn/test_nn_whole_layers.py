@@ -1,0 +1,119 @@
+"""Whole layers as one plan, on the portable kernels in the interpreter, and on every engine of a GPU."""
+
+import contextlib
+
+import mlp_oracle as judge
+import oracle
+import pytest
+import torch
+from interpreter import interpreted
+
+from cudnn_srelu.api.routing import combine, route
+from cudnn_srelu.dispatch.observers import record
+from cudnn_srelu.nn import SquaredReluExperts, SquaredReluMLP
+from cudnn_srelu.planning import pinned
+
+
+@contextlib.contextmanager
+def on(engine, **knobs):
+    """Yields the device, and then proves that the GEMMs ran on `engine`, each pair as one plan."""
+    if engine == "hopper" and torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("needs SM90")
+    place = interpreted(**knobs) if engine == "interpreter" else pinned(engine, knobs)
+    with torch.no_grad(), record() as launches, place, oracle.PoisonedAllocations():
+        yield "cpu" if engine == "interpreter" else "cuda"
+    assert launches
+    for (_, _, up), (_, _, down) in zip(launches[::2], launches[1::2], strict=True):
+        assert up.plan is down.plan
+        assert {up.engine, down.engine} == {engine.replace("interpreter", "triton")}
+        assert knobs.items() <= up.knobs.items() and knobs.items() <= down.knobs.items()
+        assert len(up.plan.launches) <= (3 if launches[0].problem.grouping == "dense" else 5)
+
+
+def gpu(*values):
+    return pytest.param(*values, marks=pytest.mark.gpu)
+
+
+@pytest.mark.parametrize(
+    ("engine", "format", "dtype", "knobs"),
+    [
+        ("interpreter", "nvfp4", torch.bfloat16, {}),
+        ("interpreter", "mxfp8", torch.float16, {"operands": "expanded"}),
+        gpu("triton", "nvfp4", torch.bfloat16, {}),
+        gpu("triton", "mxfp4", torch.float16, {"operands": "expanded"}),
+        gpu("hopper", "nvfp4", torch.bfloat16, {"tile_m": 8, "chunk": 256, "splits": 2}),
+        gpu("hopper", "mxfp4", torch.float16, {"tile_m": 24, "chunk": 128}),
+        gpu("hopper", "nvfp4", torch.bfloat16, {"tile_m": 224, "chunk": 64}),
+        gpu("hopper", "mxfp8", torch.bfloat16, {"tile_m": 144, "chunk": 64, "tile_n": 256}),
+        gpu("hopper", "mxfp8", torch.bfloat16, {"tile_m": 48, "chunk": 128}),
+    ],
+    ids=str,
+)
+def test_an_mlp_is_three_launches(engine, format, dtype, knobs):
+    mlp = SquaredReluMLP.from_weights(**judge.mlp_weights(hidden=160, intermediate=296), format=format)
+    with on(engine, **knobs) as device:
+        mlp.to(device)
+        for tokens in (19, 24, 17) if device == "cpu" else (1, 19, 24, 300):
+            x, prob = judge.sample(tokens, 160, seed=tokens, dtype=dtype), judge.probabilities(tokens)
+            y = mlp(x.to(device), prob.to(device))
+            judge.assert_close(y, judge.mlp(x.double(), *judge.layers_of(mlp), prob=prob.double(), dtype=dtype))
+
+
+def hostile_routing(tokens, top_k, experts, dtype=torch.int64):
+    """Skewed, with repeats, and with ids that name no expert: some of which look like one in their low bits."""
+    ids = (oracle.uniform(tokens, top_k, seed=tokens) ** 3 * (experts + 2)).long() - 1
+    ids[tokens // 2] = 1 << 32 if dtype == torch.int64 and tokens > 1 else ids[tokens // 2]
+    return ids.to(dtype), judge.probabilities(tokens, top_k)
+
+
+@pytest.mark.parametrize(
+    ("engine", "experts", "top_k", "counts"),
+    [
+        ("interpreter", 5, 3, (1, 11, 16)),
+        ("interpreter", 1, 1, (5,)),
+        gpu("triton", 5, 3, (1, 21, 900)),
+        gpu("hopper", 1, 1, (5,)),
+        gpu("hopper", 5, 3, (1, 21, 900)),
+        gpu("hopper", 512, 22, (1, 70, 200)),
+    ],
+    ids=str,
+)
+def test_experts_are_at_most_five_launches(engine, experts, top_k, counts):
+    module = SquaredReluExperts.from_weights(**judge.mlp_weights(experts))
+    layers = judge.layers_of(module)
+    with on(engine) as device:
+        module.to(device)
+        for tokens in counts:
+            x, (ids, weights) = judge.sample(tokens, judge.HIDDEN, seed=0), hostile_routing(tokens, top_k, experts)
+            y, again = (module(x.to(device), ids.to(device), weights.to(device)) for _ in range(2))
+            judge.assert_close(y, judge.mixture(x, ids, weights, *layers))
+            assert torch.equal(y, again)
+
+
+@pytest.mark.parametrize(
+    ("device", "tokens", "top_k", "experts", "dtype"),
+    [
+        ("cpu", 7, 3, 5, torch.int64),
+        ("cpu", 100, 22, 512, torch.int32),  # several segments
+        gpu("cuda", 7, 3, 5, torch.int64),
+        gpu("cuda", 340, 6, 128, torch.int64),
+        gpu("cuda", 4099, 22, 512, torch.int32),
+    ],
+    ids=str,
+)
+def test_routing_is_a_stable_sort_and_combining_undoes_it(device, tokens, top_k, experts, dtype):
+    ids, weights = hostile_routing(tokens, top_k, experts, dtype)
+    x = (8 * oracle.normal(tokens, 1064, seed=1)).round().bfloat16()
+    strided = torch.stack((ids, ids), dim=-1).to(device)[..., 0] if tokens == 7 else ids.to(device)
+    with interpreted() if device == "cpu" else contextlib.nullcontext(), oracle.PoisonedAllocations():
+        routed = route(x.to(device), strided, weights.to(device), experts)
+        y = combine(routed.gathered, strided, routed.slot_rows, experts)
+    named = [each if 0 <= each < experts else experts for each in ids.flatten().tolist()]
+    slots = sorted(range(len(named)), key=named.__getitem__)
+    assert routed.slot_rows[slots].tolist() == list(range(len(slots)))
+    assert routed.row_experts.tolist() == sorted(named)
+    assert routed.ends.tolist() == torch.tensor(named).bincount(minlength=experts)[:experts].cumsum(0).tolist()
+    assert torch.equal(routed.row_weights.cpu(), weights.flatten()[slots])
+    is_routed = torch.tensor(named) < experts
+    assert torch.equal(routed.gathered.cpu(), (x.repeat_interleave(top_k, 0) * is_routed[:, None])[slots])
+    assert torch.equal(y.cpu(), (x.double() * is_routed.view(tokens, top_k).sum(1, keepdim=True)).bfloat16())
