@@ -50,5 +50,5 @@ def dry_run() -> Iterator[list[tuple[Problem, Device]]]:
 
 def zeroed(tensor: torch.Tensor) -> torch.Tensor:
     """Through its storage, since torch cannot fill FP4."""
-    tensor.untyped_storage().fill_(0)
+    torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage()).zero_()
     return tensor

@@ -31,7 +31,7 @@ class Plan(Protocol):
 
 
 class Engine(Protocol):
-    """One whose kernels are our own also has `lower(lowering, knobs)`, which lets its GEMM be part of a layer's plan."""
+    """One with kernels of our own also has `lower(lowering, knobs)`, so that its GEMM can be part of a layer."""
 
     # Each knob's name, and either its values or the type of its values.
     KNOBS: Mapping[str, tuple[KnobValue, ...] | type]

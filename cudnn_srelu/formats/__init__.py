@@ -15,6 +15,7 @@ from cudnn_srelu.formats.elements import (
     FP32,
     HALF,
     INT32,
+    INT64,
     Element,
 )
 from cudnn_srelu.formats.scale_layout import empty_scales, swizzle, swizzled_shape, swizzled_strides, unswizzle

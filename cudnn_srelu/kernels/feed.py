@@ -1,6 +1,6 @@
 """Writing an operand as a main loop wants to read it: in bf16, or rounded to E4M3, and in its order of K.
 
-Three writers share this: the jobs here, the gather of `routing.py`, and the epilogue of a GEMM that is chained to the next.
+Three writers share this: the jobs here, the gather of `routing.py`, and the epilogue of a layer's first GEMM.
 """
 
 from typing import NamedTuple
@@ -13,6 +13,8 @@ from cudnn_srelu.kernels.encode import encode, unit_of
 from cudnn_srelu.kernels.jobs import ROWS, WIDTH, Extent, corner, row_end_of
 from cudnn_srelu.kernels.memory import Matrix, wide
 from cudnn_srelu.kernels.tiles import given, in_runs, indices
+
+_MOST_PADDING = tl.constexpr(256)  # the longest chunk
 
 
 class Feed(NamedTuple):
@@ -57,6 +59,18 @@ def store_terms(feed: Feed, values: tl.tensor, rows: tl.tensor, columns: tl.tens
 
 
 @triton.jit
+def _store_piece(feed: Feed, values: tl.tensor, first_row: tl.tensor, row_end: tl.tensor, first_k: tl.tensor) -> None:
+    rows, place = (first_row + indices(values, 0))[:, None], indices(values, 1)[None, :]
+    if given(feed.chunk):
+        PIECE: tl.constexpr = values.shape[1]
+        RUN: tl.constexpr = 8 * PIECE // feed.chunk
+        start = first_k // feed.chunk * feed.chunk + first_k % feed.chunk // PIECE * RUN
+        store_terms(feed, values, rows, start + (place // RUN * 8 + place % RUN), rows < row_end)
+    else:
+        store_terms(feed, values, rows, first_k + place, (rows < row_end) & (first_k + place < feed.pitch))
+
+
+@triton.jit
 def store_chained(
     feed: Feed, d: tl.tensor, first_row: tl.tensor, row_end: tl.tensor, first_column: tl.tensor, n: tl.tensor
 ) -> None:
@@ -65,20 +79,13 @@ def store_chained(
     values = _in_register_order(feed, d.to(tl.float16 if feed.terms == 2 else tl.bfloat16))
     if given(feed.chunk):
         # Each eight places hold a pair from each thread of a quad, and this piece has only some of those threads.
-        RUN: tl.constexpr = 8 * PIECE // feed.chunk
-        values = in_runs(values, RUN)
-    rows = (first_row + indices(values, 0))[:, None]
-    place = indices(values, 1)[None, :]
-    end = tl.where(first_column >= n, 0, tl.where(first_column + PIECE < n, first_column + PIECE, feed.pitch))
-    for piece in range(first_column // PIECE, (end + PIECE - 1) // PIECE):
-        if given(feed.chunk):
-            PIECES: tl.constexpr = feed.chunk // PIECE
-            columns = piece // PIECES * feed.chunk + piece % PIECES * RUN + (place // RUN * 8 + place % RUN)
-            store_terms(feed, values, rows, columns, rows < row_end)
-        else:
-            columns = piece * PIECE + place
-            store_terms(feed, values, rows, columns, (rows < row_end) & (columns < feed.pitch))
-        values = tl.where(False, values, 0.0).to(values.dtype)
+        values = in_runs(values, 8 * PIECE // feed.chunk)
+    _store_piece(feed, values, first_row, tl.where(first_column < n, row_end, 0), first_column)
+    if first_column < n and first_column + PIECE >= n:
+        for further in tl.static_range(PIECE, _MOST_PADDING, PIECE):
+            if first_column + further < feed.pitch:
+                zeros = tl.where(False, values, 0.0).to(values.dtype)  # in its layout, under Triton and Gluon alike
+                _store_piece(feed, zeros, first_row, row_end, first_column + further)
 
 
 @triton.jit
@@ -122,7 +129,7 @@ def load_row(
     PIECES: tl.constexpr,
     PIECE: tl.constexpr,
 ) -> tl.tuple:
-    """A whole row as `(1, PIECE)` pieces that are ready to store, and its unit. Registers hold it, so it is read once."""
+    """A whole row as `(1, PIECE)` pieces that are ready to store, and its unit. It is read only once."""
     pieces = ()
     for piece in tl.static_range(PIECES):
         first_k = tl.full((), piece * PIECE, tl.int32)
@@ -133,7 +140,7 @@ def load_row(
         for piece in tl.static_range(PIECES):  # as integers, magnitudes keep their order, with NaN on top
             peaks = tl.maximum(peaks, pieces[piece].to(tl.float32).to(tl.int32, bitcast=True) & 0x7FFFFFFF)
         unit, inverse = unit_of(tl.max(peaks))
-        pieces = [encode(each.to(tl.float32) * inverse, "e4m3") for each in pieces]
+        pieces = [encode(values.to(tl.float32) * inverse, "e4m3") for values in pieces]
     return [_in_register_order(feed, each) for each in pieces], unit
 
 

@@ -54,7 +54,7 @@ def is_in_words(matrix: described.Matrix, columns: int, batches: int, alignment:
 
 
 class Arguments:
-    """Looks a Problem's tensors up by role. A launch is given each of them under `prefix` and its role, or at its place."""
+    """Looks a Problem's tensors up by role. A launch finds each under `prefix` and its role, or at its place."""
 
     def __init__(self, problem: Problem, prefix: str = "") -> None:
         self.problem, self._prefix = problem, prefix

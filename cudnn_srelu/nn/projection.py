@@ -82,7 +82,7 @@ class Projection(torch.nn.Module):
             return False
         tensors[names[0]], tensors[names[1]] = buffers["data"], buffers["scales"]
         tensors[names[2]] = buffers["global_scale"]
-        if (bias := self._parameters["bias"] if "bias" in self._parameters else self.bias) is not None:
+        if (bias := self._parameters["bias"]) is not None:
             tensors[names[3]] = bias
         return True
 

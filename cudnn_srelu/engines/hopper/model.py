@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from cudnn_srelu.engines.hopper.tactics import Tactic, possible_tactics, stage_bytes, stage_count
+from cudnn_srelu.engines.hopper.tactics import HEIGHTS, Tactic, possible_tactics, stage_bytes, stage_count
 from cudnn_srelu.engines.protocol import Knobs
 from cudnn_srelu.formats import FP16, ceil_div
 from cudnn_srelu.problem import Device, Problem
@@ -32,9 +32,18 @@ class _Waves(NamedTuple):
 
 
 def ranked_tactics(problem: Problem, device: Device, pinned: Knobs | None = None) -> list[Tactic]:
-    return sorted(
-        possible_tactics(problem, device), key=lambda tactic: (microseconds(problem, device, tactic), tactic.splits)
-    )
+    heights = HEIGHTS if pinned and "tile_m" in pinned else _likely_heights(problem)
+    tactics = possible_tactics(problem, device, heights)
+    return sorted(tactics, key=lambda tactic: (microseconds(problem, device, tactic), tactic.splits))
+
+
+def _likely_heights(problem: Problem) -> set[int]:
+    """Each height is another kernel to compile, so the uncommon ones must save rows that are worth it."""
+    m = problem.typical_m
+    if problem.grouping != "dense":
+        m += round(2 * m**0.5)  # nearly every group is within this
+    snug = {min(height for height in HEIGHTS if height * tiles >= m) for tiles in (1, 2, 3) if m <= tiles * HEIGHTS[-1]}
+    return {8, 16, 32, 64, 128, 192, 256} | snug
 
 
 def microseconds(problem: Problem, device: Device, tactic: Tactic) -> float:

@@ -188,7 +188,7 @@ def _folded_operands(lowering: Lowering, tactic: Tactic, chunks: int) -> tuple[T
         lowering.rewrite(fold.fold_scales, "b", b, (fold.PANEL, fold.SCALES_WIDTH), pitch, atoms, panel_atoms)
         descriptor = _atoms_of(atoms, problem.l * batch_atoms, 1)
         scales = WeightScales(descriptor, batch_atoms, panel_atoms, E5M2.name, constexpr(4), None)
-        weights = _weights(*_codes(lowering, "b", "i32", (_SLAB, tactic.chunk // 2)), tactic, problem.b.element, scales)
+        weights = _packed_weights(lowering, tactic, scales)
     most_blocks = max(triton.next_power_of_2(pitch // int(fold.BLOCK)), 128)
     return tokens, weights, Folding(a, b, problem.k, constexpr(most_blocks))
 

@@ -141,7 +141,9 @@ def _as_left_operand(values: gl.tensor, total: gl.tensor) -> gl.tensor:
 def _as_bytes(fours: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
     # Triton splits a register into bytes only for an instruction with as many inputs as outputs.
     copies = gl.join(gl.join(fours, fours), gl.join(fours, fours))
-    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r,r,r", [copies], DTYPE, True, 4)
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r,r,r", [copies], gl.uint8, True, 4).to(
+        DTYPE, bitcast=True
+    )
 
 
 @gluon.jit

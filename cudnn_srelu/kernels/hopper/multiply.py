@@ -53,7 +53,7 @@ def multiply_from_registers(
     team: Team,
     GROUP: gl.constexpr,
 ) -> gl.tuple:
-    """Decodes each step, to bf16 or FP8, while the one before it multiplies. Other warpgroups fill the gap between chunks.
+    """Decodes each step, to bf16 or FP8, while the one before it multiplies. Other warpgroups fill the gaps.
 
     Nothing may be in flight where a loop turns: ptxas would count those registers against the producers too, and
     then serialize every wgmma.

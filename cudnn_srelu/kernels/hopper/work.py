@@ -97,7 +97,7 @@ def combine_parts(
     first_block, last_block = tile * work.span // work.share, ((tile + 1) * work.span - 1) // work.share
     is_last = gl.atomic_add(split.arrivals + tile * GROUPS + GROUP, 1, sem="acq_rel") == last_block - first_block
     if is_last:
-        sums = [gl.zeros_like(each) for each in sums]
+        sums = [gl.zeros_like(own) for own in sums]
         for first in range(first_block, last_block + 1, IN_FLIGHT):
             totals = ()
             for each in gl.static_range(len(sums)):
