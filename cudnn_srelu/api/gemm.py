@@ -124,14 +124,19 @@ def gemm_dsrelu(
     alpha: float | torch.Tensor = 1.0,
     bias: torch.Tensor | None = None,
     out_dtype: torch.dtype | None = None,
+    offsets: torch.Tensor | None = None,
     allow_fp8: bool = False,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The gradients of `gemm_srelu`'s C and `prob`, from that of its D. C is computed again, and not stored."""
+    """The gradients of `gemm_srelu`'s C and `prob`, from that of its D. C is computed again, and not stored.
+
+    With `offsets`, a row past the last one has a `dprob` of zero, and its row of C's gradient is not written.
+    """
     tensors, formats = _operands(a, None, b, None)
     alpha, tensors["alpha"] = split_alpha(alpha)
-    tensors.update(prob=prob, bias=bias, grad=grad)
+    tensors.update(prob=prob, bias=bias, grad=grad, group_rows=offsets)
     outputs = {"d": _out_dtype(out_dtype, a), "dprob": torch.float32}
-    results = _BACKWARD(tensors, outputs, _Options(*formats, "srelu", allow_fp8), {"alpha": alpha})
+    options = _Options(*formats, "srelu", allow_fp8, None, "dense" if offsets is None else "contiguous")
+    results = _BACKWARD(tensors, outputs, options, {"alpha": alpha})
     return results["d"], results["dprob"]
 
 

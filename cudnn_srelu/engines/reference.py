@@ -113,8 +113,8 @@ class _Evaluation:
             return prob * activation.value(x, *scalars)
         grad = self._matrix("grad").float()
         if problem.dprob:
-            dprob = self._vector("dprob", batches, m)
-            dprob.copy_(torch.where(valid[..., 0], (grad * activation.value(x, *scalars)).sum(dim=-1), dprob))
+            terms = torch.where(valid, grad * activation.value(x, *scalars), 0.0)
+            self._vector("dprob", batches, m).copy_(terms.sum(dim=-1))
         return grad * prob * activation.derivative(x, *scalars)
 
     def _operand(self, name: str, part: slice) -> torch.Tensor:

@@ -9,7 +9,7 @@ from cudnn_srelu.kernels.decode import decode_byte
 from cudnn_srelu.kernels.encode import quantize_blocks, store_scale_codes, store_values
 from cudnn_srelu.kernels.feed import Feed, store_chained
 from cudnn_srelu.kernels.memory import Matrix, Vector, element_pointers, load_vector, wide
-from cudnn_srelu.kernels.schedule import Tile
+from cudnn_srelu.kernels.schedule import Tile, rows_in_groups
 from cudnn_srelu.kernels.tiles import given, indices
 
 
@@ -156,15 +156,19 @@ def sum_rows(
     sums: Vector,
     m: tl.tensor,
     columns: tl.tensor,
+    group_rows: Vector | None,
+    groups: tl.tensor,
+    CONTIGUOUS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """A job that adds up `dprob_parts`."""
+    """A job that adds up `dprob_parts`. A row that belongs to no group has none, and gets zero."""
     row_tiles = tl.cdiv(m, ROWS)
     batch, rows = program // row_tiles, program % row_tiles * ROWS + tl.arange(0, ROWS)
+    row_end = tl.minimum(m, rows_in_groups(group_rows, batch, groups, CONTIGUOUS)) if given(group_rows) else m
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     for first in range(0, columns, COLUMNS):
         column = first + tl.arange(0, COLUMNS)[None, :]
-        inside = (rows[:, None] < m) & (column < columns)
+        inside = (rows[:, None] < row_end) & (column < columns)
         total += tl.load(element_pointers(parts, batch, rows[:, None], column), inside, other=0.0)
     tl.store(sums.pointer + wide(batch) * sums.batch_stride + wide(rows) * sums.stride, tl.sum(total, 1), rows < m)

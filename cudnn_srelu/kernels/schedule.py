@@ -64,6 +64,21 @@ def locate(tiling: Tiling, index: tl.tensor, row_tiles: tl.tensor, column_tiles:
 
 
 @triton.jit
+def rows_in_groups(group_rows: Vector, batch: tl.tensor, groups: tl.tensor, CONTIGUOUS: tl.constexpr) -> tl.tensor:
+    """Where the rows that belong to some group end, in a batch of what is indexed by row. Not clamped to M."""
+    if CONTIGUOUS:
+        ends = tl.zeros((128,), tl.int32)
+        for first in range(0, groups, 128):
+            group = first + tl.arange(0, 128)
+            pointers = group_rows.pointer + group * group_rows.batch_stride
+            ends = tl.maximum(ends, tl.load(pointers, group < groups, other=0))
+        end = tl.max(ends)
+    else:
+        end = tl.load(group_rows.pointer + batch * group_rows.batch_stride)
+    return end
+
+
+@triton.jit
 def _larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return tl.maximum(a, b)
 

@@ -227,6 +227,7 @@ class Lowering:
         m, batches, rows = self.problem.m, self.problem.row_batches, 32
         layout = Matrix(FP32, (1, round_up(m + 1, 16), round_up(m + 1, 16) * pieces), column_major=True)
         parts = matrix_argument(self.workspace.reserve(4 * batches * layout.strides[2], "fp32"), layout, batches)
-        arguments = parts, self.arguments.vector("dprob"), self.m, pieces, constexpr(rows), constexpr(64)
+        groups = self.arguments.vector("group_rows"), self.problem.l, self.problem.grouping == "contiguous"
+        arguments = parts, self.arguments.vector("dprob"), self.m, pieces, *groups, constexpr(rows), constexpr(64)
         self.after.append(job(sum_rows, batches * ceil_div(self.m, rows), *arguments))
         return parts

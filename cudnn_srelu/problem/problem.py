@@ -33,7 +33,7 @@ Scalars = Mapping[str, Any]
 # masked      batch l has `group_rows[l]` valid rows, clamped to [0, M].
 # contiguous  one M axis for all L experts: expert l ends at row `group_rows[l]`, clamped to [the previous end, M].
 #             Whatever is indexed by row has one batch, and a batch stride of 0.
-# A row that belongs to no batch may hold anything, is not written, and does not reach amax.
+# A row that belongs to no batch may hold anything, does not reach amax, and is not written, but for a dprob of 0.
 Grouping = Literal["dense", "masked", "contiguous"]
 
 

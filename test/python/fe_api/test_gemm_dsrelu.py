@@ -12,6 +12,8 @@ from test_gemm_srelu_utils import (
     SMALL,
     Call,
     Case,
+    PlainCall,
+    PlainCase,
     assert_all,
     batched,
     both_regimes,
@@ -19,6 +21,8 @@ from test_gemm_srelu_utils import (
     on_engines,
     ones,
 )
+
+from cudnn_srelu.api import gemm_dsrelu
 
 
 @pytest.mark.parametrize(
@@ -68,3 +72,17 @@ def test_it_is_the_gradient_of_the_forward_equations(engine, device):
     (prob * x.relu() ** 2 * oracle.read(call.inputs["c_tensor"])).sum().backward()
     torch.testing.assert_close(call.values("d").float(), x.grad.float())
     torch.testing.assert_close(call.values("dprob"), prob.grad, rtol=0, atol=1e-5 * prob.grad.abs().max())
+
+
+@on_engines("reference", "interpreted", "triton", "hopper")
+def test_the_function_with_experts(engine, device):
+    """Each expert has its own global scale and bias, one is empty, and the last rows have none."""
+    call = PlainCall(PlainCase(BF16, "nvfp4", (45, 72, 96, 3), offsets=(18, 18, 40), bias=True), device)
+    valid, options = call.routing.valid, {name: call.options[name] for name in ("prob", "alpha", "bias", "offsets")}
+    grad = oracle.normal(1, 45, 72, seed=9).where(valid, torch.nan).to(BF16)
+    with oracle.PoisonedAllocations():
+        d, dprob = gemm_dsrelu(call.a, call.b, grad[0].to(device), **options)
+    sums = call.routing.sums(call.a_values, call.b_values, fp8_cores=False)
+    wanted_d, wanted_dprob = oracle.backward(sums, grad.double(), call.prob, call.factor, call.bias)
+    oracle.assert_stored("D", d[..., None], wanted_d, valid)
+    oracle.assert_stored("dprob", dprob[:, None, None], wanted_dprob.map(lambda end: end.where(valid, 0.0)))
