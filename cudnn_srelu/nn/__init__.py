@@ -1,7 +1,8 @@
 """PyTorch modules on the fused kernels, and ways into them from models and checkpoints."""
 
 from cudnn_srelu.nn.experts import SquaredReluExperts
+from cudnn_srelu.nn.linear import BlockScaledLinear
 from cudnn_srelu.nn.loading.conversion import convert
 from cudnn_srelu.nn.mlp import SquaredReluMLP
 
-__all__ = ["SquaredReluExperts", "SquaredReluMLP", "convert"]
+__all__ = ["BlockScaledLinear", "SquaredReluExperts", "SquaredReluMLP", "convert"]

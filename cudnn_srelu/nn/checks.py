@@ -35,6 +35,23 @@ def check_global_scale(scale: torch.Tensor, name: str) -> None:
         raise ValueError(f"{name} holds {scale[bad][0].item()}; a scale must be positive and finite")
 
 
+def as_rows(x: torch.Tensor, width: int, weights_device: torch.device) -> tuple[torch.Tensor, torch.dtype]:
+    """A layer's input as 16-bit `(M, width)`, and the dtype of its result."""
+    check_floats("x", x)
+    if x.ndim == 0 or x.shape[-1] != width:
+        raise ValueError(f"x has shape {tuple(x.shape)}; its last axis must be {width}")
+    device = x.device
+    if device != weights_device or x.is_meta:
+        if weights_device.type == "meta":
+            raise ValueError("the weights are on the meta device; load some with load_state_dict(..., assign=True)")
+        raise ValueError(f"x is on {device}; it must be on {weights_device}, with the weights")
+    kind = "cuda" if x.is_cuda else device.type
+    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
+    narrow = torch.bfloat16 if dtype == torch.float32 else dtype
+    rows = x if x.ndim == 2 else x.reshape(-1, width)
+    return rows if x.dtype == narrow else rows.to(narrow), dtype
+
+
 @contextmanager
 def naming(subject: str) -> Iterator[None]:
     """Say what a refusal is about."""

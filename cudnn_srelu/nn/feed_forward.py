@@ -7,7 +7,7 @@ from typing import Any, ClassVar, TypeVar
 import torch
 
 from cudnn_srelu.dispatch.layers import LayerOptions
-from cudnn_srelu.nn.checks import check_floats, naming
+from cudnn_srelu.nn.checks import as_rows, naming
 from cudnn_srelu.nn.inference import infer
 from cudnn_srelu.nn.loading.checkpoint import Checkpoint
 from cudnn_srelu.nn.projection import Projection, State, Weight
@@ -90,20 +90,7 @@ class FeedForward(torch.nn.Module):
         return cls._assemble(up, down, up.bias, down.bias, up.matrix.format, quantize_activations)
 
     def _rows(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.dtype]:
-        """`x` as 16-bit `(M, hidden_size)`, and the dtype of the result."""
-        check_floats("x", x)
-        if x.ndim == 0 or x.shape[-1] != self.hidden_size:
-            raise ValueError(f"x has shape {tuple(x.shape)}; its last axis must be {self.hidden_size}")
-        device, own_device = x.device, self._modules["up_proj"].device  # type: ignore[union-attr]
-        if device != own_device or x.is_meta:
-            if own_device.type == "meta":  # type: ignore[union-attr]
-                raise ValueError("the weights are on the meta device; load some with load_state_dict(..., assign=True)")
-            raise ValueError(f"x is on {device}; it must be on {own_device}, with the weights")
-        kind = "cuda" if x.is_cuda else device.type
-        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
-        narrow = torch.bfloat16 if dtype == torch.float32 else dtype
-        rows = x if x.ndim == 2 else x.reshape(-1, self.hidden_size)
-        return rows if x.dtype == narrow else rows.to(narrow), dtype
+        return as_rows(x, self.hidden_size, self._modules["up_proj"].device)  # type: ignore[union-attr]
 
     def _infer(self, tensors: dict[str, torch.Tensor], dtype: torch.dtype) -> torch.Tensor | None:
         """The layer as one plan, given its inputs. None if it has more to do than two GEMMs, or a gradient to give.

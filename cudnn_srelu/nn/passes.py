@@ -10,7 +10,7 @@ from cudnn_srelu.api import gemm_dsrelu, gemm_srelu
 from cudnn_srelu.api.quantize import quantize
 from cudnn_srelu.api.routing import Routed, combine, route
 from cudnn_srelu.formats import E4M3, BlockScaledTensor, block_format
-from cudnn_srelu.nn.weights import Weights, from_storage, to_storage
+from cudnn_srelu.nn.weights import Weights, from_storage, to_storage, values_of
 
 Operand = torch.Tensor | BlockScaledTensor
 
@@ -161,43 +161,20 @@ class DenseFunction(torch.autograd.Function):
         with torch.autocast(dy.device.type, enabled=False):
             d_down_bias = dy.sum(0, dtype=torch.float32) if for_down_bias else None
             dy = dy.to(dtype)
-            d_down = dy.T @ _values(hidden, dtype) if for_down else None
-            d_hidden = _scaled(dy @ _values(down, dtype), down_factors)
+            d_down = dy.T @ values_of(hidden, dtype) if for_down else None
+            d_hidden = _scaled(dy @ values_of(down, dtype), down_factors)
             d_linear, d_prob = gemm_dsrelu(
                 a, up, d_hidden, prob=prob, bias=up_bias, out_dtype=dtype, allow_fp8=ctx.allow_fp8
             )
             return (
                 None,
-                summed(_scaled(d_linear @ _values(up, dtype), up_factors), ctx.shard) if for_x else None,
+                summed(_scaled(d_linear @ values_of(up, dtype), up_factors), ctx.shard) if for_x else None,
                 summed(d_prob, ctx.shard) if for_prob else None,
-                d_linear.T @ _values(a, dtype) if for_up else None,
+                d_linear.T @ values_of(a, dtype) if for_up else None,
                 d_linear.sum(0, dtype=torch.float32) if for_up_bias else None,
                 d_down,
                 d_down_bias,
             )
-
-
-def _values(operand: Operand, dtype: torch.dtype) -> torch.Tensor:
-    if not isinstance(operand, BlockScaledTensor):
-        return operand
-    if torch.compiler.is_compiling():
-        return _dequantize(*to_storage(operand), operand.format, dtype)
-    return operand.dequantize(dtype)
-
-
-@torch.library.custom_op("cudnn_srelu::dequantize", mutates_args=())
-def _dequantize(
-    data: torch.Tensor, scales: torch.Tensor, global_scale: torch.Tensor, format: str, dtype: torch.dtype
-) -> torch.Tensor:
-    """An operator, since torch's compiler cannot generate code that reads FP4 or E8M0."""
-    return from_storage(data, scales, global_scale, format).dequantize(dtype).contiguous()
-
-
-@_dequantize.register_fake
-def _(
-    data: torch.Tensor, scales: torch.Tensor, global_scale: torch.Tensor, format: str, dtype: torch.dtype
-) -> torch.Tensor:
-    return data.new_empty((data.shape[1], data.shape[2] * block_format(format).element.packing), dtype=dtype)
 
 
 def _scaled(gradient: torch.Tensor, factors: torch.Tensor | None) -> torch.Tensor:

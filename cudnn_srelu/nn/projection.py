@@ -33,7 +33,7 @@ class Projection(torch.nn.Module):
     pre_quant_scale: torch.Tensor | None
 
     def __init__(self, weight: Weight | Weights, bias: torch.Tensor | None, format: str, master: bool = False) -> None:
-        super().__init__()
+        torch.nn.Module.__init__(self)  # a subclass may also be an nn.Linear, whose constructor draws a weight
         self.part = "1 of 1"
         self.register_parameter("weight", None)
         for name in _PACKED + _CALIBRATION:
@@ -71,9 +71,13 @@ class Projection(torch.nn.Module):
         self.input_scale, self.pre_quant_scale = weights.input_scale, weights.pre_quant_scale
 
     @property
+    def master(self) -> torch.nn.Parameter | None:
+        return self._parameters["weight"]
+
+    @property
     def device(self) -> torch.device:
         stored: Any = self._buffers["data"]
-        return (self.weight if stored is None else stored).device
+        return (self.master if stored is None else stored).device
 
     def add_packed(self, tensors: dict[str, torch.Tensor], names: tuple[str, ...]) -> bool:
         """Adds its data, scales, global scale and bias under `names`, if a GEMM on those is all that it does."""
@@ -87,23 +91,23 @@ class Projection(torch.nn.Module):
         return True
 
     def weights(self) -> Weights:
-        if self.weight is None:
+        if self.master is None:
             matrix = from_storage(self.data, self.scales, self.global_scale, self.format, len(self.shape) == 3)
         else:
-            matrix = quantize(self.weight, self.format)
+            matrix = quantize(self.master, self.format)
         return Weights(matrix, self.bias, self.input_scale, self.pre_quant_scale)
 
     def pack(self) -> None:
         """Replace a master weight by its packed form."""
-        if self.weight is not None:
+        if self.master is not None:
             self._store(self.weights())
             self.weight = None
 
     def cut(self, rows: slice, columns: slice, part: str) -> "Projection":
         """A copy of some output rows and input columns, whose state is labelled as that `part`."""
         bias = None if self.bias is None else _copy_of(self.bias, rows)
-        if self.weight is not None:
-            piece = Projection(_copy_of(self.weight, rows, columns), bias, self.format, master=True)
+        if self.master is not None:
+            piece = Projection(_copy_of(self.master, rows, columns), bias, self.format, master=True)
         else:
             piece = Projection(cut(self.weights().matrix, rows, columns), bias, self.format)
         piece.part = part
@@ -112,7 +116,7 @@ class Projection(torch.nn.Module):
         return piece
 
     def extra_repr(self) -> str:
-        return f"{self.shape}, format={self.format}, bias={self.bias is not None}, master={self.weight is not None}"
+        return f"{self.shape}, format={self.format}, bias={self.bias is not None}, master={self.master is not None}"
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> "Projection":
         """Buffers follow the module to another device but never to another dtype: fp16 would flush a global scale."""
@@ -145,11 +149,11 @@ class Projection(torch.nn.Module):
             for key, needed in self._header().items():
                 if saved.get(key) != needed:
                     raise ValueError(f"{prefix[:-1]} was saved with {key} {saved.get(key)}; this module has {needed}")
-            if self.weight is None and f"{prefix}weight" in state:
+            if self.master is None and f"{prefix}weight" in state:
                 raise ValueError(f"{prefix[:-1]} was saved with master weights; load it with master_weights=True")
         elif packed:
             raise ValueError(f"{prefix}_extra_state is missing; it says how to read {prefix}{packed[0]}")
-        if packed and self.weight is not None:
+        if packed and self.master is not None:
             raise ValueError(f"{prefix[:-1]} was saved packed; load it with master_weights=False")
         for name in _PACKED if packed else ():
             if name not in packed:
@@ -162,10 +166,10 @@ class Projection(torch.nn.Module):
                 check_shape(prefix + name, state[prefix + name], shape)
 
     def _load_from_state_dict(self, state_dict: State, prefix: str, *args: Any, **kwargs: Any) -> None:
-        if self.weight is not None and f"{prefix}weight" in state_dict:
+        if self.master is not None and f"{prefix}weight" in state_dict:
             # An ordinary weight, such as the unconverted model's, needs no header.
             state_dict = {f"{prefix}_extra_state": self.get_extra_state(), **state_dict}
-        elif self.weight is None and f"{prefix}data" in state_dict:
+        elif self.master is None and f"{prefix}data" in state_dict:
             # Only calibrated checkpoints have these, and a freshly built module cannot know.
             for name, shape in self._calibration_shapes().items():
                 if prefix + name not in state_dict:

@@ -1,0 +1,159 @@
+"""A linear layer on block-scaled weights."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from cudnn_srelu.api import gemm_srelu
+from cudnn_srelu.api.quantize import quantize
+from cudnn_srelu.formats import FLOATS, BlockScaledTensor
+from cudnn_srelu.nn.checks import as_rows
+from cudnn_srelu.nn.feed_forward import random_layer
+from cudnn_srelu.nn.projection import Projection, State, Weight
+from cudnn_srelu.nn.read_only import ReadOnlyWeight, refuse_write
+from cudnn_srelu.nn.weights import Weights, from_storage, values_of
+
+# Viewing the buffers as an operand costs the host a good part of a call. By the id of `data`, while that lives.
+_operands: dict[int, tuple[tuple[int, ...], BlockScaledTensor]] = {}
+
+
+class BlockScaledLinear(Projection, torch.nn.Linear):  # type: ignore[misc]
+    """`torch.nn.Linear` on packed weights. Its input and its bias have gradients; the weights are frozen.
+
+    The constructor draws random weights, and `from_weights` takes existing ones. `format`, `quantize_activations` and
+    `allow_fp8` mean what they do for `SquaredReluMLP`.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        format: str = "nvfp4",
+        quantize_activations: bool = False,
+        allow_fp8: bool = False,
+    ) -> None:
+        drawn = random_layer((out_features, in_features), bias, device, dtype or torch.bfloat16)
+        self._set_up(*drawn, format, quantize_activations, allow_fp8)
+
+    @classmethod
+    def from_weights(
+        cls,
+        weight: Weight | Weights,
+        bias: torch.Tensor | None = None,
+        *,
+        format: str = "nvfp4",
+        quantize_activations: bool = False,
+        allow_fp8: bool = False,
+    ) -> "BlockScaledLinear":
+        """From an `(out_features, in_features)` weight.
+
+        An ordinary tensor is quantized to `format`. A `BlockScaledTensor`, or torchao's `NVFP4Tensor` or `MXTensor`,
+        keeps its own format and values.
+        """
+        layer = cls.__new__(cls)
+        layer._set_up(weight, bias, format, quantize_activations, allow_fp8)
+        return layer
+
+    def _set_up(
+        self, weight: Any, bias: torch.Tensor | None, format: str, quantize_activations: bool, allow_fp8: bool
+    ) -> None:
+        Projection.__init__(self, weight, bias, format)
+        if len(self.shape) != 2:
+            raise ValueError(f"the weight has shape {self.shape}; it must be (out_features, in_features)")
+        self.out_features, self.in_features = self.shape
+        self.quantize_activations, self.allow_fp8 = quantize_activations, allow_fp8
+        dtypes = (getattr(each, "dtype", None) for each in (weight, bias))
+        self.weight_dtype = next((dtype for dtype in dtypes if dtype in FLOATS), torch.bfloat16)
+
+    @property
+    def weight(self) -> torch.Tensor:  # type: ignore[override]
+        """Read-only, and dequantized only by an operation that reads it. Models mostly want its dtype or device."""
+        if torch.compiler.is_compiling():
+            return self._values()  # which the compiler drops unless they are used
+        return ReadOnlyWeight(
+            self._values, torch.empty(self.shape, dtype=self.weight_dtype, device="meta"), self.device
+        )
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight":
+            refuse_write()
+        super().__setattr__(name, value)
+
+    def _values(self) -> torch.Tensor:
+        matrix, _, _, factors = self.weights()
+        values = values_of(matrix, self.weight_dtype if factors is None else torch.float32)
+        return (values if factors is None else (values * factors).to(self.weight_dtype)).contiguous()
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        # The host's time matters here, so this goes round `torch.nn.Module.__getattr__`.
+        buffers: Any = self._buffers
+        bias = self._parameters["bias"]
+        rows, dtype = as_rows(input, self.in_features, buffers["data"].device)
+        if (factors := buffers["pre_quant_scale"]) is not None:
+            rows = (rows * factors).to(rows.dtype)
+        if torch.is_grad_enabled() and (rows.requires_grad or (bias is not None and bias.requires_grad)):
+            y = _WithGradient.apply(self, rows, bias, dtype)
+        else:
+            y = self._multiply(rows, bias, dtype)
+        return y if input.ndim == 2 else y.view(*input.shape[:-1], self.out_features)
+
+    def _multiply(self, rows: torch.Tensor, bias: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor:
+        a = quantize(rows, self.format, global_scale=self.input_scale) if self.quantize_activations else rows
+        return gemm_srelu(a, self._operand(), bias=bias, activation=None, out_dtype=dtype, allow_fp8=self.allow_fp8)
+
+    def _operand(self) -> BlockScaledTensor:
+        buffers: Any = self._buffers
+        data, scales, global_scale = buffers["data"], buffers["scales"], buffers["global_scale"]
+        if torch.compiler.is_compiling():
+            return from_storage(data, scales, global_scale, self.format)
+        addresses = data.data_ptr(), scales.data_ptr(), global_scale.data_ptr()
+        known = _operands.get(id(data))
+        if known is None:
+            weakref.finalize(data, _operands.pop, id(data), None)
+        if known is None or known[0] != addresses:
+            # Detached, or the views would keep `data` alive.
+            matrix = from_storage(data.detach(), scales.detach(), global_scale.detach(), self.format)
+            known = _operands[id(data)] = addresses, matrix
+        return known[1]
+
+    def extra_repr(self) -> str:
+        return (
+            f"{torch.nn.Linear.extra_repr(self)}, format={self.format}, "
+            f"quantize_activations={self.quantize_activations}, allow_fp8={self.allow_fp8}"
+        )
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Projection:
+        self.weight_dtype = fn(self.data.new_empty(0, dtype=self.weight_dtype)).dtype
+        return super()._apply(fn, recurse)
+
+    def _load_from_state_dict(self, state_dict: State, prefix: str, *args: Any, **kwargs: Any) -> None:
+        self.check_state(state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+
+class _WithGradient(torch.autograd.Function):
+    """Keeps only the packed weights for the backward pass. Quantizing the input has the derivative 1."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, layer: BlockScaledLinear, rows: torch.Tensor, bias: torch.Tensor | None, dtype: torch.dtype
+    ) -> torch.Tensor:
+        ctx.save_for_backward(layer.data, layer.scales, layer.global_scale)
+        ctx.format, ctx.dtype = layer.format, rows.dtype
+        return layer._multiply(rows, bias, dtype)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, dy: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        _, for_rows, for_bias, _ = ctx.needs_input_grad
+        data, scales, global_scale = ctx.saved_tensors
+        matrix = from_storage(data, scales, global_scale, ctx.format)
+        with torch.autocast(dy.device.type, enabled=False):
+            d_rows = dy.to(ctx.dtype) @ values_of(matrix, ctx.dtype) if for_rows else None
+        return None, d_rows, dy.sum(0, dtype=torch.float32) if for_bias else None, None
