@@ -26,6 +26,12 @@ _has_function_mode = getattr(torch._C, "_is_torch_function_mode_enabled", lambda
 _is_deterministic = getattr(torch._C, "_get_deterministic_algorithms", torch.are_deterministic_algorithms_enabled)
 
 
+def run_while_tracing(function: Any) -> Any:
+    """torch's compiler calls it once and leaves it out of the graph. The public form imports the compiler at once."""
+    function._dynamo_marked_constant = True
+    return function
+
+
 def layout_matcher(
     tensors: Sequence[torch.Tensor], shapes: Sequence[Pattern], strides: Sequence[Pattern]
 ) -> Callable[..., bool]:

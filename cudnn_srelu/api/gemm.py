@@ -1,10 +1,13 @@
 """The fusion as plain functions of ordinary and block-scaled tensors."""
 
 import numbers
+import warnings
 from typing import Any, NamedTuple
 
 import torch
 
+from cudnn_srelu import compat
+from cudnn_srelu.api.leading_axes import as_rows, is_one_matrix, with_leading_axes
 from cudnn_srelu.dispatch.entry import Entry
 from cudnn_srelu.dispatch.geometry import Contract, Layouts
 from cudnn_srelu.dispatch.ops import Operation
@@ -68,7 +71,8 @@ def gemm_srelu(
     """`D = prob * relu(C)²`, where `C = alpha * a @ b.mT + bias`. Returns D, or `(C, D)` with `return_c`.
 
     Args:
-        a: `(M, K)` or `(L, M, K)`: block-scaled, or a plain bf16, fp16 or FP8 tensor.
+        a: `(M, K)` or `(L, M, K)`: block-scaled, or a plain bf16, fp16 or FP8 tensor. A plain one may be
+            `(..., K)` if `b` is `(N, K)`; `prob` is then `(...)`, and the results are `(..., N)`.
         b: `(N, K)` or `(L, N, K)`: block-scaled, or plain FP8 if `a` is too.
         prob: `(M,)` or `(L, M)`.
         alpha: a number, or an fp32 tensor with one value or one for each batch.
@@ -98,11 +102,19 @@ def gemm_srelu(
             refuse("out_format", repr(out_format), f"one of {', '.join(FORMATS)}")
         format = block_format(out_format)
         d_dtype, scale_dtype = format.element.dtype, format.scale.dtype
+    leading = None
+    if isinstance(a, torch.Tensor) and a.ndim != 2 and masked_m is None and is_one_matrix(b):
+        leading = a.shape[:-1]
+        a, prob, a_scale = as_rows(a, prob, a_scale, out_format)
     tensors, formats = _operands(a, a_scale, b, b_scale)
     d_scale = _out_global_scale(out_global_scale, format, a)
     scalars["alpha"], tensors["alpha"] = split_alpha(alpha)
     tensors.update(prob=prob, bias=bias, d_scale=d_scale, group_rows=masked_m if offsets is None else offsets)
     grouping = "contiguous" if offsets is not None else "masked" if masked_m is not None else "dense"
+    if torch.is_grad_enabled():
+        for role, tensor in tensors.items():
+            if tensor is not None and getattr(tensor, "requires_grad", False):
+                _warn_of_no_gradient(role)
     options = _Options(
         *formats, name if activation else "none", allow_fp8, format.name if format else None, grouping, expected_m
     )
@@ -112,7 +124,25 @@ def gemm_srelu(
         global_scale = torch.ones((), dtype=torch.float32, device=d.device) if d_scale is None else d_scale
         batched = a.batched if isinstance(a, BlockScaledTensor) else a.ndim == 3
         d = BlockScaledTensor(d, results["sfd"], global_scale, format.name, batched)
+    if leading is not None:
+        d = with_leading_axes(d, leading)
+        return (with_leading_axes(results["c"], leading), d) if return_c else d
     return (results["c"], d) if return_c else d
+
+
+_warned: set[str] = set()
+
+
+@compat.run_while_tracing
+def _warn_of_no_gradient(role: str) -> None:
+    if not _warned:
+        _warned.add(role)
+        name = "out_global_scale" if role == "d_scale" else role
+        warnings.warn(
+            f"gemm_srelu's {name} requires a gradient, but gemm_srelu has none, so its results are detached. "
+            "cudnn_srelu.nn's modules can be trained; torch.no_grad() or detach() says that no gradient is wanted",
+            stacklevel=3,
+        )
 
 
 def gemm_dsrelu(

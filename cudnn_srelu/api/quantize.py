@@ -17,6 +17,7 @@ from cudnn_srelu.formats import (
     swizzle,
 )
 from cudnn_srelu.formats.memory import check_memory
+from cudnn_srelu.formats.tensor import global_scale_of
 from cudnn_srelu.problem import Device, Matrix, describe_device
 
 Parts = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
@@ -61,10 +62,7 @@ def _checked_global_scale(scale: torch.Tensor | float, x: torch.Tensor, format: 
     if format.scale != E4M3:
         raise ValueError(f"global_scale was given, but {format.name} has none; only nvfp4 takes one")
     if not isinstance(scale, torch.Tensor):
-        limits = torch.finfo(torch.float32)
-        if not isinstance(scale, int | float) or not limits.tiny <= scale <= limits.max:
-            raise ValueError(f"global_scale is {scale!r}; it must be a positive, finite and normal fp32 number")
-        return torch.full((), scale, dtype=torch.float32, device=x.device)
+        return global_scale_of(scale, x.device)
     batch = x.shape[0] if x.ndim == 3 else 1
     if scale.dtype != torch.float32 or scale.device != x.device or scale.shape not in ((), (1,), (batch,)):
         raise ValueError(

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from cudnn_srelu.errors import either
-from cudnn_srelu.formats.blocks import block_format, ceil_div
+from cudnn_srelu.errors import check_choice, either, refuse
+from cudnn_srelu.formats.blocks import BlockFormat, block_format, ceil_div
 from cudnn_srelu.formats.memory import check_memory
 from cudnn_srelu.formats.scale_layout import TO_SIX_AXES, scale_shapes, swizzle, unswizzle
 
@@ -32,6 +32,28 @@ class BlockScaledTensor:
     global_scale: torch.Tensor
     format: str
     batched: bool = False
+
+    @classmethod
+    def from_row_major(
+        cls, data: torch.Tensor, scales: torch.Tensor, global_scale: torch.Tensor | float | None, format: str
+    ) -> "BlockScaledTensor":
+        """From a checkpoint's own layout. Contiguous `data` is shared and not copied, and no value is looked at.
+
+        Args:
+            data: `(rows, K)`, or `(L, rows, K)` for a stack of experts. FP4 has `K / 2` bytes a row.
+            scales: `(rows, blocks)` or `(L, rows, blocks)`. Both are uint8, or of the format's own dtypes.
+            global_scale: a multiplier: a number, an fp32 tensor with one value or one for each expert, or None for 1.
+            format: the block format's name, such as `"nvfp4"`.
+        """
+        blocks = block_format(format)
+        _check_row_major(data, scales, blocks)
+        batched = data.ndim == 3
+        global_scale = _as_global_scale(global_scale, data.shape[0] if batched else None, data.device)
+        data, scales = data.view(torch.uint8), scales.view(torch.uint8)
+        if not batched:
+            data, scales = data[None], scales[None]
+        data = data.contiguous().permute(1, 2, 0).view(blocks.element.dtype)
+        return cls(data, swizzle(scales).view(blocks.scale.dtype), global_scale, blocks.name, batched)
 
     @property
     def shape(self) -> torch.Size:
@@ -79,6 +101,43 @@ class BlockScaledTensor:
 
 # Lets `torch.load` build one under its default, `weights_only=True`.
 torch.serialization.add_safe_globals([BlockScaledTensor])
+
+
+def _check_row_major(data: torch.Tensor, scales: torch.Tensor, format: BlockFormat) -> None:
+    for name, part, element in (("data", data, format.element), ("scales", scales, format.scale)):
+        if not isinstance(part, torch.Tensor):
+            refuse(name, f"a {type(part).__name__}", "a torch tensor")
+        check_choice(name, part.dtype, (torch.uint8, element.dtype), f" for {format.name}")
+        check_memory(name, part)
+    if data.ndim not in (2, 3):
+        raise ValueError(f"data has shape {tuple(data.shape)}; it must be a matrix, or a stack of them")
+    needed = (*data.shape[:-1], ceil_div(data.shape[-1] * format.element.packing, format.block))
+    if scales.shape != needed:
+        raise ValueError(
+            f"scales has shape {tuple(scales.shape)}; for {format.name} data of shape {tuple(data.shape)} it must be "
+            f"{needed}: row-major, with no padding"
+        )
+    if scales.device != data.device:
+        refuse("scales", f"on {scales.device}", f"on the same device as data, {data.device}")
+
+
+def _as_global_scale(scale: torch.Tensor | float | None, experts: int | None, device: torch.device) -> torch.Tensor:
+    if not isinstance(scale, torch.Tensor):
+        return global_scale_of(1.0 if scale is None else scale, device)
+    for_each = experts is not None and scale.ndim > 0 and scale.shape[0] == experts == scale.numel()
+    if scale.dtype != torch.float32 or scale.device != device or not (for_each or scale.numel() == 1):
+        raise ValueError(
+            f"global_scale is {scale.dtype} {tuple(scale.shape)} on {scale.device}; it must be float32 on {device}, "
+            f"with one value{'' if experts is None else f' or one for each of {experts} experts'}"
+        )
+    return scale.reshape((experts,) if for_each else ())
+
+
+def global_scale_of(number: float, device: torch.device) -> torch.Tensor:
+    limits = torch.finfo(torch.float32)
+    if not isinstance(number, int | float) or not limits.tiny <= number <= limits.max:
+        refuse("global_scale", repr(number), "a positive, finite and normal fp32 number")
+    return torch.full((), number, dtype=torch.float32, device=device)
 
 
 def check_parts(matrix: BlockScaledTensor) -> None:

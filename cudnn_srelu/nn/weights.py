@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from cudnn_srelu.api.quantize import quantize
-from cudnn_srelu.formats import BlockScaledTensor, block_format, ceil_div, swizzle
+from cudnn_srelu.formats import BlockScaledTensor, block_format, ceil_div
 from cudnn_srelu.formats.memory import check_memory
 from cudnn_srelu.formats.scale_layout import TO_SIX_AXES, TO_STORED
 from cudnn_srelu.formats.tensor import check_parts, row_major_scales, six_axis_scales
@@ -21,16 +21,7 @@ class Weights(NamedTuple):
     pre_quant_scale: torch.Tensor | None = None  # AWQ's factor for each input channel
 
 
-def from_row_major(
-    data: torch.Tensor, scales: torch.Tensor, global_scale: torch.Tensor, format: str
-) -> BlockScaledTensor:
-    """A matrix from `(rows, K)` or `(L, rows, K)` elements and unswizzled scales, given as any one-byte dtype."""
-    check_memory("data", data)
-    blocks, batched = block_format(format), data.ndim == 3
-    if not batched:
-        data, scales = data[None], scales[None]
-    data = data.view(torch.uint8).contiguous().permute(1, 2, 0).view(blocks.element.dtype)
-    return BlockScaledTensor(data, swizzle(scales).view(blocks.scale.dtype), global_scale, blocks.name, batched)
+from_row_major = BlockScaledTensor.from_row_major
 
 
 def quantize_weight(weight: torch.Tensor, format: str) -> BlockScaledTensor:

@@ -90,7 +90,7 @@ def test_a_negated_view_is_refused_on_a_warm_call_too():
 
 def test_operands_whose_batches_differ_are_both_named():
     with pytest.raises(ValueError, match=r"^a has shape \(2, 3, 32\), so L = 2; it must have the L of b.data"):
-        gemm_srelu(torch.ones(2, 3, 32).half(), quantize(torch.ones(5, 32), "mxfp4"))
+        gemm_srelu(torch.ones(2, 3, 32).half(), quantize(torch.ones(3, 5, 32), "mxfp4"))
 
 
 def test_a_result_is_a_dict_and_a_tuple():

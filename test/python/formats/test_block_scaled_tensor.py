@@ -5,6 +5,7 @@ import io
 import pickle
 from dataclasses import replace
 
+import oracle
 import pytest
 import torch
 
@@ -110,3 +111,55 @@ def test_a_freed_ordinary_weight_is_refused(kind, experts):
     freed.untyped_storage().resize_(0)
     with pytest.raises(ValueError, match=r"up projection.*the weight has a storage of 0 bytes"):
         kind.from_weights(freed, sound)
+
+
+def row_major(format, *shape):
+    """Random codes and scales as a checkpoint holds them, and their values."""
+    generator, blocks = torch.Generator().manual_seed(sum(shape)), FORMATS[format]
+    rows, k = shape[:-1], shape[-1]
+    data = torch.randint(256, (*rows, k // blocks.element.packing), generator=generator, dtype=torch.uint8)
+    scales = torch.randint(100, 127, (*rows, -(-k // blocks.block)), generator=generator, dtype=torch.uint8)
+    codes = data.view(blocks.element.dtype)
+    codes = oracle.read(codes.flatten(0, -2)[..., None]).reshape(shape)
+    return data, scales, codes * scales.view(blocks.scale.dtype).double().repeat_interleave(blocks.block, -1)[..., :k]
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize(
+    ("shape", "scale"),
+    [
+        ((130, 72), None),
+        ((5, 64), 0.25),
+        ((5, 64), torch.tensor([0.5])),
+        ((3, 5, 40), torch.tensor(2.0)),
+        ((3, 5, 40), torch.tensor([0.5, 2.0, 3.0]).view(3, 1, 1)),
+    ],
+)
+def test_from_row_major_has_the_values_of_a_checkpoint(format, shape, scale):
+    (data, scales, wanted), blocks = row_major(format, *shape), FORMATS[format]
+    for parts in ((data, scales), (data.view(blocks.element.dtype), scales.view(blocks.scale.dtype))):
+        matrix = BlockScaledTensor.from_row_major(*parts, scale, format)
+        assert matrix.shape == shape and matrix.data.data_ptr() == data.data_ptr()
+        got = matrix.dequantize(torch.float64)
+        torch.testing.assert_close(got, wanted * (1 if scale is None else scale), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"data": [[0]]}, "data is a list"),
+        ({"data": torch.zeros(4, 16)}, "data is torch.float32; it must be torch.uint8 or .* for nvfp4"),
+        ({"data": torch.zeros(16, dtype=torch.uint8)}, r"data has shape \(16,\)"),
+        ({"scales": torch.ones(4, 2).to(torch.float8_e8m0fnu)}, "scales is torch.float8_e8m0fnu"),
+        ({"format": "mxfp4"}, r"scales has shape \(4, 2\); for mxfp4 .* must be \(4, 1\)"),
+        ({"scales": torch.zeros(4, 2, dtype=torch.uint8, device="meta")}, "scales is on meta"),
+        ({"global_scale": torch.ones(4)}, r"global_scale is torch.float32 \(4,\).*with one value$"),
+        ({"global_scale": torch.ones((), dtype=torch.float64)}, "global_scale is torch.float64"),
+        ({"global_scale": -1.0}, "global_scale is -1.0"),
+    ],
+)
+def test_from_row_major_names_what_is_wrong(change, cause):
+    data, scales, _ = row_major("nvfp4", 4, 32)
+    arguments = {"data": data, "scales": scales, "global_scale": None, "format": "nvfp4"}
+    with pytest.raises(ValueError, match=cause):
+        BlockScaledTensor.from_row_major(**arguments | change)
