@@ -39,21 +39,31 @@ def project(
     """The first operands of the two GEMMs, and the result, for 16-bit `(M, K)` rows."""
     offsets, row_weights = (None, None) if routes is None else (routes.ends, routes.row_weights)
     a = _operand(x, up, quantize_activations, routes)
+    up_alpha, down_alpha = (expert_alpha(each, quantize_activations) for each in (up, down))
     hidden: Operand
     if quantize_activations and down.pre_quant_scale is None and not _needs_peak(down):
+        inverse = _inverse_input_scales(down, routes)
         hidden = gemm_srelu(
             a,
             up.matrix,
-            prob=prob,
+            prob=prob if inverse is None else inverse,
+            alpha=up_alpha,
             bias=up.bias,
             offsets=offsets,
             allow_fp8=allow_fp8,
             out_format=down.matrix.format,
-            out_global_scale=down.input_scale,
+            out_global_scale=down.input_scale if inverse is None else 1.0,
         )
     else:
         plain = gemm_srelu(
-            a, up.matrix, prob=prob, bias=up.bias, offsets=offsets, allow_fp8=allow_fp8, out_dtype=x.dtype
+            a,
+            up.matrix,
+            prob=prob,
+            alpha=up_alpha,
+            bias=up.bias,
+            offsets=offsets,
+            allow_fp8=allow_fp8,
+            out_dtype=x.dtype,
         )
         if routes is not None and quantize_activations and _needs_peak(down):
             # Rows with no expert are never written, and what they hold must not set the scale of the rest.
@@ -63,6 +73,7 @@ def project(
         hidden,
         down.matrix,
         prob=row_weights,
+        alpha=down_alpha,
         bias=down.bias,
         activation=None,
         offsets=offsets,
@@ -94,11 +105,27 @@ def _needs_peak(weights: Weights) -> bool:
     return block_format(weights.matrix.format).scale == E4M3 and weights.input_scale is None
 
 
+def expert_alpha(weights: Weights, quantized: bool) -> torch.Tensor | float:
+    """An operand has one global scale. So rows are divided by their expert's input scale, and alpha gives it back."""
+    scales = weights.input_scale
+    return scales if quantized and scales is not None and scales.ndim else 1.0
+
+
+def _inverse_input_scales(weights: Weights, routes: Routed | None) -> torch.Tensor | None:
+    """For each row, if each expert has an input scale of its own."""
+    scales = weights.input_scale
+    if routes is None or scales is None or not scales.ndim:
+        return None
+    return scales.reciprocal()[routes.row_experts.clamp(0, len(scales) - 1)]
+
+
 def _operand(x: torch.Tensor, weights: Weights, quantized: bool, routes: Routed | None) -> Operand:
     if (factors := weights.pre_quant_scale) is not None:
         if routes is not None:
             factors = factors[routes.row_experts.clamp(0, len(factors) - 1)]
         x = (x * factors).to(x.dtype)
+    if quantized and (inverse := _inverse_input_scales(weights, routes)) is not None:
+        return quantize(x * inverse[:, None], weights.matrix.format, global_scale=1.0)
     return quantize(x, weights.matrix.format, global_scale=weights.input_scale) if quantized else x
 
 

@@ -12,7 +12,8 @@ from cudnn_srelu.nn.checks import check_floats, check_shape
 from cudnn_srelu.nn.loading.torchao_tensors import from_torchao, is_torchao
 from cudnn_srelu.nn.weights import Weights, cut, from_storage, quantize_weight, to_storage
 
-STATE_VERSION = 1
+# 2 has an input scale for each expert. A state that has no such thing is written as 1, which every release reads.
+STATE_VERSIONS = (1, 2)
 
 _PACKED = ("data", "scales", "global_scale")
 _CALIBRATION = ("input_scale", "pre_quant_scale")
@@ -129,23 +130,31 @@ class Projection(torch.nn.Module):
         return super()._apply(keeping_dtype, recurse)
 
     def _header(self) -> dict[str, Any]:
-        return {"version": STATE_VERSION, "format": self.format, "shape": list(self.shape), "part": self.part}
+        return {"format": self.format, "shape": list(self.shape), "part": self.part}
 
     def get_extra_state(self) -> torch.Tensor:
         """JSON as a tensor of bytes, since safetensors stores nothing else."""
-        return torch.tensor(list(json.dumps(self._header()).encode()), dtype=torch.uint8, device="cpu")
+        version = 2 if self.input_scale is not None and self.input_scale.ndim else 1
+        header = {"version": version, **self._header()}
+        return torch.tensor(list(json.dumps(header).encode()), dtype=torch.uint8, device="cpu")
 
     def set_extra_state(self, state: torch.Tensor) -> None:
         """Nothing to set: `check_state` has found it equal to this module's."""
 
-    def _calibration_shapes(self) -> dict[str, tuple[int, ...]]:
-        return {"input_scale": (), "pre_quant_scale": (*self.shape[:-2], self.shape[-1])}
+    def _calibration_shapes(self, state: State, prefix: str) -> dict[str, tuple[int, ...]]:
+        experts, input_scale = self.shape[:-2], state.get(f"{prefix}input_scale")
+        is_shared = input_scale is not None and not input_scale.ndim
+        return {"input_scale": () if is_shared else experts, "pre_quant_scale": (*experts, self.shape[-1])}
 
     def check_state(self, state: State, prefix: str) -> None:
         """Refuse a state that `load_state_dict` would copy in part, or that this module would misread."""
         packed = [name for name in _PACKED if prefix + name in state]
         if (header := state.get(f"{prefix}_extra_state")) is not None:
             saved = _read_header(header, f"{prefix}_extra_state")
+            if (version := saved.get("version")) not in STATE_VERSIONS:
+                raise ValueError(
+                    f"{prefix[:-1]} was saved with version {version}; this release reads up to {STATE_VERSIONS[-1]}"
+                )
             for key, needed in self._header().items():
                 if saved.get(key) != needed:
                     raise ValueError(f"{prefix[:-1]} was saved with {key} {saved.get(key)}; this module has {needed}")
@@ -161,7 +170,7 @@ class Projection(torch.nn.Module):
             if (dtype := state[prefix + name].dtype) != getattr(self, name).dtype:
                 raise ValueError(f"{prefix}{name} is {dtype}; it must stay {getattr(self, name).dtype}")
         shapes = {name: tuple(each.shape) for name, each in (*self.named_parameters(), *self.named_buffers())}
-        for name, shape in (shapes | self._calibration_shapes()).items():
+        for name, shape in (shapes | self._calibration_shapes(state, prefix)).items():
             if prefix + name in state:
                 check_shape(prefix + name, state[prefix + name], shape)
 
@@ -171,10 +180,10 @@ class Projection(torch.nn.Module):
             state_dict = {f"{prefix}_extra_state": self.get_extra_state(), **state_dict}
         elif self.master is None and f"{prefix}data" in state_dict:
             # Only calibrated checkpoints have these, and a freshly built module cannot know.
-            for name, shape in self._calibration_shapes().items():
+            for name, shape in self._calibration_shapes(state_dict, prefix).items():
                 if prefix + name not in state_dict:
                     setattr(self, name, None)
-                elif getattr(self, name) is None:
+                elif getattr(self, name) is None or getattr(self, name).shape != shape:
                     setattr(self, name, self.global_scale.new_empty(shape))
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 

@@ -13,11 +13,11 @@ from cudnn_srelu.formats.tensor import check_parts, row_major_scales, six_axis_s
 
 
 class Weights(NamedTuple):
-    """`y = (x * pre_quant_scale) @ matrix.T + bias`. For experts, all but `input_scale` have a leading axis."""
+    """`y = (x * pre_quant_scale) @ matrix.T + bias`. For experts, each has a leading axis."""
 
     matrix: BlockScaledTensor
     bias: torch.Tensor | None = None
-    input_scale: torch.Tensor | None = None  # the calibrated global scale of NVFP4 inputs
+    input_scale: torch.Tensor | None = None  # the calibrated global scale of NVFP4 inputs; experts may share one
     pre_quant_scale: torch.Tensor | None = None  # AWQ's factor for each input channel
 
 
@@ -56,10 +56,8 @@ def stack(experts: Iterable[Weights], count: int) -> Weights:
         for whole, part in zip(stacked, parts, strict=True):
             if whole is not None and part is not None:
                 whole[index] = part
-    data, scales, global_scale, bias, input_scales, pre_quant_scale = stacked
+    data, scales, global_scale, bias, input_scale, pre_quant_scale = stacked
     assert data is not None and scales is not None and global_scale is not None
-    # The rows of all experts are quantized together, so under a scale that clips none of them.
-    input_scale = None if input_scales is None else input_scales.max()
     return Weights(from_storage(data, scales, global_scale, matrix.format, True), bias, input_scale, pre_quant_scale)
 
 

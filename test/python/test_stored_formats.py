@@ -49,6 +49,8 @@ def test_a_tuning_file_is_obeyed_and_tuned_again(tmp_path):
         ("mlp", lambda: SquaredReluMLP(96, 160, format="nvfp4", bias=True, quantize_activations=True)),
         ("master", lambda: SquaredReluMLP(32, 64, format="mxfp8", master_weights=True)),
         ("experts", lambda: SquaredReluExperts(2, 64, 32, format="mxfp4")),
+        ("calibrated_experts", lambda: SquaredReluExperts(2, 64, 32, quantize_activations=True)),
+        ("../version_2/calibrated_experts", lambda: SquaredReluExperts(2, 64, 32, quantize_activations=True)),
     ],
 )
 def test_a_modules_state_gives_the_output_that_was_saved_beside_it(name, build):

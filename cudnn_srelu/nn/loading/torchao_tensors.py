@@ -32,7 +32,9 @@ def from_torchao(tensor: Any) -> Weights:
     batch = tensor.shape[:-2]
     global_scale = global_scale.float().flatten().expand(math.prod(batch)).reshape(batch).contiguous()
     matrix = from_row_major(tensor.qdata, scales, global_scale, format.name)
-    return Weights(matrix, input_scale=None if input_scale is None else input_scale.float().max())
+    if input_scale is not None:
+        input_scale = input_scale.float().reshape(batch if input_scale.numel() > 1 else ())
+    return Weights(matrix, input_scale=input_scale)
 
 
 def _format(tensor: Any) -> BlockFormat:

@@ -75,8 +75,8 @@ def block_quantized(values, format, global_scale=None):
         global_scale = single(plain.abs().max() / (largest * 448) if format == "nvfp4" else 1.0)
     blocks = pad(divided(plain, global_scale), (0, -plain.shape[-1] % block)).unflatten(-1, (-1, block))
     scales = oracle.rounded(blocks.abs().amax(-1, keepdim=True) / largest, scale, torch.ceil)
-    seen = oracle.rounded(divided(blocks, scales).nan_to_num(0.0), element) * scales * global_scale
-    return straight_through(values, seen.flatten(-2)[..., : plain.shape[-1]])
+    seen = oracle.rounded(divided(blocks, scales).nan_to_num(0.0), element) * scales
+    return straight_through(values, seen.flatten(-2)[..., : plain.shape[-1]] * global_scale)
 
 
 @dataclass
@@ -97,7 +97,10 @@ class Layer:
         if self.pre_quant_scale is not None:
             x = narrowed(x * (self.pre_quant_scale if experts is None else self.pre_quant_scale[experts]), dtype)
             x = narrowed_gradient(x, dtype)
-        return block_quantized(x, self.format, self.input_scale) if quantized else x
+        scale = self.input_scale
+        if isinstance(scale, torch.Tensor) and scale.ndim:
+            scale = scale[experts, None]
+        return block_quantized(x, self.format, scale) if quantized else x
 
 
 def stored_values(projection):

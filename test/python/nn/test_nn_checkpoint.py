@@ -60,13 +60,26 @@ def test_layers_spread_over_shards_load_and_no_longer_need_the_files(tmp_path, p
     for name, one, three in zip(SHAPES, layers_of(mlp), layers_of(experts), strict=True):
         assert torch.equal(one.matrix, values[f"mlp.{name}"])
         assert torch.equal(three.matrix, torch.stack([values[f"moe.{each}.{name}"] for each in range(3)]))
-        assert three.input_scale == state[f"moe.2.{name}.input_scale"]
+        assert three.input_scale.tolist() == [state[f"moe.{each}.{name}.input_scale"] for each in range(3)]
         for key in ("bias", "pre_quant_scale"):
             assert torch.equal(getattr(one, key), state[f"mlp.{name}.{key}"].double())
             assert torch.equal(getattr(three, key)[1], state[f"moe.1.{name}.{key}"].double())
     x, choices = sample(21, 64, seed=0), routing(21, experts=3)
     y = experts(*(each.to(place) for each in (x, *choices)))
     assert_close(y, judge.mixture(x, *choices, *layers_of(experts)))
+
+
+@pytest.mark.parametrize("place", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_one_experts_calibration_never_changes_anothers_result(tmp_path, place):
+    state = without("pre_quant_scale")(checkpoint()[0])
+    x, (ids, weights) = sample(21, 64, seed=0), routing(21, experts=3)  # which never chooses expert 1
+    results = []
+    for wild in ({}, {f"moe.1.{name}.input_scale": torch.tensor(1e6) for name in SHAPES}):
+        save_file(state | wild, tmp_path / "model.safetensors")
+        experts = SquaredReluExperts.from_checkpoint(tmp_path, "moe", quantize_activations=True, device=place)
+        results.append(experts(*(each.to(place) for each in (x, ids, weights))))
+    assert torch.equal(*results)
+    assert_close(results[1], judge.mixture(x, ids, weights, *layers_of(experts), True))
 
 
 def without(part):

@@ -34,7 +34,8 @@ def check_modules(folder, format, dequantize, input_scale, rtol):
             assert layer.format == format
             torch.testing.assert_close(layer.matrix, wanted, rtol=rtol, atol=0)
             scales = [input_scale(each) for each in stored]
-            assert layer.input_scale == (None if scales[0] is None else max(scales))
+            found = [None] * len(scales) if layer.input_scale is None else layer.input_scale.flatten().tolist()
+            assert found == scales
     choices = routing(len(INPUT), experts=12)
     assert_close(mlp(INPUT), judge.mlp(INPUT.double(), *layers_of(mlp), True))
     assert_close(experts(INPUT, *choices), judge.mixture(INPUT, *choices, *layers_of(experts), True))
