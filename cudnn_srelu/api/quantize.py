@@ -1,4 +1,4 @@
-"""From ordinary tensors to block-scaled operands."""
+"""From ordinary tensors to block-scaled operands, and back."""
 
 import math
 from typing import Any
@@ -11,14 +11,15 @@ from cudnn_srelu.formats import (
     ELEMENTS,
     BlockFormat,
     BlockScaledTensor,
+    Element,
     block_format,
     ceil_div,
     empty_scales,
     swizzle,
 )
 from cudnn_srelu.formats.memory import check_memory
-from cudnn_srelu.formats.tensor import global_scale_of
-from cudnn_srelu.problem import Device, Matrix, describe_device
+from cudnn_srelu.formats.tensor import DEQUANTIZE, dequantize_in_torch, empty_values, global_scale_of, scale_strides
+from cudnn_srelu.problem import Device, Matrix, Scales, describe_device
 
 Parts = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
 
@@ -99,9 +100,7 @@ def _quantize_on_gpu(
 ) -> None:
     from cudnn_srelu.lowering.quantize import quantize_plan
 
-    (batch, rows, k), (batch_stride, row_stride, column_stride) = x.shape, x.stride()
-    alignment = math.gcd(x.data_ptr(), 16)
-    layout = Matrix(ELEMENTS[x.dtype], (row_stride, column_stride, batch_stride), alignment=alignment)
+    (batch, rows, k), layout = x.shape, _layout(x.permute(1, 2, 0), ELEMENTS[x.dtype])
     scale_count = 0 if global_scale is None else global_scale.numel()
     plan = quantize_plan((batch, rows, k), layout, format, scale_count, device)
     workspace = x.new_empty(plan.workspace_size, dtype=torch.uint8) if plan.workspace_size else None
@@ -113,6 +112,12 @@ def _quantize_on_gpu(
         "global_scale": parts[2],
     }
     plan.launch(tensors, {}, workspace, compat.current_stream(x.get_device()))
+
+
+def _layout(matrix: torch.Tensor, element: Element) -> Matrix:
+    """Of a `(rows, columns, L)` tensor."""
+    row_stride, column_stride, batch_stride = matrix.stride()
+    return Matrix(element, (row_stride, column_stride, batch_stride), alignment=math.gcd(matrix.data_ptr(), 16))
 
 
 def _quantize_in_torch(x: torch.Tensor, format: BlockFormat, global_scale: torch.Tensor | None) -> Parts:
@@ -128,3 +133,26 @@ def _quantize_in_torch(x: torch.Tensor, format: BlockFormat, global_scale: torch
 
 _quantize_op = torch.library.custom_op("cudnn_srelu::quantize", _quantize, mutates_args=())
 _quantize_op.register_fake(empty_parts)
+
+
+def dequantize_on_gpu(
+    data: torch.Tensor, scales: torch.Tensor, global_scale: torch.Tensor, name: str, dtype: torch.dtype
+) -> torch.Tensor:
+    """`BlockScaledTensor.dequantize` of CUDA tensors."""
+    format, device = block_format(name), describe_device(data.device)
+    if device.arch < 80 or not data.numel():
+        return dequantize_in_torch(data, scales, global_scale, name, dtype)
+    from cudnn_srelu.lowering.quantize import dequantize_plan
+
+    values = empty_values(data, scales, global_scale, name, dtype)
+    strides = scale_strides(BlockScaledTensor(data, scales, global_scale, name, True))
+    layouts = _layout(data, format.element), Scales(format.scale, format.block, strides, alignment=1)
+    factors = global_scale.reshape(-1)
+    with torch.cuda.device(data.device):
+        plan = dequantize_plan(values.shape, *layouts, factors.stride(0) if len(factors) > 1 else 0, dtype, device)
+        tensors = {"data": data, "scales": scales, "global_scale": factors, "values": values}
+        plan.launch(tensors, {}, None, compat.current_stream(data.get_device()))
+    return values
+
+
+torch.library.impl(DEQUANTIZE, "cuda", dequantize_on_gpu)

@@ -1,12 +1,15 @@
 """Block formats: a run of elements that share one scale."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
 from torch.nn.functional import pad
 
 from cudnn_srelu.formats.elements import E2M1, E4M3, E5M2, E8M0, Element
+
+_SLAB = 1 << 18
 
 
 def ceil_div(value: int, divisor: int) -> int:
@@ -15,6 +18,15 @@ def ceil_div(value: int, divisor: int) -> int:
 
 def round_up(value: int, multiple: int) -> int:
     return ceil_div(value, multiple) * multiple
+
+
+def slabs(batches: int, rows: int, k: int) -> Iterator[tuple[slice, slice]]:
+    """The batches and rows of an array, in parts so small that a chain of torch ops on one stays in the CPU's cache."""
+    height = max(_SLAB // max(k, 1), 1)
+    depth = max(height // max(rows, 1), 1)
+    for batch in range(0, batches if k else 0, depth):
+        for row in range(0, rows, height):
+            yield slice(batch, batch + depth), slice(row, row + height)
 
 
 @dataclass(frozen=True)

@@ -6,13 +6,15 @@ from typing import Any
 import torch
 
 from cudnn_srelu.errors import check_choice, either, refuse
-from cudnn_srelu.formats.blocks import BlockFormat, block_format, ceil_div
+from cudnn_srelu.formats.blocks import BlockFormat, block_format, ceil_div, slabs
+from cudnn_srelu.formats.elements import FLOATS
 from cudnn_srelu.formats.memory import check_memory
-from cudnn_srelu.formats.scale_layout import TO_SIX_AXES, scale_shapes, swizzle, unswizzle
+from cudnn_srelu.formats.scale_layout import TO_SIX_AXES, row_major_strides, scale_shapes, swizzle, unswizzle
 
 PICKLE_VERSION = 2
 
 _TENSORS = ("data", "scales", "global_scale")
+_DEQUANTIZED = (*FLOATS, torch.float64)
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,10 +75,20 @@ class BlockScaledTensor:
         return replace(self, **moved)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        """The values, contiguous. On a GPU it is one kernel, whose results are the CPU's."""
         check_parts(self)
-        values = block_format(self.format).decode(self.data.permute(2, 0, 1), row_major_scales(self))
-        values = values.to(torch.promote_types(dtype, torch.float32)) * self.global_scale.reshape(-1, 1, 1)
-        return values.to(dtype).reshape(self.shape)
+        _check_extents(self)
+        scale = self.global_scale
+        if dtype not in _DEQUANTIZED:
+            return self.dequantize().to(dtype)
+        if scale.requires_grad and torch.is_grad_enabled():
+            unscaled = replace(self, global_scale=torch.ones_like(scale)).dequantize(
+                torch.promote_types(dtype, torch.float32)
+            )
+            return (unscaled * scale.reshape((-1, 1, 1) if self.batched else ())).to(dtype)
+        parts = self.data.view(torch.uint8), self.scales.view(torch.uint8), scale.float()
+        values = torch.ops.cudnn_srelu.dequantize.default(*parts, self.format, dtype)
+        return values if self.batched else values.view(values.shape[1:])
 
     def __getstate__(self) -> dict[str, Any]:
         """Data and scales go as bytes, since torch cannot unpickle a storage of the narrow types."""
@@ -146,8 +158,23 @@ def check_parts(matrix: BlockScaledTensor) -> None:
         check_memory(name, getattr(matrix, name))
 
 
-def six_axis_scales(matrix: BlockScaledTensor) -> torch.Tensor:
-    """From any of the layouts that a GEMM takes. Only row-major scales are copied."""
+def _check_extents(matrix: BlockScaledTensor) -> None:
+    """A kernel trusts them."""
+    data, scale = matrix.data, matrix.global_scale
+    if data.ndim != 3 or data.itemsize != 1 or not (matrix.batched or data.shape[2] == 1):
+        needed = f"(rows, bytes of K, {'L' if matrix.batched else 1}) in a one-byte dtype"
+        refuse("data", f"{data.dtype} {tuple(data.shape)}", needed)
+    if matrix.scales.itemsize != 1:
+        refuse("scales", matrix.scales.dtype, block_format(matrix.format).scale.name)
+    if scale.numel() != 1 and scale.numel() != data.shape[2]:
+        refuse("global_scale", f"of shape {tuple(scale.shape)}", f"one value, or one for each of {data.shape[2]}")
+    for name, part in (("scales", matrix.scales), ("global_scale", scale)):
+        if part.device != data.device:
+            refuse(name, f"on {part.device}", f"on the same device as data, {data.device}")
+
+
+def _scales_in_place(matrix: BlockScaledTensor) -> torch.Tensor:
+    """A view of any of the layouts that a GEMM takes: with six axes, or row-major `(L, rows, blocks)`."""
     rows, blocks = _scale_extent(matrix)
     six_axes, unpermuted, *row_major = scale_shapes(rows, blocks, matrix.data.shape[2])
     scales, shape = matrix.scales, tuple(matrix.scales.shape)
@@ -156,11 +183,23 @@ def six_axis_scales(matrix: BlockScaledTensor) -> torch.Tensor:
     if shape == unpermuted:
         return scales.permute(TO_SIX_AXES)
     if shape in row_major:
-        return swizzle(scales[:, :blocks].permute(2, 0, 1))
+        return scales[:, :blocks].permute(2, 0, 1)
     raise ValueError(
         f"scales has shape {shape}; for {rows} rows of {blocks} blocks it must be {six_axes}, "
         f"unpermuted {unpermuted}, or row-major {either(row_major)}"
     )
+
+
+def six_axis_scales(matrix: BlockScaledTensor) -> torch.Tensor:
+    """Only row-major scales are copied."""
+    scales = _scales_in_place(matrix)
+    return scales if scales.ndim == 6 else swizzle(scales)
+
+
+def scale_strides(matrix: BlockScaledTensor) -> Any:
+    """Of the six axes, over the scales where they lie."""
+    strides = _scales_in_place(matrix).stride()
+    return strides if len(strides) == 6 else row_major_strides(*strides[1:], strides[0])
 
 
 def row_major_scales(matrix: BlockScaledTensor) -> torch.Tensor:
@@ -171,3 +210,31 @@ def row_major_scales(matrix: BlockScaledTensor) -> torch.Tensor:
 def _scale_extent(matrix: BlockScaledTensor) -> tuple[int, int]:
     rows, k = matrix.shape[-2:]
     return rows, ceil_div(k, block_format(matrix.format).block)
+
+
+def empty_values(
+    data: torch.Tensor, scales: torch.Tensor, global_scale: torch.Tensor, format: str, dtype: torch.dtype
+) -> torch.Tensor:
+    return data.new_empty(BlockScaledTensor(data, scales, global_scale, format, True).shape, dtype=dtype)
+
+
+def dequantize_in_torch(
+    data: torch.Tensor, scales: torch.Tensor, global_scale: torch.Tensor, format: str, dtype: torch.dtype
+) -> torch.Tensor:
+    values = empty_values(data, scales, global_scale, format, dtype)
+    by_row = row_major_scales(BlockScaledTensor(data, scales, global_scale, format, True))
+    factors = global_scale.reshape(-1, 1, 1).expand(len(values), 1, 1).to(torch.promote_types(dtype, torch.float32))
+    for batches, rows in slabs(*values.shape):
+        exact = block_format(format).decode(data.permute(2, 0, 1)[batches, rows], by_row[batches, rows])
+        values[batches, rows] = exact * factors[batches]
+    return values
+
+
+# An operator on bytes, which gives `(L, rows, K)`: torch's compiler can generate no code that reads FP4 or E8M0, and
+# `api.quantize` can register the GPU's kernel, which lies in a layer above this one.
+DEQUANTIZE = "cudnn_srelu::dequantize"
+torch.library.define(
+    DEQUANTIZE, "(Tensor data, Tensor scales, Tensor global_scale, str format, ScalarType dtype) -> Tensor"
+)
+torch.library.impl(DEQUANTIZE, "default", dequantize_in_torch)
+torch.library.register_fake(DEQUANTIZE, empty_values)

@@ -1,11 +1,12 @@
-"""Jobs that quantize a matrix."""
+"""Jobs that quantize a matrix, and one that dequantizes."""
 
 import triton
 import triton.language as tl
 
+from cudnn_srelu.kernels.decode import decode_byte, decode_words
 from cudnn_srelu.kernels.encode import quantize_blocks, store_scale_codes, store_values
 from cudnn_srelu.kernels.jobs import Extent, place
-from cudnn_srelu.kernels.memory import Matrix, Vector, element_pointers
+from cudnn_srelu.kernels.memory import Matrix, Vector, element_pointers, load_scale_codes, load_words, wide
 from cudnn_srelu.kernels.tiles import given
 
 ROWS = tl.constexpr(32)
@@ -60,3 +61,19 @@ def quantize(
     scaled, codes = quantize_blocks(values, target.element, target.scales.element, target.scales.block)
     store_values(target, scaled, batch, first_row, extent.rows, first_k, extent.k)
     store_scale_codes(target.scales, codes, batch, first_row, padded.rows, first_k, padded.k)
+
+
+@triton.jit
+def dequantize(program: tl.tensor, source: Matrix, extent: Extent, global_scale: Vector, target: Matrix) -> None:
+    """The block scales apply in fp32, since bf16 would round an MXFP8 value below 2^-126."""
+    batch, first_row, _, first_k = place(program, extent, extent.k, ROWS, WIDTH)
+    rows = first_row + tl.arange(0, ROWS)
+    words = load_words(source, batch, rows, extent.rows, first_k, extent.k, WIDTH)
+    scales = load_scale_codes(source.scales, batch, rows, extent.rows, first_k, extent.k, WIDTH)
+    codes = decode_words(words, tl.full((ROWS, 1), 1.0, tl.float32), source.element).to(tl.float32)
+    blocks = tl.reshape(codes, (ROWS, scales.shape[1], source.scales.block))
+    values = tl.reshape(blocks * decode_byte(scales, source.scales.element)[:, :, None], codes.shape)
+    if target.pointer.dtype.element_ty == tl.float64:
+        values = values.to(tl.float64)
+    values *= tl.load(global_scale.pointer + wide(batch) * global_scale.batch_stride)
+    store_values(target, values, batch, first_row, extent.rows, first_k, extent.k)

@@ -95,23 +95,4 @@ def cut(matrix: BlockScaledTensor, rows: slice, columns: slice) -> BlockScaledTe
 
 
 def values_of(operand: torch.Tensor | BlockScaledTensor, dtype: torch.dtype) -> torch.Tensor:
-    if not isinstance(operand, BlockScaledTensor):
-        return operand
-    if torch.compiler.is_compiling():
-        return _dequantize(*to_storage(operand), operand.format, dtype)
-    return operand.dequantize(dtype)
-
-
-@torch.library.custom_op("cudnn_srelu::dequantize", mutates_args=())
-def _dequantize(
-    data: torch.Tensor, scales: torch.Tensor, global_scale: torch.Tensor, format: str, dtype: torch.dtype
-) -> torch.Tensor:
-    """An operator, since torch's compiler cannot generate code that reads FP4 or E8M0."""
-    return from_storage(data, scales, global_scale, format).dequantize(dtype).contiguous()
-
-
-@_dequantize.register_fake
-def _(
-    data: torch.Tensor, scales: torch.Tensor, global_scale: torch.Tensor, format: str, dtype: torch.dtype
-) -> torch.Tensor:
-    return data.new_empty((data.shape[1], data.shape[2] * block_format(format).element.packing), dtype=dtype)
+    return operand.dequantize(dtype) if isinstance(operand, BlockScaledTensor) else operand

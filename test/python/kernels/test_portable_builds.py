@@ -9,7 +9,7 @@ from cudnn_srelu.formats import BF16, FORMATS
 from cudnn_srelu.measure.inputs import problem_of
 from cudnn_srelu.measure.workload import Workload
 from cudnn_srelu.planning import pinned, select
-from cudnn_srelu.problem import KNOWN_GPUS, Matrix
+from cudnn_srelu.problem import KNOWN_GPUS, Matrix, Scales
 
 triton = pytest.importorskip("cudnn_srelu.engines.triton")
 failures = pytest.importorskip("cudnn_srelu.jit.failures")
@@ -90,3 +90,13 @@ def test_quantize_is_one_launch_and_a_reduction_for_a_global_scale(format, arch)
 
     plan = quantize_plan((1, 512, 512), Matrix.compact(BF16, 512, 512), FORMATS[format], 0, KNOWN_GPUS[arch])
     assert len(plan.launches) == (2 if format == "nvfp4" else 1)
+
+
+@pytest.mark.parametrize(("format", "arch"), [("nvfp4", 90), ("mxfp8", 80)])
+def test_dequantize_is_one_launch_that_moves_16_bytes_at_a_time(format, arch):
+    from cudnn_srelu.lowering.quantize import dequantize_plan
+
+    layouts = Matrix.compact(FORMATS[format].element, 512, 512), Scales.swizzled(FORMATS[format], 512, 512)
+    (launch,) = dequantize_plan((1, 512, 512), *layouts, 0, BF16.dtype, KNOWN_GPUS[arch]).launches
+    assert "ld.global.v4.b32" in launch.binary.asm["ptx"]
+    assert set(re.findall(r"st\.global\S*", launch.binary.asm["ptx"])) == {"st.global.v4.b32"}
