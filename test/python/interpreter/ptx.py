@@ -5,7 +5,7 @@ import re
 
 import numpy as np
 import torch
-from oracle import BF16, E4M3, FP16
+from oracle import BF16, E4M3, E5M2, FP16
 
 
 def from_bits(bits, dtype):
@@ -37,6 +37,18 @@ def _on_pairs(dtype, operation):
     return instruction
 
 
+def _widening(dtype):
+    return lambda two: _joined(*(to_bits(from_bits(two >> by, dtype), FP16) for by in (0, 8)))
+
+
+def _narrowing(dtype):
+    def instruction(pair):
+        low, high = (to_bits(from_bits(half, FP16), dtype).astype(np.uint32) for half in _halves(pair))
+        return low | high << 8
+
+    return instruction
+
+
 def _wide(low, high):
     return high.astype(np.uint64) << 32 | low
 
@@ -63,7 +75,10 @@ INSTRUCTIONS = {
     "max.u16x2": lambda a, b: _joined(*map(np.maximum, _halves(a), _halves(b))),
     "mul.f16x2": _on_pairs(FP16, np.multiply),
     "fma.rn.bf16x2": _on_pairs(BF16, lambda a, b, c: a * b + c),
-    "cvt.rn.f16x2.e4m3x2": lambda two: _joined(*(to_bits(from_bits(two >> by, E4M3), FP16) for by in (0, 8))),
+    "cvt.rn.f16x2.e4m3x2": _widening(E4M3),
+    "cvt.rn.f16x2.e5m2x2": _widening(E5M2),
+    "cvt.rn.satfinite.e4m3x2.f16x2": _narrowing(E4M3),
+    "cvt.rn.satfinite.e5m2x2.f16x2": _narrowing(E5M2),
 }
 _WITHOUT_EFFECT = (".reg", "griddepcontrol")
 

@@ -14,6 +14,7 @@ from cudnn_srelu.planning import pinned
 pytestmark = pytest.mark.gpu
 
 RAGGED = (150, 424, 1184, 2)
+TALL = (700, 424, 1184, 2)
 MANY_TILES = (70, 9000, 1568, 1)  # more than one wave, so that shares straddle tiles
 
 
@@ -67,6 +68,24 @@ def test_hopper_decoding(format, tile_m, tile_n, chunk, splits):
     ids=label,
 )
 def test_hopper_epilogues(case, tile_m, tile_n, splits):
+    run("hopper", case, method="decode", tile_m=tile_m, tile_n=tile_n, splits=splits)
+
+
+@pytest.mark.parametrize(
+    ("tile_m", "tile_n", "splits", "case"),
+    [
+        (24, 64, 8, Case("nvfp4", RAGGED, backward=True)),
+        (48, 256, 3, Case("mxfp8", RAGGED, majors="kkm")),
+        (80, 192, 2, Case("mxfp8", RAGGED, d_dtype=E4M3)),
+        (112, 128, 4, Case("mxfp4", (152, 424, 1184, 2), backward=True, majors="kkm")),
+        (144, 256, 1, Case("nvfp4", TALL, masked_m=(699, 137))),
+        (208, 128, 2, Case("nvfp4", TALL, backward=True)),
+        (288, 128, 1, Case("mxfp8", (704, 424, 416, 4), d_dtype=E4M3, offsets=(32, 32, 352, 672))),
+        (320, 128, 6, Case("mxfp4", TALL, majors="kkm")),
+    ],
+    ids=label,
+)
+def test_hopper_tiles_of_several_wgmmas(tile_m, tile_n, splits, case):
     run("hopper", case, method="decode", tile_m=tile_m, tile_n=tile_n, splits=splits)
 
 

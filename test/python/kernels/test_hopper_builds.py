@@ -3,6 +3,7 @@
 import itertools
 import subprocess
 import warnings
+from dataclasses import replace
 
 import pytest
 
@@ -51,6 +52,32 @@ def test_ptxas_keeps_the_wgmmas_asynchronous(workload, knobs, instruction, tmp_p
     """When it cannot, it only warns, and closes a group after every one."""
     lines = [line for line in machine_code(build(workload, **knobs), tmp_path).splitlines() if instruction in line]
     assert 0 < sum("gsb0" in line for line in lines) <= len(lines) / 2
+
+
+@pytest.mark.parametrize(
+    ("format", "knobs"),
+    [
+        ("nvfp4", {"method": "decode", "tile_m": 208}),
+        ("nvfp4", {"method": "round", "tile_m": 144, "tile_n": 256}),
+        ("mxfp8", {"method": "round", "tile_m": 320, "splits": 2}),
+    ],
+    ids=str,
+)
+def test_strips_and_rounding_keep_them_asynchronous_too(format, knobs, tmp_path):
+    problem = replace(problem_of(Workload(format, *CUBE, a_dtype="bf16")), allow_fp8=True)
+    code = machine_code(hopper.build(problem, H100, hopper.candidates(problem, H100, knobs)[0]), tmp_path)
+    lines = [line for line in code.splitlines() if ("QGMMA" if knobs["method"] == "round" else "HGMMA") in line]
+    assert 0 < sum("gsb0" in line for line in lines) <= len(lines) / 2
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp4", "mxfp8"])
+def test_rounding_needs_permission_and_exact_outranks_that(format):
+    def methods(**changes):
+        problem = replace(problem_of(Workload(format, *CUBE, a_dtype="bf16")), **changes)
+        return [each["method"] for each in hopper.candidates(problem, H100)]
+
+    assert methods(allow_fp8=True)[0] == "round"
+    assert set(methods()) == set(methods(allow_fp8=True, exact=True)) == {"decode"}
 
 
 def test_few_rows_need_no_workspace_that_grows_with_the_weights():

@@ -12,6 +12,7 @@ exactly when it lies between the rounded ends of its interval: there is no toler
 
 from oracle.arithmetic import TINY, Interval, affine, backward, forward, may_use_fp8_cores, product
 from oracle.comparison import assert_amax, assert_equal, assert_quantized, assert_stored, assert_within
+from oracle.fp8_rounding import rounded_rows, rounded_weights, row_units
 from oracle.memory import (
     POISON,
     SCALE_LAYOUTS,
@@ -91,5 +92,8 @@ __all__ = [
     "read",
     "read_scales",
     "rounded",
+    "rounded_rows",
+    "rounded_weights",
+    "row_units",
     "uniform",
 ]

@@ -64,15 +64,37 @@ def _fp8_core_error(a, b):
     return error
 
 
+def _unpromoted_error(a, b):
+    """Of sums that stay in those cores from their first product to their last. The smaller of two bounds.
+
+    At worst, each product that is not zero loses its last bit, and costs the sum one going in and one coming out. That
+    is sharp for a few products, and says nothing about thousands. Those must have random signs: their losses are then
+    a random walk, which by Hoeffding's inequality passes six times the root of its squared steps once in 30 million.
+    """
+    counts = (a != 0).double() @ (b != 0).double().mT
+    worst = 3 * counts * (a.abs() @ b.abs().mT)
+    running, lowest, highest, walk = (torch.zeros_like(worst) for _ in range(4))
+    for a_run, b_run in zip(a.split(128, dim=-1), b.split(128, dim=-1), strict=True):
+        # A sum may have begun at any run, and takes this one's products in an order of its own.
+        largest = torch.maximum(running - lowest, highest - running) + 2 * (a_run**2 @ b_run.mT**2).sqrt()
+        walk = walk + (128 + 2 * 4) * largest**2
+        running = running + a_run @ b_run.mT
+        lowest, highest = torch.minimum(lowest, running), torch.maximum(highest, running)
+    return 2.0**-13 * torch.minimum(worst, 6 * walk.sqrt()).masked_fill(counts <= 1, 0.0)
+
+
 def product(a, b, fp8_cores=False):
-    """Σₖ a·b with exact operands, summed in fp32 in any order, by adders that round or truncate."""
+    """Σₖ a·b with exact operands, summed in fp32 in any order, by adders that round or truncate.
+
+    `fp8_cores` is True if each 128 of K is summed in the FP8 tensor cores first, and "unpromoted" if all of K is.
+    """
     exact, total = a @ b.mT, a.abs() @ b.abs().mT
     # Each of K additions loses at most an ulp of a partial sum, and none of those exceeds all products of one sign.
     error = a.shape[-1] * ULP * (total + exact.abs()) / 2
     # Nothing is lost if every partial sum is a small enough multiple of one power of two.
     error = error.masked_fill(total <= 2.0**22 * _quantum(a) * _quantum(b).mT, 0.0)
     if fp8_cores:
-        error = error + _fp8_core_error(a, b)
+        error = error + (_unpromoted_error if fp8_cores == "unpromoted" else _fp8_core_error)(a, b)
     return Interval(exact - error, exact + error)
 
 
