@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from cudnn_srelu import compat
+from cudnn_srelu.errors import check_choice
 from cudnn_srelu.formats import (
     E4M3,
     ELEMENTS,
@@ -17,20 +18,29 @@ from cudnn_srelu.formats import (
     empty_scales,
     swizzle,
 )
+from cudnn_srelu.formats.blocks import slabs
 from cudnn_srelu.formats.memory import check_memory
 from cudnn_srelu.formats.tensor import DEQUANTIZE, dequantize_in_torch, empty_values, global_scale_of, scale_strides
 from cudnn_srelu.problem import Device, Matrix, Scales, describe_device
 
 Parts = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
 
+SCALE_RULES = ("ceil", "best")
 
-def quantize(x: torch.Tensor, format: str, *, global_scale: torch.Tensor | float | None = None) -> BlockScaledTensor:
+
+def quantize(
+    x: torch.Tensor, format: str, *, global_scale: torch.Tensor | float | None = None, scales: str = "ceil"
+) -> BlockScaledTensor:
     """Quantize `(rows, K)` or `(L, rows, K)` along K to `"nvfp4"`, `"mxfp4"` or `"mxfp8"`.
 
     `global_scale` is NVFP4's multiplier: a number, or an fp32 tensor with one value or one for each batch. By
     default it maps the largest finite magnitude of `x` to the top of the format's range.
+
+    `scales="ceil"` gives each block the smallest scale that clips nothing. `"best"` searches for the scale with the
+    least squared error, which takes longer and suits weights.
     """
     blocks = block_format(format)
+    check_choice("scales", scales, SCALE_RULES)
     _check_values(x, blocks)
     scale = None if global_scale is None else _checked_global_scale(global_scale, x, blocks)
     if not torch.compiler.is_compiling():
@@ -40,9 +50,9 @@ def quantize(x: torch.Tensor, format: str, *, global_scale: torch.Tensor | float
     values = x.detach().resolve_neg()
     batched = values if x.ndim == 3 else values[None]
     run = _quantize_op if torch.compiler.is_compiling() else _quantize
-    data, scales, scale = run(batched, blocks.name, scale)
+    data, codes, scale = run(batched, blocks.name, scale, scales == "best")
     return BlockScaledTensor(
-        data.view(blocks.element.dtype), scales.view(blocks.scale.dtype), scale, blocks.name, x.ndim == 3
+        data.view(blocks.element.dtype), codes.view(blocks.scale.dtype), scale, blocks.name, x.ndim == 3
     )
 
 
@@ -73,7 +83,7 @@ def _checked_global_scale(scale: torch.Tensor | float, x: torch.Tensor, format: 
     return scale.detach().contiguous()
 
 
-def empty_parts(x: torch.Tensor, name: str, global_scale: torch.Tensor | None) -> Parts:
+def empty_parts(x: torch.Tensor, name: str, global_scale: torch.Tensor | None, best: bool = False) -> Parts:
     """Bytes, since torch's compiler knows neither FP4 nor E8M0 well."""
     format = block_format(name)
     batch, rows, k = x.shape
@@ -82,27 +92,24 @@ def empty_parts(x: torch.Tensor, name: str, global_scale: torch.Tensor | None) -
     return data, scales, x.new_empty(() if global_scale is None else global_scale.shape, dtype=torch.float32)
 
 
-def _quantize(x: torch.Tensor, name: str, global_scale: torch.Tensor | None) -> Parts:
-    parts, device = empty_parts(x, name, global_scale), describe_device(x.device)
+def _quantize(x: torch.Tensor, name: str, global_scale: torch.Tensor | None, best: bool) -> Parts:
+    parts, format, device = empty_parts(x, name, global_scale), block_format(name), describe_device(x.device)
     if device.arch >= 80 and x.numel():
         with torch.cuda.device(x.device):
-            _quantize_on_gpu(
-                x.float() if x.dtype == torch.float64 else x, block_format(name), global_scale, parts, device
-            )
+            _quantize_on_gpu(x.float() if x.dtype == torch.float64 else x, format, global_scale, best, parts, device)
     else:
-        for part, value in zip(parts, _quantize_in_torch(x.float(), block_format(name), global_scale), strict=True):
-            part.copy_(value)
+        _quantize_in_torch(x, format, global_scale, best, parts)
     return parts
 
 
 def _quantize_on_gpu(
-    x: torch.Tensor, format: BlockFormat, global_scale: torch.Tensor | None, parts: Parts, device: Device
+    x: torch.Tensor, format: BlockFormat, global_scale: torch.Tensor | None, best: bool, parts: Parts, device: Device
 ) -> None:
     from cudnn_srelu.lowering.quantize import quantize_plan
 
     (batch, rows, k), layout = x.shape, _layout(x.permute(1, 2, 0), ELEMENTS[x.dtype])
     scale_count = 0 if global_scale is None else global_scale.numel()
-    plan = quantize_plan((batch, rows, k), layout, format, scale_count, device)
+    plan = quantize_plan((batch, rows, k), layout, format, scale_count, device, best)
     workspace = x.new_empty(plan.workspace_size, dtype=torch.uint8) if plan.workspace_size else None
     tensors: Any = {
         "values": x,
@@ -120,15 +127,24 @@ def _layout(matrix: torch.Tensor, element: Element) -> Matrix:
     return Matrix(element, (row_stride, column_stride, batch_stride), alignment=math.gcd(matrix.data_ptr(), 16))
 
 
-def _quantize_in_torch(x: torch.Tensor, format: BlockFormat, global_scale: torch.Tensor | None) -> Parts:
+def _quantize_in_torch(
+    x: torch.Tensor, format: BlockFormat, global_scale: torch.Tensor | None, best: bool, parts: Parts
+) -> None:
+    """A slab at a time, so that it needs little memory beside the result."""
     if global_scale is None:
-        global_scale = x.new_ones(())
+        global_scale = x.new_ones((), dtype=torch.float32)
         if format.scale == E4M3 and x.numel():
-            peak = x.abs().nan_to_num(0.0, 0.0).amax()
-            scaled = (peak / (format.element.largest * format.scale.largest)).clamp(min=torch.finfo(x.dtype).tiny)
+            peak = torch.stack([x[slab].float().abs().nan_to_num_(0.0, 0.0).amax() for slab in slabs(*x.shape)]).amax()
+            scaled = (peak / (format.element.largest * format.scale.largest)).clamp(min=torch.finfo(peak.dtype).tiny)
             global_scale = torch.where(peak > 0, scaled, 1.0)
-    data, scales = format.encode(x * global_scale.reciprocal().reshape(-1, 1, 1))
-    return data.view(torch.uint8).permute(1, 2, 0), swizzle(scales).view(torch.uint8), global_scale
+    inverses = global_scale.reciprocal().reshape(-1, 1, 1).expand(len(x), 1, 1)
+    data = parts[0].permute(2, 0, 1)
+    scales = data.new_empty((*x.shape[:2], ceil_div(x.shape[2], format.block)))
+    for slab in slabs(*x.shape):
+        encoded = format.encode(x[slab].float() * inverses[slab[0]], best)
+        data[slab], scales[slab] = (each.view(torch.uint8) for each in encoded)
+    parts[1].copy_(swizzle(scales))
+    parts[2].copy_(global_scale)
 
 
 _quantize_op = torch.library.custom_op("cudnn_srelu::quantize", _quantize, mutates_args=())

@@ -42,26 +42,68 @@ class BlockFormat:
         values = self.element.decode(data)
         return values * self.scale.decode(scales).repeat_interleave(self.block, dim=-1)[..., : values.shape[-1]]
 
-    def encode(self, values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """Data and scales for fp32 `values`, under the smallest scale that clips nothing.
+    @property
+    def searched_steps(self) -> range:
+        """From the code of the smallest scale that clips nothing, to the codes that may give less error.
+
+        Twice that scale has no value that it lacks. FP8 is as precise under any scale, so it gains nothing by clipping.
+        """
+        return range(0) if self.element != E2M1 else range(-3, 8) if self.scale == E4M3 else range(-1, 0)
+
+    def encode(self, values: torch.Tensor, best: bool = False) -> tuple[torch.Tensor, torch.Tensor]:
+        """Data and scales for fp32 `values`, under the smallest scale that clips nothing or else the `best` one.
 
         NaN does not count towards a scale. FP4 cannot store it, so there the block's scale becomes NaN.
         """
         length = values.shape[-1]
         blocks = pad(values, (0, -length % self.block)).unflatten(-1, (ceil_div(length, self.block), self.block))
-        codes = self._scale_codes(blocks.abs().nan_to_num(0.0, math.inf).amax(dim=-1))
-        if self.element == E2M1:
-            codes = codes.masked_fill(blocks.isnan().any(dim=-1), 0xFF if self.scale == E8M0 else 0x7F)
+        sizes = blocks.abs()
+        peaks = (sizes if self.element == E2M1 else sizes.nan_to_num(0.0, math.inf)).amax(dim=-1)
+        codes = self._scale_codes(peaks).masked_fill_(peaks.isnan(), self._nan_code)
+        if best and self.searched_steps:
+            codes = self._least_error_codes(sizes, peaks, codes)
+        scaled = blocks * self._inverse(codes)[..., None]
+        return self.element.encode(scaled.flatten(-2)[..., :length].contiguous()), codes.view(self.scale.dtype)
+
+    @property
+    def _nan_code(self) -> int:
+        """Of a scale. Those below it are the finite ones."""
+        return 0xFF if self.scale == E8M0 else 0x7F
+
+    def _inverse(self, codes: torch.Tensor) -> torch.Tensor:
         scales = self.scale.decode(codes)
-        inverse = torch.where(scales == 0, 0.0, scales.reciprocal())
-        data = self.element.encode((blocks * inverse[..., None]).flatten(-2)[..., :length].contiguous())
-        return data, codes.view(self.scale.dtype)
+        return torch.where(scales == 0, 0.0, scales.reciprocal())
 
     def _scale_codes(self, peaks: torch.Tensor) -> torch.Tensor:
         """The first scale that reaches each peak, or the last one."""
-        finite_codes = torch.arange(0xFF if self.scale == E8M0 else 0x7F, dtype=torch.uint8, device=peaks.device)
+        finite_codes = torch.arange(self._nan_code, dtype=torch.uint8, device=peaks.device)
         reach = self.scale.decode(finite_codes).double() * self.element.largest
         return torch.bucketize(peaks.double().contiguous(), reach[:-1]).to(torch.uint8)
+
+    def _least_error_codes(self, sizes: torch.Tensor, peaks: torch.Tensor, first: torch.Tensor) -> torch.Tensor:
+        """A tie keeps the `first` code, and so does a block that holds NaN or is far beyond the largest scale."""
+        unit = self._inverse(first)
+
+        def error(codes: torch.Tensor) -> torch.Tensor:
+            ratio = self.scale.decode(codes) * unit
+            return _e2m1_error(sizes * self._inverse(codes)[..., None]) * (ratio * ratio)
+
+        best, least = first, torch.where(peaks * unit < 8, error(first), 0.0)
+        for step in filter(None, self.searched_steps):
+            codes = (first.int() + step).clamp_(int(self.scale == E4M3), self._nan_code - 1).to(torch.uint8)
+            better = (errors := error(codes)) < least
+            best, least = torch.where(better, codes, best), torch.where(better, errors, least)
+        return best
+
+
+def _e2m1_error(sizes: torch.Tensor) -> torch.Tensor:
+    """Each block's squared rounding error. It is summed in fixed point, so that any order gives the same bits."""
+    sizes = sizes.clamp_(max=32.0)
+    clipped = sizes.clamp(max=E2M1.largest)
+    # Beside 2^22 times a number's binade, fp32's own rounding keeps just the bits that E2M1 has.
+    anchor = (clipped.clamp(min=1.0).view(torch.int32) & 0x7F800000).view(torch.float32).mul_(2.0**22)
+    errors = clipped.add_(anchor).sub_(anchor).sub_(sizes).square_().mul_(2.0**16)
+    return errors.int().sum(dim=-1, dtype=torch.int32).float()
 
 
 FORMATS = {

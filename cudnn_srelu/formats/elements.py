@@ -39,11 +39,10 @@ class Element:
             return values.to(self.dtype).view(torch.uint8).masked_fill(values.isnan(), 0x7F).view(self.dtype)
         values = values.nan_to_num(self.largest)
         size = values.abs()
-        # The spacing is 0.5 below 2, then 1 below 4, then 2.
-        codes = torch.where(size < 2, size * 2, torch.where(size < 4, size, size / 2)).round().to(torch.uint8)
-        codes += 2 * (size >= 2).to(torch.uint8) + 2 * (size >= 4).to(torch.uint8)
-        codes += 8 * values.signbit().to(torch.uint8)
-        return (codes[..., 0::2] | codes[..., 1::2] << 4).view(self.dtype)
+        # The spacing is 0.5 below 2, then 1 below 4, then 2, so the code is the least of three lines.
+        codes = (size * 2).round_().clamp_(max=size.round().add_(2)).clamp_(max=(size / 2).round_().add_(4))
+        codes = codes.to(torch.int16).to(torch.uint8).add_(values.signbit().view(torch.uint8), alpha=8)
+        return torch.add(codes[..., 0::2], codes[..., 1::2], alpha=16).view(self.dtype)
 
 
 def _float(name: str, dtype: torch.dtype) -> Element:

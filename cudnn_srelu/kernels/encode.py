@@ -5,6 +5,7 @@ import math
 import triton
 import triton.language as tl
 
+from cudnn_srelu.kernels.decode import decode_byte
 from cudnn_srelu.kernels.memory import Matrix, Scales, element_pointers, scale_pointers
 from cudnn_srelu.kernels.tiles import arch_at_least, indices
 
@@ -87,6 +88,36 @@ def quantize_blocks(values: tl.tensor, ELEMENT: tl.constexpr, SCALE: tl.constexp
         codes = tl.where(peak == peak, _code_of(scale, SCALE), 0x7F)
         inverse = tl.where(peak > 0, tl.div_rn(1.0, scale), peak)  # zero and NaN stay
     return tl.reshape(blocks * inverse[:, :, None], values.shape), codes.to(tl.uint8)
+
+
+@triton.jit
+def _inverse(scale: tl.tensor) -> tl.tensor:
+    return tl.where(scale == 0, 0.0, tl.div_rn(1.0, scale))
+
+
+@triton.jit
+def _e2m1_error(sizes: tl.tensor, scale: tl.tensor, unit: tl.tensor) -> tl.tensor:
+    """Each block's squared error. No sum is rounded and no product feeds one, so the bits are the CPU's."""
+    scaled = tl.minimum(sizes * _inverse(scale)[:, :, None], 32.0)
+    error, ratio = _round(scaled, "e2m1")[0] - scaled, scale * unit
+    return tl.sum((error * error * 2.0**16).to(tl.int32), 2).to(tl.float32) * (ratio * ratio)
+
+
+@triton.jit
+def with_least_error(
+    values: tl.tensor, first: tl.tensor, SCALE: tl.constexpr, FIRST_STEP: tl.constexpr, STEP_END: tl.constexpr
+) -> tl.tuple:
+    """`quantize_blocks` for FP4, under the best of its `first` codes and those that the steps lead to."""
+    blocks = tl.reshape(values, (first.shape[0], first.shape[1], values.shape[1] // first.shape[1]))
+    sizes, scale = tl.abs(blocks), decode_byte(first, SCALE)
+    unit = _inverse(scale)
+    best, least = first, tl.where(tl.max(sizes, 2) * unit < 8, _e2m1_error(sizes, scale, unit), 0.0)
+    for step in range(FIRST_STEP, STEP_END):
+        codes = tl.maximum(first.to(tl.int32) + step, 0 if SCALE == "e8m0" else 1)
+        codes = tl.minimum(codes, 0xFE if SCALE == "e8m0" else 0x7E).to(tl.uint8)
+        error = _e2m1_error(sizes, decode_byte(codes, SCALE), unit)
+        best, least = tl.where(error < least, codes, best), tl.where(error < least, error, least)
+    return tl.reshape(blocks * _inverse(decode_byte(best, SCALE))[:, :, None], values.shape), best
 
 
 @triton.jit

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from cudnn_srelu.kernels.decode import decode_byte, decode_words
-from cudnn_srelu.kernels.encode import quantize_blocks, store_scale_codes, store_values
+from cudnn_srelu.kernels.encode import quantize_blocks, store_scale_codes, store_values, with_least_error
 from cudnn_srelu.kernels.jobs import Extent, place
 from cudnn_srelu.kernels.memory import Matrix, Vector, element_pointers, load_scale_codes, load_words, wide
 from cudnn_srelu.kernels.tiles import given
@@ -45,8 +45,13 @@ def quantize(
     peaks: tl.tensor,
     peak_count: tl.tensor,
     global_scale: Vector,
+    FIRST_STEP: tl.constexpr,
+    STEP_END: tl.constexpr,
 ) -> None:
-    """Writes data, scales with zero padding, and the global scale: as given, from `peaks`, or else 1."""
+    """Writes data, scales with zero padding, and the global scale: as given, from `peaks`, or else 1.
+
+    The steps are those from a block's scale code to the others that are tried for less error, if any.
+    """
     batch, first_row, _, first_k = place(program, padded, padded.k, ROWS, WIDTH)
     values = _load_tile(source, extent, batch, first_row, first_k)
     scale = 1.0
@@ -59,6 +64,8 @@ def quantize(
     if given(given_scale) or given(peaks):
         values *= tl.div_rn(1.0, scale)
     scaled, codes = quantize_blocks(values, target.element, target.scales.element, target.scales.block)
+    if FIRST_STEP < STEP_END:
+        scaled, codes = with_least_error(values, codes, target.scales.element, FIRST_STEP, STEP_END)
     store_values(target, scaled, batch, first_row, extent.rows, first_k, extent.k)
     store_scale_codes(target.scales, codes, batch, first_row, padded.rows, first_k, padded.k)
 

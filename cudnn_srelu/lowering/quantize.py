@@ -18,7 +18,12 @@ from cudnn_srelu.problem import Device, Matrix, Scales
 
 @functools.lru_cache(maxsize=1024)
 def quantize_plan(
-    shape: tuple[int, int, int], layout: Matrix, format: BlockFormat, given_scales: int, device: Device
+    shape: tuple[int, int, int],
+    layout: Matrix,
+    format: BlockFormat,
+    given_scales: int,
+    device: Device,
+    best: bool = False,
 ) -> KernelPlan:
     """`shape` is `(L, rows, K)`, not empty. The caller gives 0, 1 or L global scales.
 
@@ -40,7 +45,9 @@ def quantize_plan(
         launches.append(run_together([job(kernels.find_peaks, peak_count, source, extent, tiles(rows, k), peaks)], 8))
     written = Vector(Pointer("global_scale", "fp32", 4), None, scale_stride)
     arguments = source, extent, target, Extent(padded[0], hinted(padded[1]), None), given, peaks, peak_count, written
-    launches.append(run_together([job(kernels.quantize, tiles(*padded), *arguments)], 8))
+    steps = format.searched_steps if best else range(0)
+    searched = constexpr(steps.start), constexpr(steps.stop)
+    launches.append(run_together([job(kernels.quantize, tiles(*padded), *arguments, *searched)], 8))
     return KernelPlan(launches, 4 * peak_count, device)
 
 

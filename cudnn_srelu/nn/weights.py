@@ -39,7 +39,7 @@ def quantize_weight(weight: torch.Tensor, format: str) -> BlockScaledTensor:
     if weight.ndim == 3:
         return stack((Weights(quantize_weight(each, format)) for each in weight), len(weight)).matrix
     matrix = quantize(weight, format)
-    if not weight.isfinite().all():
+    if not all(extreme.isfinite() for extreme in weight.aminmax()):  # which, unlike a mask, takes no memory
         raise ValueError("the weight holds NaN or infinity")
     return matrix
 
