@@ -9,7 +9,7 @@ import json
 from collections import defaultdict
 from pathlib import Path
 
-from cudnn_srelu.cli.reports import Report, by_suite, describe_limits, remarks, tabulate
+from cudnn_srelu.cli.reports import Report, describe_limits, grouped, remarks, tabulate
 from cudnn_srelu.files import user_path
 
 PEERS = {"cublas": ("bf16 cuBLAS", "-"), "humming": ("Humming", "--")}
@@ -30,7 +30,7 @@ def markdown(report: Report) -> str:
     lines = [f"{describe_limits(report)} Versions: {versions}.", "In brackets: that time over ours."]
     if not report["complete"]:
         lines.append("The run was cut short.")
-    for suite, rows in by_suite(report["rows"]).items():
+    for suite, rows in grouped(report["rows"]).items():
         headers, cells = tabulate(rows)
         table = (f"| {' | '.join(line)} |" for line in (headers, ["---"] * len(headers), *cells))
         lines += ["", f"## {suite}", "", *table]
@@ -41,7 +41,7 @@ def speedup_curves(reports: list[Report]) -> dict[tuple[str, str], dict[int, flo
     """Speed-up by M, for each kind of weights and each peer. A later report's point replaces an earlier one's."""
     curves: dict[tuple[str, str], dict[int, float]] = defaultdict(dict)
     for report in reports:
-        for row in by_suite(report["rows"]).get("sweep", []):
+        for row in grouped(report["rows"]).get("sweep", []):
             workload = row["workload"]
             weights = f"{workload['format'].upper()} {workload['n']} × {workload['k']}"
             for peer in (peer for peer in PEERS if peer in row["speedup"]):

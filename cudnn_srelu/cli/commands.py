@@ -19,7 +19,7 @@ from cudnn_srelu.formats import FORMATS
 from cudnn_srelu.measure import check as checking
 from cudnn_srelu.measure import tune as tuning
 from cudnn_srelu.measure.bench import run as benchmark
-from cudnn_srelu.measure.bench.suites import SUITES
+from cudnn_srelu.measure.bench.suites import LAYER_SUITES, SUITES, allowing_fp8
 from cudnn_srelu.measure.inputs import problem_of
 from cudnn_srelu.measure.machine import local_device
 from cudnn_srelu.planning import explain_problem
@@ -105,6 +105,7 @@ def explain(
     activation: options.Activation = "srelu",
     bias: options.Bias = False,
     per_channel: options.PerChannel = False,
+    allow_fp8: options.AllowFp8 = False,
 ) -> None:
     """Print the graph, the ranked candidates, what chose the first, and why other engines declined."""
     (workload,) = options.workloads([options.word(format, "--format", FORMAT_NAMES)], [shape], context.params)
@@ -132,6 +133,7 @@ def tune(
     activation: options.Activation = "srelu",
     bias: options.Bias = False,
     per_channel: options.PerChannel = False,
+    allow_fp8: options.AllowFp8 = False,
 ) -> None:
     """Time every engine's candidates, drop any that is wrong, and pin the fastest in a config."""
     workloads = options.workloads(formats or ["nvfp4"], shapes, context.params)
@@ -180,14 +182,25 @@ def bench(
     jobs: options.Jobs = 1,
     config: options.Config = None,
     as_json: options.Json = False,
+    layers: options.Layers = None,
+    tokens: options.Tokens = None,
+    allow_fp8: options.AllowFp8 = False,
 ) -> int:
     """Time whole calls against their peers and this machine's limits, and check every result."""
-    names = options.words(suites, "--suite", [*SUITES, "all"]) or ["table"]
+    names = options.words(suites, "--suite", [*SUITES, "all"]) or ["layers" if layers or tokens else "table"]
+    names = list(SUITES) if "all" in names else names
+    if (layers or tokens) and not LAYER_SUITES.keys() >= set(names):
+        raise ValueError(f"--layer and --tokens go only with the suites {' and '.join(LAYER_SUITES)}")
     wanted = options.words(formats, "--format", FORMAT_NAMES), [options.shape(each) for each in shapes or ()]
-    cases = [(name, case) for name in (SUITES if "all" in names else names) for case in SUITES[name](*wanted)]
+    sizes = [options.layer(each) for each in layers or ()], options.token_counts(tokens)
+    cases = [
+        (name, allowing_fp8(case) if allow_fp8 else case)
+        for name in names
+        for case in (LAYER_SUITES[name](*wanted, *sizes) if name in LAYER_SUITES else SUITES[name](*wanted))
+    ]
     if not cases:
         raise ValueError("these suites have no row in these formats")
-    if local_device().type == "cpu" and not shapes:
+    if local_device().type == "cpu" and not shapes and not layers:
         raise ValueError("there is no GPU, and the suites' shapes are too large for a CPU; give a small --shape")
     if output:
         check_replaceable(output)

@@ -10,6 +10,7 @@ from typing import Annotated, Any, get_args
 import typer
 
 from cudnn_srelu.files import user_path
+from cudnn_srelu.measure.bench.layer_shapes import MODELS, LayerShape
 from cudnn_srelu.measure.machine import local_device
 from cudnn_srelu.measure.workload import PLAIN_ELEMENTS, QUANTIZED_OUTPUTS, Workload
 from cudnn_srelu.planning import engine_config, settings
@@ -46,6 +47,15 @@ DDtype = Annotated[str, _variant("--d-dtype", f"{', '.join(_OUTPUTS)}.")]
 Activation = Annotated[str, _variant("--activation", "srelu or none.")]
 Bias = Annotated[bool, _variant("--bias", "Add a bias.")]
 PerChannel = Annotated[bool, _variant("--per-channel", "With --format fp8: a scale for each row and channel.")]
+AllowFp8 = Annotated[bool, _variant("--allow-fp8", "Permit rounding both operands to FP8, where that is faster.")]
+
+Layers = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--layer", metavar="HIDDEN,INTERMEDIATE[,EXPERTS,TOP_K]", help=f"Or {', '.join(MODELS)}. May be repeated."
+    ),
+]
+Tokens = Annotated[list[str] | None, typer.Option("--tokens", metavar="COUNT,...", help="For whole layers.")]
 
 
 def word(written: str, option: str, valid: Collection[str]) -> str:
@@ -70,18 +80,34 @@ def script(written: str) -> Path:
 
 
 def shape(written: str) -> tuple[int, ...]:
+    return _sizes(written, "--shape", "M,N,K or M,N,K,L", (3, 4))
+
+
+def layer(written: str) -> LayerShape:
+    if written.strip()[:1].isalpha():
+        return MODELS[word(written, "--layer", MODELS)]
+    return LayerShape(*_sizes(written, "--layer", "HIDDEN,INTERMEDIATE or HIDDEN,INTERMEDIATE,EXPERTS,TOP_K", (2, 4)))
+
+
+def token_counts(written: Sequence[str] | None) -> list[int]:
+    return list(
+        dict.fromkeys(count for each in written or () for count in _sizes(each, "--tokens", "a list of counts"))
+    )
+
+
+def _sizes(written: str, option: str, form: str, lengths: Collection[int] = ()) -> tuple[int, ...]:
     parts = re.split(r"\s*[,x×]\s*", written.strip().strip("()[]").lower())
-    if len(parts) not in (3, 4) or not all(re.fullmatch("[0-9]{1,10}", part) for part in parts):
-        raise typer.BadParameter(f"{written!r} is not M,N,K or M,N,K,L in whole numbers", param_hint="--shape")
+    if (lengths and len(parts) not in lengths) or not all(re.fullmatch("[0-9]{1,10}", part) for part in parts):
+        raise typer.BadParameter(f"{written!r} is not {form} in whole numbers", param_hint=option)
     sizes = tuple(map(int, parts))
     if not all(1 <= size <= _LARGEST_SIZE for size in sizes):
-        raise typer.BadParameter(f"each size in {written!r} must be from 1 to {_LARGEST_SIZE}", param_hint="--shape")
+        raise typer.BadParameter(f"each size in {written!r} must be from 1 to {_LARGEST_SIZE}", param_hint=option)
     return sizes
 
 
 def workloads(formats: Sequence[str], shapes: Sequence[str], given: dict[str, Any]) -> list[Workload]:
     """`given` holds a command's parameters by name, the variants among them."""
-    variant = {name: given[name] for name in ("backward", "expected_m", "bias", "per_channel")}
+    variant = {name: given[name] for name in ("backward", "expected_m", "bias", "per_channel", "allow_fp8")}
     variant["grouping"] = word(given["grouping"], "--grouping", get_args(Grouping))
     variant["activation"] = word(given["activation"], "--activation", ("srelu", "none"))
     variant["a_dtype"] = given["a_dtype"] and word(given["a_dtype"], "--a-dtype", ("bf16", "fp16"))

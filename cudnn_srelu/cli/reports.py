@@ -5,9 +5,17 @@ from collections.abc import Sequence
 from typing import Any
 
 from cudnn_srelu.cli.output import print_table
+from cudnn_srelu.measure.bench.layer_shapes import LayerShape
 from cudnn_srelu.planning.explanation import spell
 
 Report = dict[str, Any]
+Table = tuple[list[str], list[list[str]]]  # the headers, and each row's cells
+
+_LAYER_DETAILS = (
+    ("eager µs", "eager_microseconds", ("ours", "bf16")),
+    ("host µs", "host_microseconds", ("ours", "torch.mm")),
+    ("peak MB", "peak_megabytes", ("ours", "ours_fp8", "bf16")),
+)
 
 
 def print_demo(report: Report) -> None:
@@ -53,28 +61,50 @@ def print_tuning(report: Report) -> None:
         print(f"Pinned {result['rule']['engine']} {spell(result['rule']['knobs'])} in {report['output']}")
 
 
-def tabulate(rows: Sequence[dict[str, Any]]) -> tuple[list[str], list[list[str]]]:
-    """The headers and cells for one suite's rows."""
-    contenders = list(dict.fromkeys(name for row in rows for name in (*row["microseconds"], *row["failed"])))
-
-    def cell(row: dict[str, Any], name: str) -> str:
-        if name not in row["microseconds"]:
-            return "FAILED" if name in row["failed"] else "-"
-        ratio = f" ({row['speedup'][name]:.2f}×)" if name in row["speedup"] else ""
-        return f"{row['microseconds'][name]:.1f}{ratio}"
-
-    def share(limit: dict[str, Any] | None) -> str:
-        return f"{limit['share']:.0%} of {limit['bound']}" if limit else "-"
-
-    cells = [
-        [row["name"], row["engine"] or "-", *(cell(row, name) for name in contenders), share(row["limit"])]
-        for row in rows
-    ]
-    return ["case", "engine", *(f"{name}, µs" for name in contenders), "limit"], cells
+def tabulate(rows: Sequence[dict[str, Any]]) -> Table:
+    """For rows of one group."""
+    contenders = list(dict.fromkeys(_peer(name) for row in rows for name in (*row["microseconds"], *row["failed"])))
+    if "layer" in rows[0]:
+        columns = _layer_columns(rows, contenders)
+    else:
+        columns = {"case": [row["name"] for row in rows], "engine": [row["engine"] or "-" for row in rows]}
+        columns |= {f"{name}, µs": [_time(row, name) for row in rows] for name in contenders}
+        columns["limit"] = ["{share:.0%} of {bound}".format(**row["limit"]) if row["limit"] else "-" for row in rows]
+    return list(columns), [list(cells) for cells in zip(*columns.values(), strict=True)]
 
 
-def by_suite(rows: Sequence[dict[str, Any]]) -> dict[str, list[dict[str, Any]]]:
-    return {row["suite"]: [each for each in rows if each["suite"] == row["suite"]] for row in rows}
+def _peer(contender: str) -> str:
+    """A peer's variants, such as "humming:indexed", share its column."""
+    return contender.partition(":")[0]
+
+
+def _time(row: dict[str, Any], name: str) -> str:
+    if name not in row["microseconds"]:
+        return "FAILED" if name in map(_peer, row["failed"]) else "-"
+    ratio = f" ({row['speedup'][name]:.2f}×)" if name in row["speedup"] else ""
+    return f"{row['microseconds'][name]:.1f}{ratio}"
+
+
+def _layer_columns(rows: Sequence[dict[str, Any]], contenders: Sequence[str]) -> dict[str, list[str]]:
+    def detail(row: dict[str, Any], key: str, *names: str) -> str:
+        values = row["details"].get(key, {})
+        return " / ".join(f"{values[name]:.0f}" if name in values else "-" for name in names) if values else ""
+
+    columns = {"tokens": [str(row["tokens"]) for row in rows], "routing": [row.get("routing") or "" for row in rows]}
+    columns |= {f"{name}, µs": [_time(row, name) for row in rows] for name in contenders}
+    columns["of copy"] = [f"{row['limit']['copy_share']:.0%}" if row["limit"] else "" for row in rows]
+    for header, key, names in _LAYER_DETAILS:
+        columns[f"{header}: {' / '.join(names)}"] = [detail(row, key, *names) for row in rows]
+    return {header: cells for header, cells in columns.items() if any(cells)}
+
+
+def grouped(rows: Sequence[dict[str, Any]]) -> dict[str, list[dict[str, Any]]]:
+    """By the title of their table: each suite has one, or one for each layer and format."""
+    groups: dict[str, list[dict[str, Any]]] = {}
+    for row in rows:
+        layer = f": {row['format']} {LayerShape(**row['layer'])}" if "layer" in row else ""
+        groups.setdefault(row["suite"] + layer, []).append(row)
+    return groups
 
 
 def describe_limits(report: Report) -> str:
@@ -86,13 +116,14 @@ def describe_limits(report: Report) -> str:
 
 def print_bench(report: Report) -> None:
     print(f"{describe_limits(report)} In brackets: that time over ours.\n")
-    for suite, rows in by_suite(report["rows"]).items():
-        print_table(*tabulate(rows), title=suite)
+    for title, rows in grouped(report["rows"]).items():
+        print_table(*tabulate(rows), title=title)
     for remark in remarks(report):
         print(remark)
 
 
 def remarks(report: Report) -> list[str]:
     rows = report["rows"]
-    skips = dict.fromkeys(f"Skipped {name}: {reason}" for row in rows for name, reason in row["skipped"].items())
+    skipped = (each for row in rows for each in row["skipped"].items())
+    skips = dict.fromkeys(f"Skipped {_peer(name)}: {reason}" for name, reason in skipped)
     return [*skips, *(f"FAILED {row['name']}, {name}: {why}" for row in rows for name, why in row["failed"].items())]

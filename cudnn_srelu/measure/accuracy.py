@@ -1,6 +1,7 @@
 """The equations in float64, and an element-by-element comparison with them."""
 
 import math
+from typing import Any
 
 import numpy
 import torch
@@ -8,14 +9,18 @@ from torch.nn.functional import pad
 
 from cudnn_srelu.formats import E2M1, E4M3, FORMATS, BlockScaledTensor
 from cudnn_srelu.measure.inputs import Inputs, Outputs
+from cudnn_srelu.measure.rounding import rounded_rows, rounded_weights
 from cudnn_srelu.measure.timing import Recording
 
 # How far an accumulated product may be off, as a share of the typical one in its row. Hopper's FP8 tensor cores keep
 # about 13 bits; one wrong scale, or one dropped element of K, is off by much more.
 _OUR_ACCUMULATION = 2.0**-8
+# Under `allow_fp8` the sums stay in the tensor cores to the end. Operands rounded otherwise are off by 2^-3 somewhere.
+_FAST_ACCUMULATION = 2.0**-5
 # Peers round C to bf16 before the epilogue, and may add partial sums in bf16.
 _PEER_ACCUMULATION = 2.0**-4
 _SMALLEST_FP16 = 2.0**-24
+_WORST_ELEMENT = 8  # in a row, as a multiple of the typical error
 
 
 class Mismatch(ValueError):
@@ -27,32 +32,53 @@ def relative_error(got: torch.Tensor, expected: torch.Tensor) -> float:
     return float((got.double() - expected).abs().max() / expected.abs().max().clamp(min=math.ulp(0.0)))
 
 
+def poisoned_replay(recording: Recording) -> Any:
+    """What the very calls that are timed write over outputs that were full of NaN."""
+    result = recording.result
+    for output in result if isinstance(result, tuple) else (result,):
+        parts = (output.data, output.scales) if isinstance(output, BlockScaledTensor) else (output,)
+        for part in parts if output is not None else ():
+            torch.empty(0, dtype=torch.uint8, device=part.device).set_(part.untyped_storage()).fill_(0xFF)
+    recording.replay()
+    return recording.result
+
+
+def check_rows(name: str, got: torch.Tensor, expected: torch.Tensor, tolerance: float, sample: torch.Tensor) -> float:
+    """The largest error of a row in `sample`, as a share of its norm. The other rows only have to be finite."""
+    if not got.isfinite().all():
+        raise Mismatch(f"{name} is not finite in {int((~got.isfinite()).sum())} of {got.numel()} places")
+    got, norms = got[sample], expected.norm(dim=1, keepdim=True)
+    _compare(name, got, expected, _WORST_ELEMENT * tolerance * norms / math.sqrt(expected.shape[1]))
+    error = float(((got - expected).norm(dim=1, keepdim=True) / norms.clamp(min=math.ulp(0.0))).max())
+    if error > tolerance:
+        raise Mismatch(f"a row of {name} is off by {error:.3g} of its norm, and at most {tolerance:.3g} may be")
+    return error
+
+
 class Expected:
-    def __init__(self, inputs: Inputs) -> None:
-        self._inputs = inputs
+    """With `rounded`, of the operands as a plan that takes up `allow_fp8` rounds them."""
+
+    def __init__(self, inputs: Inputs, rounded: bool = False) -> None:
+        self._inputs, self._accumulation = inputs, _FAST_ACCUMULATION if rounded else _OUR_ACCUMULATION
         a = [inputs.a.values(batch, torch.float64) for batch in range(inputs.workload.row_batches)]
+        a = [rounded_rows(each) for each in a] if rounded else a
         products, typical = [], []
         for batch, a_batch, rows in inputs.groups():
-            left, right = inputs.alpha * a[a_batch][rows], inputs.b.values(batch, torch.float64)
+            left = inputs.alpha * a[a_batch][rows]
+            right = rounded_weights(inputs.b.blocks(batch)).double() if rounded else inputs.b.values(batch, left.dtype)
             products.append(left @ right.T if inputs.bias is None else left @ right.T + inputs.bias[batch])
             typical.append(left.norm(dim=1, keepdim=True) * right.square().mean().sqrt())
         self._x, self._typical = torch.cat(products), torch.cat(typical)
 
     def check_replay(self, recording: Recording, peer: bool = False) -> float:
-        """`check` for the very calls that are timed, on poisoned outputs."""
-        for output in recording.result:
-            parts = (output.data, output.scales) if isinstance(output, BlockScaledTensor) else (output,)
-            for part in parts if output is not None else ():
-                torch.empty(0, dtype=torch.uint8, device=part.device).set_(part.untyped_storage()).fill_(0xFF)
-        recording.replay()
-        return self.check(recording.result, peer)
+        return self.check(poisoned_replay(recording), peer)
 
     def check(self, outputs: Outputs, peer: bool = False) -> float:
         """The relative error of D. Raises `Mismatch` if any element of any output is beyond its own bound."""
         inputs, x = self._inputs, self._x
         # A peer's rows are packed already.
         valid_rows = (lambda packed: packed.flatten(0, 1)) if peer else inputs.valid_rows
-        slack = self._typical * (_PEER_ACCUMULATION if peer else _OUR_ACCUMULATION)
+        slack = self._typical * (_PEER_ACCUMULATION if peer else self._accumulation)
         if outputs.c is not None:
             _compare("C", valid_rows(outputs.c), x, slack)
 

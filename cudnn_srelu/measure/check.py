@@ -14,6 +14,7 @@ from cudnn_srelu.measure.progress import Progress, describe_failure
 from cudnn_srelu.measure.workers import Isolated, warm_caches
 from cudnn_srelu.measure.workload import Workload
 from cudnn_srelu.planning import settings
+from cudnn_srelu.planning.explanation import rounds_to_fp8
 from cudnn_srelu.planning.ranking import engines_to_try
 from cudnn_srelu.problem import describe_device
 
@@ -25,6 +26,7 @@ WORKLOADS = (
     _PLAIN,
     replace(_PLAIN, m=1),
     replace(_PLAIN, m=1100, n=1056, k=1024, d_dtype="fp32"),
+    replace(_PLAIN, m=520, n=1056, k=2048, a_dtype="bf16", allow_fp8=True),
     replace(_PLAIN, format="mxfp4", l=2, d_dtype="fp16"),
     replace(_PLAIN, format="mxfp4_16"),
     replace(_PLAIN, format="mxfp8", m=208, transposed=True),
@@ -75,7 +77,7 @@ def _verdict(workload: Workload, pin: Pin) -> Verdict:
     try:
         inputs = Inputs(workload, local_device())
         recording, selection = inputs.record(pin, cold=False)
-        error = Expected(inputs).check_replay(recording)
+        error = Expected(inputs, rounds_to_fp8(selection.knobs)).check_replay(recording)
     except Exception as failure:
         return {"status": "failed", "reason": describe_failure(failure)}
     return {"status": "ok", "error": error, "knobs": dict(selection.knobs)}

@@ -19,6 +19,7 @@ from cudnn_srelu.measure.machine import local_device
 from cudnn_srelu.measure.timing import Recording, cold_copies
 from cudnn_srelu.measure.workload import PLAIN_ELEMENTS, Workload
 from cudnn_srelu.planning import Selection, pinned
+from cudnn_srelu.planning.active import allowing_fp8
 from cudnn_srelu.problem import Problem
 
 Shape = tuple[int, ...]
@@ -57,11 +58,14 @@ class Operand:
             return replace(self, stored=_clone(stored))
         return replace(self, stored=replace(stored, data=_clone(stored.data), scales=_clone(stored.scales)))
 
-    def values(self, batch: int, dtype: torch.dtype) -> torch.Tensor:
+    def blocks(self, batch: int) -> BlockScaledTensor:
         stored, one = self.stored, slice(batch, batch + 1)
+        return replace(stored, data=stored.data[..., one], scales=stored.scales[..., one], batched=False)
+
+    def values(self, batch: int, dtype: torch.dtype) -> torch.Tensor:
+        stored = self.stored
         if isinstance(stored, BlockScaledTensor):
-            alone = replace(stored, data=stored.data[..., one], scales=stored.scales[..., one], batched=False)
-            return alone.dequantize(dtype)
+            return self.blocks(batch).dequantize(dtype)
         values = stored[batch].to(dtype)
         return (
             values if self.scale is None else values * (self.scale[batch, :, None] if self.scale.ndim else self.scale)
@@ -161,9 +165,10 @@ class Inputs:
     def call(self, b: Operand, pin: Pin | None = None) -> Callable[[], Outputs]:
         run = self.wrapper_call(b) if self.workload.has_wrapper else self.plain_call(b)
         outputs = self._wrapper_outputs if self.workload.has_wrapper else self._plain_outputs
+        by_config = self.workload.allow_fp8 and self.workload.has_wrapper  # a wrapper has no such argument
 
         def call() -> Outputs:
-            with pinned(*pin) if pin else nullcontext():
+            with pinned(*pin) if pin else nullcontext(), allowing_fp8() if by_config else nullcontext():
                 return outputs(run())
 
         return call
@@ -216,6 +221,7 @@ class Inputs:
             b_scale=b.scale,
             offsets=self.group_rows if workload.grouping == "contiguous" else None,
             return_c=True,
+            allow_fp8=workload.allow_fp8,
             **self._masking(),
         )
 
@@ -267,7 +273,7 @@ def problem_of(workload: Workload, exact: bool = False) -> Problem:
     with dry_run() as calls, accepting_meta_tensors():
         inputs.call(inputs.b)()
     ((problem, _),) = calls
-    return replace(problem, exact=exact)
+    return replace(problem, exact=exact, allow_fp8=workload.allow_fp8)
 
 
 def call_once(workload: Workload, pin: Pin | None = None) -> None:

@@ -16,6 +16,8 @@ _MICROSECONDS_IN_A_GRAPH = 2000  # enough to hide the graph's own launch
 _MOST_REPEATS = 32
 _MOST_COPIES = 512
 _FEWEST_ROUNDS = 7
+_CALLS_IN_A_BURST = 50
+_BURSTS = 9
 
 
 def cold_copies(bytes_read: int, device: torch.device) -> int:
@@ -82,6 +84,41 @@ def time_in_turn(recordings: Mapping[Name, Recording], seconds: float = 0.3) -> 
         name: statistics.median(times[turn :: len(replays)]) / len(recording)
         for turn, (name, recording) in enumerate(recordings.items())
     }
+
+
+def time_eagerly(bursts: Sequence[Sequence[Callable[[], Any]]], device: torch.device) -> tuple[float, float]:
+    """The median microseconds for a call: the host's alone, and until the device is done too.
+
+    A burst keeps its results, so each has an address of its own. It must be too short to fill the GPU's queue.
+    """
+    host, wall = [], []
+    for calls in bursts:
+        _wait_for(device)
+        start = time.perf_counter()
+        results = [call() for call in calls]
+        host.append(1e6 * (time.perf_counter() - start) / len(calls))
+        _wait_for(device)
+        wall.append(1e6 * (time.perf_counter() - start) / len(calls))
+        del results
+    return statistics.median(host), statistics.median(wall)
+
+
+def host_microseconds(call: Callable[[], Any], device: torch.device) -> float:
+    def and_forget() -> None:
+        call()
+
+    return time_eagerly([[and_forget] * (_CALLS_IN_A_BURST if device.type == "cuda" else 1)] * _BURSTS, device)[0]
+
+
+def yardstick(device: torch.device) -> float:
+    """The host's time for a `torch.mm`, since hosts differ severalfold."""
+    small = torch.ones((64, 64), dtype=torch.bfloat16, device=device)
+    return host_microseconds(functools.partial(torch.mm, small, small), device)
+
+
+def _wait_for(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
 
 
 def _microseconds_of(steps: Sequence[Callable[[], Any]], device: torch.device) -> list[float]:

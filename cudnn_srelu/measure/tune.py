@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ from cudnn_srelu.measure.workload import Workload
 from cudnn_srelu.planning import settings
 from cudnn_srelu.planning.config.rules import traits_of
 from cudnn_srelu.planning.config.tuning_file import add_rule, config_to_extend
+from cudnn_srelu.planning.explanation import rounds_to_fp8
 from cudnn_srelu.planning.ranking import engines_to_try
 from cudnn_srelu.problem import describe_device
 
@@ -40,7 +41,10 @@ def tune(
     workloads: Sequence[Workload], output: Path, engines: Sequence[str], most: int, jobs: int, progress: Progress
 ) -> dict[str, Any]:
     """Each workload's rule is saved as soon as it is known."""
-    exact = config_to_extend(output).exact or settings().config.exact
+    configs = config_to_extend(output), settings().config
+    exact = any(config.exact for config in configs)
+    if any(config.allow_fp8 for config in configs):
+        workloads = [replace(workload, allow_fp8=True) for workload in workloads]
     stamp, results = versions(), []
     for workload in workloads:
         trials, notes = _list_trials(workload, engines, most, exact)
@@ -51,7 +55,7 @@ def tune(
             reasons = {each.engine: each.dropped for each in reversed(trials)} | notes
             listed = "; ".join(f"{engine}: {reason}" for engine, reason in reasons.items())
             raise ValueError(f"no candidate ran {workload} correctly ({listed})")
-        rule = _rule(workload, best, stamp)
+        rule = _rule(workload, best, exact, stamp)
         add_rule(output, rule)
         results.append({"name": str(workload), "rule": rule, "trials": list(map(asdict, trials)), "notes": notes})
     return {"version": 1, "output": str(output), "machine": stamp, "results": results}
@@ -78,13 +82,13 @@ def _list_trials(
 def _race(workload: Workload, trials: list[Trial], exact: bool, progress: Progress) -> Trial | None:
     """Each trial is timed alone, and then the best few in turn: every recording holds its own outputs."""
     inputs = Inputs(workload, local_device())
-    expected = Expected(inputs)
+    expected = functools.cache(functools.partial(Expected, inputs))
     finalists: dict[int, Recording] = {}
     times: dict[int, float] = {}
     for index, trial in enumerate(progress.over(trials, lambda each: f"{workload}: {each.engine}")):
         try:
             recording, _ = inputs.record(Pin(trial.engine, trial.knobs, exact))
-            expected.check_replay(recording)
+            expected(rounds_to_fp8(trial.knobs)).check_replay(recording)
             times |= time_in_turn({index: recording}, _HEAT_SECONDS)
         except Exception as error:
             trial.dropped = describe_failure(error)
@@ -98,8 +102,8 @@ def _race(workload: Workload, trials: list[Trial], exact: bool, progress: Progre
     return trials[min(final, key=final.__getitem__)] if final else None
 
 
-def _rule(workload: Workload, best: Trial, stamp: dict[str, str]) -> dict[str, Any]:
-    match = traits_of(problem_of(workload), describe_device(local_device()))
+def _rule(workload: Workload, best: Trial, exact: bool, stamp: dict[str, str]) -> dict[str, Any]:
+    match = traits_of(problem_of(workload, exact), describe_device(local_device()))
     # A light epilogue does not change which tile is best, and M and L imply the usual row count of the others.
     for key in ("activation", "bias", *(["expected_m"] if workload.grouping != "masked" else [])):
         del match[key]

@@ -77,13 +77,16 @@ class Isolated:
 
 def _run_and_probe(task: Callable[..., Result], *arguments: Any) -> tuple[Result, bool]:
     """The result, and whether this process can still use its device."""
-    result = task(*arguments)
+    return task(*arguments), device_is_sound()
+
+
+def device_is_sound() -> bool:
     try:
         torch.rand(1, device=local_device()).item()  # fails after a fault, or a capture that broke off
         torch.cuda.empty_cache()  # returns the pools of dead graphs
     except RuntimeError:
-        return result, False
-    return result, True
+        return False
+    return True
 
 
 @contextlib.contextmanager

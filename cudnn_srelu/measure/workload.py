@@ -35,6 +35,7 @@ class Workload:
     transposed: bool = False  # m-major outputs, and m- and n-major operands if they are FP8
     routing: Routing = "even"
     squared_a: bool = False  # A holds squared-ReLU outputs, whose scales spread far wider than Gaussian data's
+    allow_fp8: bool = False
 
     def __post_init__(self) -> None:
         if self.format != "fp8" and self.element.packing == 2 and self.k % 2:

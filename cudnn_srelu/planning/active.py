@@ -5,6 +5,7 @@ import os
 import threading
 import time
 from contextlib import AbstractContextManager, ContextDecorator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from cudnn_srelu.engines import ENGINE_NAMES, Knobs, KnobValue
@@ -81,6 +82,12 @@ def pinned(engine: str, knobs: Knobs | None = None, exact: bool = False) -> Abst
     return _Block(config, overrides_engine=True)
 
 
+def allowing_fp8() -> AbstractContextManager[None]:
+    """Inside the block, plan as now, but as if the config said `allow_fp8: true`."""
+    config, forced_engine = settings()
+    return _Block(_with_fp8(config), overrides_engine=forced_engine is None)
+
+
 def engine_name(written: str, what: str) -> str:
     name = written.strip().lower().replace("-", "_")
     if name not in ENGINE_NAMES:
@@ -91,6 +98,11 @@ def engine_name(written: str, what: str) -> str:
 @functools.lru_cache(maxsize=256)
 def _single_pin(engine: str, knobs: tuple[tuple[str, KnobValue], ...], exact: bool) -> Config:
     return Config((Rule(engine, knobs=dict(knobs), origin="an explicit pin"),), exact)
+
+
+@functools.lru_cache(maxsize=256)
+def _with_fp8(config: Config) -> Config:
+    return replace(config, allow_fp8=True)
 
 
 @functools.lru_cache(maxsize=256)

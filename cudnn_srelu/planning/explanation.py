@@ -32,6 +32,7 @@ class Explanation:
     problem: Traits  # as a rule's `match` sees it
     exact: bool
     device: Device
+    rounds_to_fp8: bool = False  # whether the chosen plan takes up the permission of `allow_fp8`
 
     def to_dict(self) -> dict[str, Any]:
         candidates = [{"engine": engine, "knobs": dict(knobs)} for engine, knobs in self.candidates]
@@ -45,11 +46,12 @@ class Explanation:
 
     def __str__(self) -> str:
         absent = ", not present" if self.device.is_gpu and self.device.index is None else ""
+        rounding = ["it rounds both operands to FP8, as allow_fp8 permits"] if self.rounds_to_fp8 else []
         sections = {
             "Problem": [spell(self.problem | {"exact": self.exact})],
             "Device": [f"{self.device.name} ({self.device.arch_name}{absent})"],
             "Graph": self.graph,
-            "Chosen": [f"{self.engine} {spell(self.plan)}", f"by {self.chosen_by}"],
+            "Chosen": [f"{self.engine} {spell(self.plan)}", f"by {self.chosen_by}", *rounding],
             "Passed over": self.passed_over,
             "Candidates": self._candidate_lines(),
             "Declined": [f"{engine}: {reason}" for engine, reason in self.declined.items()],
@@ -74,6 +76,10 @@ def spell(values: Knobs) -> str:
     """As a YAML mapping, ready to paste into a rule."""
     pairs = (f"{key}: {str(value).lower() if isinstance(value, bool) else value}" for key, value in values.items())
     return "{" + ", ".join(pairs) + "}"
+
+
+def rounds_to_fp8(knobs: Knobs) -> bool:
+    return knobs.get("method") == "round"
 
 
 def explain_problem(problem: Problem, device: Device) -> Explanation:
@@ -122,4 +128,5 @@ def explain_problem(problem: Problem, device: Device) -> Explanation:
         problem=traits_of(problem, device),
         exact=problem.exact,
         device=device,
+        rounds_to_fp8=rounds_to_fp8(candidates[0].knobs),
     )

@@ -44,7 +44,9 @@ class Choice:
 
 
 def under(settings: Settings, problem: Problem) -> Problem:
-    return replace(problem, exact=True) if settings.config.exact else problem
+    if settings.config.exact:
+        return replace(problem, exact=True)
+    return replace(problem, allow_fp8=True) if settings.config.allow_fp8 else problem
 
 
 def choices(problem: Problem, device: Device, settings: Settings) -> Iterator[Choice]:

@@ -1,62 +1,27 @@
 """The kinds of row: a GEMM against its peers, `quantize` against a copy, and the host's time for a call."""
 
 import functools
-import statistics
-import time
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass
 
 import torch
 
 from cudnn_srelu import api
 from cudnn_srelu.api.quantize import quantize
-from cudnn_srelu.engines import Knobs
 from cudnn_srelu.formats import FORMATS
 from cudnn_srelu.measure.accuracy import Expected, Mismatch
 from cudnn_srelu.measure.bench import peers
 from cudnn_srelu.measure.bench.limits import Limits
+from cudnn_srelu.measure.bench.row import Compilations, Row
 from cudnn_srelu.measure.inputs import Inputs, call_once
 from cudnn_srelu.measure.machine import local_device
-from cudnn_srelu.measure.progress import describe_failure
-from cudnn_srelu.measure.timing import Recording, cold_copies, time_in_turn
+from cudnn_srelu.measure.timing import Recording, cold_copies, host_microseconds, yardstick
 from cudnn_srelu.measure.workload import Workload
+from cudnn_srelu.planning.active import allowing_fp8
+from cudnn_srelu.planning.explanation import rounds_to_fp8
 
-# What a case compiles, each under a key that is equal for equal compilations.
-Compilations = dict[Hashable, Callable[[], Any]]
-
-_CALLS_IN_A_BURST = 50  # few enough that the GPU's queue never fills and blocks the host
-_BURSTS = 9
 _ROWS_QUANTIZED_ON_THE_CPU = 256
-
-
-@dataclass
-class Row:
-    """Everything is by contender. "ours" is our call, and "baseline" our call on the workload it is compared with."""
-
-    engine: str | None = None
-    knobs: Knobs | None = None
-    microseconds: dict[str, float] = field(default_factory=dict)
-    speedup: dict[str, float] = field(default_factory=dict)  # a contender's time over ours
-    error: dict[str, float] = field(default_factory=dict)  # the largest error of D over its largest value
-    limit: dict[str, Any] | None = None
-    skipped: dict[str, str] = field(default_factory=dict)
-    failed: dict[str, str] = field(default_factory=dict)
-
-    @contextmanager
-    def attempt(self, contender: str) -> Iterator[None]:
-        try:
-            yield
-        except peers.Skipped as reason:
-            self.skipped[contender] = str(reason)
-        except Exception as error:
-            self.failed[contender] = describe_failure(error)
-
-    def time(self, recordings: dict[str, Recording], seconds: float) -> None:
-        self.microseconds = time_in_turn(recordings, seconds)
-        if ours := self.microseconds.get("ours"):
-            self.speedup = {name: theirs / ours for name, theirs in self.microseconds.items() if name != "ours"}
 
 
 @dataclass(frozen=True)
@@ -64,9 +29,14 @@ class GemmCase:
     workload: Workload
     baseline: Workload | None = None
     with_peers: bool = True
+    with_humming: bool = True
 
     def __str__(self) -> str:
         return str(self.workload)
+
+    def _peers(self) -> dict[str, Callable[[Inputs], list[peers.Gemm]]]:
+        every = peers.peers_of(self.workload) if self.with_peers else {}
+        return {name: peer for name, peer in every.items() if self.with_humming or name != "humming"}
 
     def compilations(self) -> Compilations:
         workload = self.workload
@@ -74,36 +44,44 @@ class GemmCase:
         if self.with_peers:
             shape = (sum(workload.row_counts()), workload.n)
             tasks[shape] = functools.partial(peers.compile_epilogue, *shape)
-            if "humming" in peers.peers_of(workload):
+            if "humming" in self._peers():
                 tasks["humming", workload] = functools.partial(_call_humming_once, workload)
         return tasks
 
     def measure(self, row: Row, device: torch.device, limits: Limits, seconds: float) -> None:
         inputs = Inputs(self.workload, device)
-        expected = Expected(inputs)
+        expected = functools.cache(functools.partial(Expected, inputs))
         recordings = {}
 
         def enter(name: str, recording: Recording, against: Expected, peer: bool = False) -> None:
             row.error[name] = against.check_replay(recording, peer)
             recordings[name] = recording
 
-        with row.attempt("ours"):
+        def enter_ours() -> None:
             recording, selection = inputs.record()
             row.engine, row.knobs = selection.engine, dict(selection.knobs)
-            enter("ours", recording, expected)
+            enter("ours", recording, expected(rounds_to_fp8(selection.knobs)))
+
+        def enter_baseline(workload: Workload) -> None:
+            other = Inputs(workload, device)
+            recording, selection = other.record()
+            enter("baseline", recording, Expected(other, rounds_to_fp8(selection.knobs)))
+
+        def enter_peer(name: str, also_bare: bool) -> None:
+            gemms = self._peers()[name](inputs)
+            enter(name, Recording(peers.with_epilogue(gemms, inputs), device), expected(False), peer=True)
+            if also_bare:
+                recordings[f"bare_{name}"] = Recording(gemms, device)
+
+        row.attempt("ours", enter_ours)
         if self.baseline:
-            with row.attempt("baseline"):
-                other = Inputs(self.baseline, device)
-                enter("baseline", other.record()[0], Expected(other))
-        for index, (name, make_gemms) in enumerate(peers.peers_of(self.workload).items() if self.with_peers else ()):
-            with row.attempt(name):
-                gemms = make_gemms(inputs)
-                enter(name, Recording(peers.with_epilogue(gemms, inputs), device), expected, peer=True)
-                if index == 0:
-                    recordings[f"bare_{name}"] = Recording(gemms, device)
+            row.attempt("baseline", enter_baseline, self.baseline)
+        for index, name in enumerate(self._peers()):
+            row.attempt(name, enter_peer, name, index == 0)
         row.time(recordings, seconds)
         if "ours" in recordings:
-            row.limit = limits.share_of_gemm(row.microseconds["ours"], inputs, recordings["ours"].result)
+            outputs, rounded = recordings["ours"].result, rounds_to_fp8(row.knobs or {})
+            row.limit = limits.share_of_gemm(row.microseconds["ours"], inputs, outputs, rounded)
 
 
 @dataclass(frozen=True)
@@ -150,10 +128,14 @@ class HostCase:
         return {self.workload: functools.partial(call_once, self.workload)}
 
     def measure(self, row: Row, device: torch.device, limits: Limits, seconds: float) -> None:
+        with allowing_fp8() if self.workload.allow_fp8 else nullcontext():
+            self._measure(row, device)
+
+    def _measure(self, row: Row, device: torch.device) -> None:
         inputs = Inputs(self.workload, device)
         recording, selection = inputs.record(cold=False)
         row.engine, row.knobs = selection.engine, dict(selection.knobs)
-        row.error["wrapper"] = Expected(inputs).check_replay(recording)
+        row.error["wrapper"] = Expected(inputs, rounds_to_fp8(selection.knobs)).check_replay(recording)
 
         wrapper = inputs.wrapper_call(inputs.b)
         outputs = wrapper()
@@ -165,25 +147,8 @@ class HostCase:
         op.compile()
         execute = functools.partial(op.execute, **{f"{name}_tensor": tensor for name, tensor in tensors.items()})
         calls = {"wrapper": wrapper, "execute": execute, "gemm_srelu": inputs.plain_call(inputs.b)}
-        small = torch.ones((64, 64), dtype=torch.bfloat16, device=device)
-        calls["torch.mm"] = functools.partial(torch.mm, small, small)  # a yardstick, since hosts differ severalfold
-        row.microseconds = {name: _host_microseconds(call, device) for name, call in calls.items()}
-
-
-Case = GemmCase | QuantizeCase | HostCase
-
-
-def _host_microseconds(call: Callable[[], Any], device: torch.device) -> float:
-    length = _CALLS_IN_A_BURST if device.type == "cuda" else 1
-    bursts = []
-    for _ in range(_BURSTS):
-        start = time.perf_counter()
-        for _ in range(length):
-            call()
-        bursts.append(1e6 * (time.perf_counter() - start) / length)
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
-    return statistics.median(bursts)
+        row.microseconds = {name: host_microseconds(call, device) for name, call in calls.items()}
+        row.microseconds["torch.mm"] = yardstick(device)
 
 
 def _call_humming_once(workload: Workload) -> None:

@@ -21,10 +21,12 @@ class Limits:
     def share(self, microseconds: float, traffic: int, flops: int = 0, fp8: bool = False) -> dict[str, Any]:
         """Which limit is nearer, and how much of it a call reaches."""
         rate, name = (self.fp8_tflops, "fp8") if fp8 and self.fp8_tflops else (self.bf16_tflops, "bf16")
-        least, bound = max((traffic / self.copy_tb_per_s / 1e6, "copy"), (flops / rate / 1e6, f"{name} matmul"))
-        return {"bound": bound, "share": least / microseconds, "bytes": traffic, "flops": flops}
+        copying = traffic / self.copy_tb_per_s / 1e6
+        least, bound = max((copying, "copy"), (flops / rate / 1e6, f"{name} matmul"))
+        shares = {"share": least / microseconds, "copy_share": copying / microseconds}
+        return {"bound": bound, **shares, "bytes": traffic, "flops": flops}
 
-    def share_of_gemm(self, microseconds: float, inputs: Inputs, outputs: Outputs) -> dict[str, Any]:
+    def share_of_gemm(self, microseconds: float, inputs: Inputs, outputs: Outputs, rounded: bool) -> dict[str, Any]:
         """Counting each operand and output once, and neither idle experts nor masked rows."""
         workload, rows = inputs.workload, sum(inputs.counts)
         by_row = [*(outputs.c, inputs.grad), *_parts(outputs.d), *_parts(inputs.a.stored)]
@@ -32,7 +34,7 @@ class Limits:
             sum(part.nbytes for part in by_row if part is not None) * rows // (workload.row_batches * workload.m)
         )
         weight_bytes = inputs.b.nbytes * sum(map(bool, inputs.counts)) // workload.l
-        fits_fp8 = workload.format in ("mxfp4", "fp8") and not workload.a_dtype
+        fits_fp8 = rounded or (workload.format in ("mxfp4", "fp8") and not workload.a_dtype)
         return self.share(microseconds, row_bytes + weight_bytes, 2 * rows * workload.n * workload.k, fits_fp8)
 
 

@@ -1,32 +1,20 @@
 """What a user would run instead: a library's GEMM that yields C, then the epilogue under `torch.compile`."""
 
 import functools
-import importlib.util
 import itertools
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
 from cudnn_srelu import compat
-from cudnn_srelu.formats import FORMATS, unswizzle
+from cudnn_srelu.measure.bench import humming
+from cudnn_srelu.measure.bench.row import Skipped
 from cudnn_srelu.measure.inputs import Inputs, Outputs
 from cudnn_srelu.measure.machine import local_device
 from cudnn_srelu.measure.timing import cold_copies
 from cudnn_srelu.measure.workload import Workload
 
 Gemm = Callable[[], torch.Tensor]
-
-_HUMMING_SCHEMES = {
-    "nvfp4": {"quant_method": "modelopt", "quant_algo": "nvfp4"},
-    "mxfp8": {"quant_method": "modelopt", "quant_algo": "mxfp8"},
-    "mxfp4": {"quant_method": "mxfp4"},
-}
-_HUMMING_TILE = 128
-
-
-class Skipped(Exception):
-    """A peer does not apply here. The message says why."""
 
 
 def peers_of(workload: Workload) -> dict[str, Callable[[Inputs], list[Gemm]]]:
@@ -40,7 +28,7 @@ def peers_of(workload: Workload) -> dict[str, Callable[[Inputs], list[Gemm]]]:
 
 def with_epilogue(gemms: list[Gemm], inputs: Inputs) -> list[Callable[[], Outputs]]:
     prob = inputs.valid_rows(inputs.prob)[:, None].contiguous()
-    epilogue = _compiled_epilogue() if prob.is_cuda else _epilogue
+    epilogue = compiled(_epilogue) if prob.is_cuda else _epilogue
 
     def call(gemm: Gemm) -> Outputs:
         c = gemm()
@@ -52,7 +40,7 @@ def with_epilogue(gemms: list[Gemm], inputs: Inputs) -> list[Callable[[], Output
 def compile_epilogue(rows: int, columns: int) -> None:
     if (device := local_device()).type == "cuda":
         c = torch.zeros((rows, columns), dtype=torch.bfloat16, device=device)
-        _compiled_epilogue()(c, torch.ones((rows, 1), device=device))
+        compiled(_epilogue)(c, torch.ones((rows, 1), device=device))
 
 
 def _epilogue(c: torch.Tensor, prob: torch.Tensor) -> torch.Tensor:
@@ -60,10 +48,10 @@ def _epilogue(c: torch.Tensor, prob: torch.Tensor) -> torch.Tensor:
 
 
 @functools.cache
-def _compiled_epilogue() -> Callable[[torch.Tensor, torch.Tensor], torch.Tensor]:
+def compiled(function: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
     # Each shape compiles anew, and past the limit torch would quietly run the slow eager version.
     compat.allow_recompilations(1 << 16)
-    return torch.compile(_epilogue, dynamic=False, fullgraph=True)
+    return torch.compile(function, dynamic=False, fullgraph=True)
 
 
 def _bf16_a(inputs: Inputs) -> torch.Tensor:
@@ -112,42 +100,9 @@ def _scaled_mm(inputs: Inputs) -> list[Gemm]:
 
 def _humming(inputs: Inputs) -> list[Gemm]:
     workload = inputs.workload
-    if importlib.util.find_spec("humming") is None:
-        raise Skipped("it is not installed; `pip install humming-kernels` adds it")
-    if inputs.device.type != "cuda":
-        raise Skipped("it needs a GPU")
-    if workload.format not in _HUMMING_SCHEMES or workload.k % FORMATS[workload.format].block or workload.l > 1:
-        raise Skipped(f"it takes one batch of whole {', '.join(_HUMMING_SCHEMES)} blocks")
-    from humming.tune import get_heuristics_config
-
-    layers = [_humming_layer(inputs) for _ in range(cold_copies(inputs.b.nbytes, inputs.device))]
-    # The kernel that it would choose itself. Left alone, it compiles those for every other M too.
-    by_rows = get_heuristics_config(layers[0].humming_config)
-    tuning = next(config for above, up_to, config in by_rows if above < workload.m <= up_to)
+    humming.require(workload.format, inputs.device, workload.k)
+    if workload.l > 1:
+        raise Skipped("it takes one batch")
+    copies = [humming.Projection(inputs.b.blocks(0)) for _ in range(cold_copies(inputs.b.nbytes, inputs.device))]
     a = _bf16_a(inputs)
-    return [functools.partial(layer, a, tuning_config=tuning) for layer in layers]
-
-
-def _humming_layer(inputs: Inputs) -> Any:
-    from humming.layer import HummingLayer
-
-    workload, b = inputs.workload, inputs.b.stored
-    layer = HummingLayer(
-        shape_n=workload.n,
-        shape_k=workload.k,
-        weight_config=dict(_HUMMING_SCHEMES[workload.format]),
-        pad_n_to_multiple=_HUMMING_TILE,
-        pad_k_to_multiple=_HUMMING_TILE,
-        torch_dtype=torch.bfloat16,
-    ).to(inputs.device)
-    scales = unswizzle(b.scales, workload.n, workload.k // FORMATS[workload.format].block)
-    # Loading converts values, so each tensor must already have its parameter's dtype.
-    layer.load_from_tensors(
-        {
-            "weight": b.data.view(torch.uint8)[..., 0].view(layer.weight.dtype),
-            "weight_scale": scales.view(torch.uint8)[0].contiguous().view(layer.weight_scale.dtype),
-            "weight_scale_2": b.global_scale.reshape(1),
-        }
-    )
-    layer.transform()
-    return layer
+    return [functools.partial(each.multiply, a, None, workload.m) for each in copies]

@@ -1,13 +1,16 @@
-"""Runs the cases in a worker process, so that a fault or a hang on the GPU costs one row."""
+"""Runs the cases in a worker process, so that a fault or a hang on the GPU costs one cell."""
 
 import functools
+import itertools
+import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from cudnn_srelu.measure.bench import peers
-from cudnn_srelu.measure.bench.cases import Case, Row
 from cudnn_srelu.measure.bench.limits import Limits, measure_limits
+from cudnn_srelu.measure.bench.row import WHOLE_ROW, Case, Row
 from cudnn_srelu.measure.machine import local_device, package_version, versions
 from cudnn_srelu.measure.progress import Progress
 from cudnn_srelu.measure.workers import Isolated, warm_caches
@@ -20,7 +23,9 @@ def run_cases(
 ) -> Report:
     """`cases` are by suite, and `save` is called after each. The workers take their settings from the environment."""
     report: Report = {"version": 1, "complete": False, "rows": []}
-    compilations = {key: task for _, case in cases for key, task in case.compilations().items()}
+    # Each case names its longest compilations first, and those start first.
+    by_rank = itertools.zip_longest(*(case.compilations().items() for _, case in cases))
+    compilations = dict(filter(None, itertools.chain.from_iterable(by_rank)))
     with Isolated(local_device().type == "cuda") as worker:
         # The first use of torch.compile in a process is slow, so let it overlap the other compilations.
         worker.prepare(functools.partial(peers.compile_epilogue, 8, 8))
@@ -28,21 +33,31 @@ def run_cases(
         report["machine"], limits = worker.run(_describe_machine, seconds)
         report["limits"] = asdict(limits)
         for done, (suite, case) in enumerate(progress.over(cases, lambda pair: f"{pair[0]}: {pair[1]}"), 1):
-            try:
-                row = worker.run(_measure, case, limits, seconds)
-            except ChildProcessError as error:
-                row = Row(failed={"row": str(error)})
-            report["rows"].append({"suite": suite, "name": str(case), **asdict(case), **asdict(row)})
+            row = _measure_in(worker, case, limits, seconds)
+            results = {key: value for key, value in asdict(row).items() if key != "marker"}
+            report["rows"].append({"suite": suite, "name": str(case), **asdict(case), **results})
             report["complete"] = done == len(cases)
             save(report)
             progress.log(f"[{done}/{len(cases)}] {suite}: {case}: {_summary(row)}")
     return report
 
 
-def _measure(case: Case, limits: Limits, seconds: float) -> Row:
-    row = Row()
-    with row.attempt("row"):
-        case.measure(row, local_device(), limits, seconds)
+def _measure_in(worker: Isolated, case: Case, limits: Limits, seconds: float) -> Row:
+    """If a contender takes the worker down with it, the row is run again without that one."""
+    failed: dict[str, str] = {}
+    with tempfile.TemporaryDirectory() as folder:
+        marker = Path(folder, "contender")
+        while WHOLE_ROW not in failed:
+            marker.write_text(WHOLE_ROW)
+            try:
+                return worker.run(_measure, case, Row(failed=dict(failed), marker=marker), limits, seconds)
+            except ChildProcessError as error:
+                failed[marker.read_text() or WHOLE_ROW] = str(error)
+    return Row(failed=failed)
+
+
+def _measure(case: Case, row: Row, limits: Limits, seconds: float) -> Row:
+    row.attempt(WHOLE_ROW, case.measure, row, local_device(), limits, seconds)
     return row
 
 

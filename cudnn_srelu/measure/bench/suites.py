@@ -1,9 +1,13 @@
 """What is measured. Formats and shapes from the command line replace a suite's own."""
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from cudnn_srelu.measure.bench.cases import Case, GemmCase, HostCase, QuantizeCase
+from cudnn_srelu.measure.bench.cases import GemmCase, HostCase, QuantizeCase
+from cudnn_srelu.measure.bench.layer_shapes import MODELS, LayerShape
+from cudnn_srelu.measure.bench.layers import LayerCase
+from cudnn_srelu.measure.bench.row import Case
 from cudnn_srelu.measure.workload import Workload
 
 Shape = tuple[int, ...]  # M, N, K and perhaps L
@@ -12,6 +16,7 @@ Suite = Callable[[Sequence[str], Sequence[Shape]], Iterator[Case]]
 _NVFP4 = ("nvfp4",)
 _ALL_THREE = ("nvfp4", "mxfp4", "mxfp8")
 _DECODE, _CUBE = (16, 21504, 4096), (4096, 4096, 4096)
+_LARGE = (_CUBE, (4096, 7168, 2048), (4096, 21504, 4096), (8192, 8192, 8192))
 _TABLE = (
     (1, 21504, 4096),
     _DECODE,
@@ -20,10 +25,7 @@ _TABLE = (
     (64, 21504, 4096),
     (256, 21504, 4096),
     (512, 4096, 7168),
-    _CUBE,
-    (4096, 7168, 2048),
-    (4096, 21504, 4096),
-    (8192, 8192, 8192),
+    *_LARGE,
 )
 _MODEL_WEIGHTS = (  # N and K
     (1856, 2688),  # Nemotron 3 Nano: an expert, its down projection, and their shards under tensor parallelism
@@ -42,6 +44,10 @@ _MODEL_WEIGHTS = (  # N and K
 # Powers of two, and one row past the likely tile heights, where a cliff would be.
 _SWEPT_ROWS = (1, 4, 8, 16, 17, 32, 33, 64, 65, 96, 128, 129, 192, 256, 257, 384, 512, 768, 1024, 2048, 4096, 8192)
 _EXPERTS = (1856, 2688, 128)  # Nemotron 3 Nano
+_LAYERS = (MODELS["nemotron_h_8b"], MODELS["nemotron_3_nano"], MODELS["nemotron_3_super"])
+_MLP_TOKENS = (1, 16, 64, 128, 129, 257, 300, 512, 1024, 4096, 8192)
+_EXPERT_TOKENS = (1, 8, 64, 512, 4096)
+_USUAL_TOP_K = 6
 
 
 def _dense(formats: Sequence[str], shapes: Sequence[Shape]) -> list[Workload]:
@@ -95,6 +101,11 @@ def _fp8(formats: Sequence[str], shapes: Sequence[Shape]) -> Iterator[Case]:
         yield GemmCase(replace(aligned, k=4127), baseline=aligned, with_peers=False)
 
 
+def _fp8_route(formats: Sequence[str], shapes: Sequence[Shape]) -> Iterator[Case]:
+    for exact in _dense(_block_scaled(formats or _ALL_THREE), shapes or _LARGE):
+        yield GemmCase(replace(exact, allow_fp8=True), with_humming=False)
+
+
 def _a16(formats: Sequence[str], shapes: Sequence[Shape]) -> Iterator[Case]:
     for quantized in _dense(_block_scaled(formats or _ALL_THREE), shapes or [_DECODE, (256, 21504, 4096), _CUBE]):
         yield GemmCase(replace(quantized, a_dtype="bf16"))
@@ -111,10 +122,33 @@ def _host(formats: Sequence[str], shapes: Sequence[Shape]) -> Iterator[Case]:
     yield from map(HostCase, _dense(_block_scaled(formats or _ALL_THREE), shapes or [(16, 4096, 7168), _CUBE]))
 
 
+def _layers(
+    formats: Sequence[str], shapes: Sequence[Shape], layers: Sequence[LayerShape] = (), tokens: Sequence[int] = ()
+) -> Iterator[Case]:
+    for layer, counts in _token_counts(shapes, layers, tokens, _LAYERS).items():
+        series = counts or (_EXPERT_TOKENS if layer.experts else _MLP_TOKENS)
+        routings = ("uniform", "skewed") if layer.experts else (None,)
+        for format, routing, count in itertools.product(_block_scaled(formats or _NVFP4), routings, series):
+            yield LayerCase(layer, format, count, routing, series)
+
+
+def _token_counts(
+    shapes: Sequence[Shape], layers: Sequence[LayerShape], tokens: Sequence[int], usual: Sequence[LayerShape]
+) -> dict[LayerShape, tuple[int, ...]]:
+    """Those asked for, if any, for each layer. A shape stands for a layer by its up projection."""
+    counts = {layer: tuple(tokens) for layer in layers or (() if shapes else usual)}
+    for m, n, k, *experts in shapes:
+        layer = LayerShape(k, n, experts[0], min(experts[0], _USUAL_TOP_K)) if experts else LayerShape(k, n)
+        counts[layer] = tuple(dict.fromkeys((*counts.get(layer, tokens), m)))
+    return counts
+
+
 def _block_scaled(formats: Sequence[str]) -> list[str]:
     return [format for format in formats if format != "fp8"]
 
 
+# These also take layers and token counts.
+LAYER_SUITES: dict[str, Callable[..., Iterator[Case]]] = {"layers": _layers}
 SUITES: dict[str, Suite] = {
     "table": _table,
     "models": _models,
@@ -125,7 +159,18 @@ SUITES: dict[str, Suite] = {
     "grouped": _grouped,
     "masked": _masked,
     "fp8": _fp8,
+    "fp8_route": _fp8_route,
     "a16": _a16,
     "quantize": _quantize,
     "host": _host,
+    **LAYER_SUITES,
 }
+
+
+def allowing_fp8(case: Case) -> Case:
+    """Whole layers are measured both ways in any case."""
+    if isinstance(case, GemmCase) and case.baseline:
+        case = replace(case, baseline=replace(case.baseline, allow_fp8=True))
+    if isinstance(case, GemmCase | HostCase):
+        return replace(case, workload=replace(case.workload, allow_fp8=True))
+    return case

@@ -24,6 +24,7 @@ def traits_of(problem: Problem, device: Device) -> Traits:
         "a_dtype": problem.a.element.name,
         "d_dtype": problem.d.element.name,
         "activation": problem.activation,
+        "allow_fp8": problem.allow_fp8 and not problem.exact,
         "bias": problem.bias is not None,
     }
 
@@ -47,3 +48,4 @@ class Rule:
 class Config:
     rules: tuple[Rule, ...] = ()
     exact: bool = False
+    allow_fp8: bool = False

@@ -14,7 +14,7 @@ from cudnn_srelu.problem import ACTIVATIONS, KNOWN_GPUS, Grouping
 
 VERSION = 1
 FORMAT_NAMES = (*FORMATS, "fp8")
-CONFIG_KEYS = ("version", "exact", "rules")
+CONFIG_KEYS = ("version", "exact", "allow_fp8", "rules")
 
 _RULE_KEYS = ("match", "engine", "knobs", "fallback", "cudnn_version", "tuned_on")
 _STAMP_KEYS = ("gpu", "driver", "cuda", "cudnn", "cudnn_frontend", "cudnn_srelu", "torch", "triton", "python")
@@ -36,7 +36,8 @@ def config_from(data: bytes, source: str) -> Config:
     if "version" not in entries:
         root.fail(f"the key 'version' is missing; begin with 'version: {VERSION}'")
     rules = tuple(map(_rule, entries["rules"].items("rules"))) if "rules" in entries else ()
-    return Config(rules, "exact" in entries and _boolean(entries["exact"], "exact"))
+    exact, allow_fp8 = (key in entries and _boolean(entries[key], key) for key in ("exact", "allow_fp8"))
+    return Config(rules, exact, allow_fp8)
 
 
 def parse_arch(text: str) -> int | None:
@@ -166,5 +167,5 @@ _MATCH_KEYS: dict[str, _Matcher] = {
     "grouping": _words(*get_args(Grouping)),
     **dict.fromkeys(("a_dtype", "d_dtype"), _words(*_TORCH_SPELLINGS.values())),
     "activation": _words(*ACTIVATIONS),
-    "bias": _any_of(_boolean),
+    **dict.fromkeys(("allow_fp8", "bias"), _any_of(_boolean)),
 }

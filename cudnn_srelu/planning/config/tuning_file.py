@@ -16,7 +16,7 @@ import yaml
 
 from cudnn_srelu.files import check_replaceable, replace_file
 from cudnn_srelu.planning.config.document import MAX_BYTES, ConfigError, encoding_of, parse, read_bytes
-from cudnn_srelu.planning.config.rules import Config
+from cudnn_srelu.planning.config.rules import Config, Rule
 from cudnn_srelu.planning.config.schema import CONFIG_KEYS, VERSION, config_from
 
 _NEWLINE = re.compile(r"\r\n?|\n")
@@ -84,7 +84,7 @@ class _Lines:
 def _with_rule(data: bytes, rule: dict[str, Any], source: str) -> bytes:
     before = config_from(data, source)
     (new,) = config_from(f"{{version: {VERSION}, rules: [{_flow(rule)}]}}".encode(), "the tuned rule").rules
-    outdated = [index for index, old in enumerate(before.rules) if old.tuned and old.match == new.match]
+    outdated = [index for index, old in enumerate(before.rules) if old.tuned and _subject(old) == _subject(new)]
     # An outdated rule that cannot be cut out cleanly, such as one with an anchor, stays behind the new one.
     for dropped in (outdated, []):
         edited = _edit(data, rule, dropped, source)
@@ -95,9 +95,14 @@ def _with_rule(data: bytes, rule: dict[str, Any], source: str) -> bytes:
         except ConfigError:
             continue
         kept = (old for index, old in enumerate(before.rules) if index not in dropped)
-        if after.rules == (new, *kept) and after.exact == before.exact:
+        if after.rules == (new, *kept) and (after.exact, after.allow_fp8) == (before.exact, before.allow_fp8):
             return edited
     raise ConfigError(f"{source}: cannot add to its rules as they are laid out; write 'rules:' on a line of its own")
+
+
+def _subject(rule: Rule) -> dict[str, Any]:
+    """What a rule was tuned for. One that does not mention `allow_fp8` was tuned without it."""
+    return {"allow_fp8": frozenset([False]), **rule.match}
 
 
 def _edit(data: bytes, rule: dict[str, Any], dropped: list[int], source: str) -> bytes:

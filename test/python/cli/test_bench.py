@@ -58,7 +58,8 @@ def test_the_scaled_mm_peer_takes_both_kinds_of_scale(cli):
 def test_every_default_row_is_a_valid_call():
     cases = {name: list(suite([], [])) for name, suite in suites.SUITES.items()}
     assert len(cases["table"]) == 33
-    assert all(problem_of(case.workload).n and case.compilations() for each in cases.values() for case in each)
+    assert all(case.compilations() for each in cases.values() for case in each)
+    assert all(problem_of(case.workload).n for name in cases.keys() - suites.LAYER_SUITES for case in cases[name])
     assert sum(map(bool, cases["grouped"][-1].workload.row_counts())) <= 48
 
 

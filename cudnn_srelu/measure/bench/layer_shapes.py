@@ -1,0 +1,39 @@
+"""Whole layers by their sizes, and those of published squared-ReLU models by name."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class LayerShape:
+    hidden: int
+    intermediate: int
+    experts: int = 0  # none in a dense MLP
+    top_k: int = 1
+
+    def __post_init__(self) -> None:
+        if self.top_k > max(self.experts, 1):
+            raise ValueError(f"a token cannot choose {self.top_k} of {self.experts} experts")
+
+    def __str__(self) -> str:
+        sizes = f"{self.hidden} → {self.intermediate}"
+        return f"{self.experts} experts {sizes}, top {self.top_k}" if self.experts else f"MLP {sizes}"
+
+    @property
+    def weight_shapes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """Up, then down."""
+        experts = (self.experts,) if self.experts else ()
+        return (*experts, self.intermediate, self.hidden), (*experts, self.hidden, self.intermediate)
+
+
+MODELS = {
+    "nemotron_h_8b": LayerShape(4096, 21504),
+    "nemotron_3_nano": LayerShape(2688, 1856, 128, 6),
+    "nemotron_3_nano_shared": LayerShape(2688, 3712),
+    "nemotron_3_super": LayerShape(1024, 2688, 512, 22),
+    "nemotron_3_super_shared": LayerShape(4096, 5376),
+    "nemotron_3_ultra": LayerShape(2048, 5120, 512, 22),
+    "nemotron_nano_v2": LayerShape(4480, 15680),
+    "afm": LayerShape(2560, 18432),
+    "jais_2": LayerShape(3328, 26624),
+    "nanochat": LayerShape(1536, 6144),
+}
