@@ -76,6 +76,12 @@ def grouped_mm(a: torch.Tensor, b: torch.Tensor, offs: torch.Tensor) -> torch.Te
     return function(a, b, offs=offs)
 
 
+def is_managed_by_fsdp(module: torch.nn.Module) -> bool:
+    """Between a forward and a backward pass its parameters are ordinary tensors, and only FSDP's mark tells."""
+    has_parts = any(hasattr(each, "device_mesh") for each in module.parameters())
+    return has_parts or getattr(module, "_is_fsdp_managed_module", False)
+
+
 def allow_recompilations(count: int) -> None:
     """Of one function under `torch.compile`, for the rest of this process."""
     import torch._dynamo

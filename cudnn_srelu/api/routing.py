@@ -56,7 +56,7 @@ def _route(x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, experts: i
     routed = _empty_routed(x, ids, weights, experts)
     with torch.cuda.device(x.device):
         plan = route_plan(routes, row_range(len(x)), token_matrix(x), x.shape[1], device)
-        _launch(plan, given | dict(zip(Routed._fields, routed, strict=True)))
+        launch(plan, given | dict(zip(Routed._fields, routed, strict=True)), len(x))
     return routed
 
 
@@ -82,14 +82,15 @@ def _combine(by_row: torch.Tensor, ids: torch.Tensor, slot_rows: torch.Tensor, e
     routes, y = Routes(experts, ids.shape[1], token_matrix(ids)), _empty_combined(by_row, ids, slot_rows, experts)
     with torch.cuda.device(by_row.device):
         plan = combine_plan(routes, row_range(len(ids)), token_matrix(by_row), n, device)
-        _launch(plan, {"ids": ids, "slot_rows": slot_rows, "by_row": by_row, "y": y})
+        launch(plan, {"ids": ids, "slot_rows": slot_rows, "by_row": by_row, "y": y}, len(ids))
     return y
 
 
-def _launch(plan: Any, tensors: dict[str, torch.Tensor]) -> None:
-    ids = tensors["ids"]
-    workspace = ids.new_empty(plan.workspace_size, dtype=torch.uint8) if plan.workspace_size else None
-    plan.launch(tensors, {"m": len(ids)}, workspace, compat.current_stream(ids.get_device()))
+def launch(plan: Any, tensors: dict[str, torch.Tensor], m: int) -> None:
+    """A `KernelPlan` for `m` rows, with a workspace of its own, on the current stream."""
+    like = next(iter(tensors.values()))
+    workspace = like.new_empty(plan.workspace_size, dtype=torch.uint8) if plan.workspace_size else None
+    plan.launch(tensors, {"m": m}, workspace, compat.current_stream(like.get_device()))
 
 
 _route_op = torch.library.custom_op("cudnn_srelu::route", _route, mutates_args=())

@@ -1,17 +1,14 @@
 """Squared-ReLU experts under top-k routing."""
 
-from typing import Any
-
 import torch
 
 from cudnn_srelu.nn.checks import check_floats, check_shape
 from cudnn_srelu.nn.feed_forward import FeedForward, random_layer
-from cudnn_srelu.nn.passes import project_experts
 from cudnn_srelu.nn.projection import Weight
 
 
 class SquaredReluExperts(FeedForward):
-    """The weighted sum of each token's chosen MLPs, on the grouped kernels. For inference.
+    """The weighted sum of each token's chosen MLPs, on the grouped kernels.
 
     The constructor draws random weights; `from_weights` and `from_checkpoint` take existing ones. The arguments mean
     what they do for `SquaredReluMLP`.
@@ -31,10 +28,11 @@ class SquaredReluExperts(FeedForward):
         device: torch.device | str | None = None,
         dtype: torch.dtype = torch.bfloat16,
         allow_fp8: bool = False,
+        master_weights: bool = False,
     ) -> None:
         up, up_bias = random_layer((num_experts, intermediate_size, hidden_size), bias, device, dtype)
         down, down_bias = random_layer((num_experts, hidden_size, intermediate_size), bias, device, dtype)
-        super().__init__(up, down, up_bias, down_bias, format, quantize_activations, False, allow_fp8)
+        super().__init__(up, down, up_bias, down_bias, format, quantize_activations, master_weights, allow_fp8)
 
     @classmethod
     def from_weights(
@@ -47,9 +45,10 @@ class SquaredReluExperts(FeedForward):
         format: str = "nvfp4",
         quantize_activations: bool = False,
         allow_fp8: bool = False,
+        master_weights: bool = False,
     ) -> "SquaredReluExperts":
         """As `SquaredReluMLP.from_weights`, with a leading axis of experts on every tensor."""
-        return cls._assemble(up, down, up_bias, down_bias, format, quantize_activations, False, allow_fp8)
+        return cls._assemble(up, down, up_bias, down_bias, format, quantize_activations, master_weights, allow_fp8)
 
     @property
     def num_experts(self) -> int:
@@ -68,14 +67,9 @@ class SquaredReluExperts(FeedForward):
         if ids.ndim != 2:
             ids, weights = ids.reshape(-1, ids.shape[-1]), weights.reshape(-1, ids.shape[-1])
         y = self._infer({"x": rows, "ids": ids, "weights": weights}, dtype)
-        if y is not None:
-            return y if hidden_states.ndim == 2 else y.view(hidden_states.shape)
-        up, down = self.up_proj.weights(), self.down_proj.weights()
-        with torch.no_grad():
-            y = project_experts(rows, ids, weights, up, down, self.quantize_activations, dtype, self.allow_fp8)
-        y = y.view(hidden_states.shape)
-        trained = [each for each in (rows, weights, up.bias, down.bias) if each is not None and each.requires_grad]
-        return _NoBackward.apply(y, *trained) if trained and torch.is_grad_enabled() else y
+        if y is None:
+            y = self._run(rows, weights, ids, dtype)
+        return y if hidden_states.ndim == 2 else y.view(hidden_states.shape)
 
 
 def _check_routing(x: torch.Tensor, index: torch.Tensor, weights: torch.Tensor) -> None:
@@ -89,25 +83,3 @@ def _check_routing(x: torch.Tensor, index: torch.Tensor, weights: torch.Tensor) 
     check_shape("top_k_weights", weights, tuple(index.shape))
     if index.device != x.device or weights.device != x.device:
         raise ValueError(f"the routing is on {index.device} and {weights.device}; it must be on {x.device}")
-
-
-class _NoBackward(torch.autograd.Function):
-    """Lets a model run outside `torch.no_grad()`, and makes training it fail rather than drop a gradient."""
-
-    @staticmethod
-    def forward(ctx: Any, y: torch.Tensor, *inputs: torch.Tensor) -> torch.Tensor:
-        ctx.save_for_backward(*inputs)
-        return y.clone()
-
-    @staticmethod
-    def backward(ctx: Any, dy: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        return None, *(_refuse_gradient(dy, each) for each in ctx.saved_tensors)
-
-
-@torch.library.custom_op("cudnn_srelu::refuse_gradient", mutates_args=())
-def _refuse_gradient(dy: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
-    """An operator, so that it fails when a backward pass runs and not when `torch.compile` traces one."""
-    raise NotImplementedError("SquaredReluExperts has no backward pass; only SquaredReluMLP can be trained")
-
-
-_refuse_gradient.register_fake(lambda dy, like: torch.empty_like(like))

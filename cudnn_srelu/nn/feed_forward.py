@@ -6,11 +6,14 @@ from typing import Any, ClassVar, TypeVar
 
 import torch
 
+from cudnn_srelu import compat
 from cudnn_srelu.dispatch.layers import LayerOptions
 from cudnn_srelu.nn.checks import as_rows, naming
 from cudnn_srelu.nn.inference import infer
 from cudnn_srelu.nn.loading.checkpoint import Checkpoint
+from cudnn_srelu.nn.passes import Shard
 from cudnn_srelu.nn.projection import Projection, State, Weight
+from cudnn_srelu.nn.training import Call
 from cudnn_srelu.nn.weights import Weights
 
 Module = TypeVar("Module", bound="FeedForward")
@@ -23,6 +26,7 @@ _UP_NAMES, _DOWN_NAMES = (
 class FeedForward(torch.nn.Module):
     _weight_axes: ClassVar[tuple[str, ...]]  # of the up projection
     allow_fp8 = False  # also for a module that was pickled without it
+    _shard: Shard | None = None
 
     def __init__(
         self,
@@ -106,6 +110,27 @@ class FeedForward(torch.nn.Module):
         if torch.is_grad_enabled() and any(each.requires_grad for each in tensors.values()):
             return None
         return infer(tensors, LayerOptions(up.format, down.format, dtype, self.allow_fp8))
+
+    def _run(
+        self, rows: torch.Tensor, gate: torch.Tensor | None, ids: torch.Tensor | None, dtype: torch.dtype
+    ) -> torch.Tensor:
+        """Every call that `_infer` leaves."""
+        up, down = self.up_proj, self.down_proj
+        call = Call(up.weights(), down.weights(), ids, self.quantize_activations, dtype, self.allow_fp8, self._shard)
+        return call.run(rows, gate, (up.master, down.master))
+
+    def pack(self: Module) -> Module:
+        """Replace master weights by their packed form, in place: the same results, for inference."""
+        layers = [each for each in self.modules() if isinstance(each, Projection) and each.master is not None]
+        if any(map(compat.is_managed_by_fsdp, layers)):
+            raise ValueError(
+                "the master weights belong to FSDP, so they cannot be packed in place; gather them with "
+                "get_model_state_dict(model, options=StateDictOptions(full_state_dict=True)), load that into a copy "
+                "of the model that is not sharded, and pack the copy"
+            )
+        for each in layers:
+            each.pack()
+        return self
 
     def extra_repr(self) -> str:
         return f"quantize_activations={self.quantize_activations}, allow_fp8={self.allow_fp8}"

@@ -23,8 +23,8 @@ def _gemm_by_gemm(tensors: dict[str, torch.Tensor], options: LayerOptions) -> to
     up, down = weights("up", options.up_format), weights("down", options.down_format)
     how = False, options.out_dtype, options.allow_fp8
     if "ids" in tensors:
-        return project_experts(tensors["x"], tensors["ids"], tensors["weights"], up, down, *how)
-    return project(tensors["x"], up, down, *how, tensors.get("prob"))[2]
+        return project_experts(tensors["x"], tensors["ids"], tensors["weights"], up, down, *how)[1]
+    return project(tensors["x"], up, down, *how, tensors.get("prob"))[1]
 
 
 @torch.library.custom_op("cudnn_srelu::layer", mutates_args=())

@@ -1,13 +1,15 @@
 """The dense squared-ReLU MLP."""
 
+from typing import Any
+
 import torch
 import torch.distributed as dist
 
 from cudnn_srelu.formats import FORMATS, ceil_div
 from cudnn_srelu.nn.checks import check_floats
 from cudnn_srelu.nn.feed_forward import FeedForward, random_layer
-from cudnn_srelu.nn.passes import Dense, DenseFunction, Shard
-from cudnn_srelu.nn.projection import Weight
+from cudnn_srelu.nn.passes import Shard
+from cudnn_srelu.nn.projection import Projection, Weight
 
 # Whole blocks of every format, and for FP4 whole 16-byte rows, which the fast loads need.
 _SHARD_UNIT = max(format.block for format in FORMATS.values())
@@ -26,7 +28,6 @@ class SquaredReluMLP(FeedForward):
     """
 
     _weight_axes = ("intermediate_size", "hidden_size")
-    _shard: Shard | None = None
 
     def __init__(
         self,
@@ -67,28 +68,23 @@ class SquaredReluMLP(FeedForward):
 
     def forward(self, x: torch.Tensor, prob: torch.Tensor | None = None) -> torch.Tensor:
         """`x` is `(..., hidden_size)`, and `prob` has a value for each of its rows: `(...)` or `(..., 1)`."""
+        modules: Any = self._modules
+        up, down = modules["up_proj"], modules["down_proj"]
+        if not (isinstance(up, Projection) and isinstance(down, Projection)):
+            # An adapter adds to a projection's output, so nothing can be fused with it.
+            hidden = up(x).relu().square()
+            if prob is not None:
+                hidden = (hidden * _by_row(prob, x).view(*x.shape[:-1], 1)).to(hidden.dtype)
+            return down(hidden)
         rows, dtype = self._rows(x)
         if prob is not None:
-            check_floats("prob", prob)
-            if prob.shape not in (x.shape[:-1], (*x.shape[:-1], 1)):
-                raise ValueError(f"prob has shape {tuple(prob.shape)}; it must be {tuple(x.shape[:-1])}, as x's rows")
-            prob = prob.reshape(-1)
+            prob = _by_row(prob, x)
+        y = None
         if self._shard is None:
             y = self._infer({"x": rows} if prob is None else {"x": rows, "prob": prob}, dtype)
-            if y is not None:
-                return y if x.ndim == 2 else y.view(x.shape)
-        up, down = self.up_proj, self.down_proj
-        call = Dense(up.weights(), down.weights(), self.quantize_activations, dtype, self.allow_fp8, self._shard)
-        inputs = (rows, prob, up.weight, up.bias, down.weight, down.bias)
-        if torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in inputs):
-            return DenseFunction.apply(call, *inputs).view(x.shape)
-        return call.run(rows, prob)[2].view(x.shape)
-
-    def pack(self) -> "SquaredReluMLP":
-        """Replace master weights by their packed form, in place: the same results, for inference."""
-        self.up_proj.pack()
-        self.down_proj.pack()
-        return self
+        if y is None:
+            y = self._run(rows, prob, None, dtype)
+        return y if x.ndim == 2 else y.view(x.shape)
 
     def shard(self, group: dist.ProcessGroup | None = None) -> "SquaredReluMLP":
         """Keep only this rank's part of the intermediate axis, in place. Every rank must start from the same weights.
@@ -111,3 +107,10 @@ class SquaredReluMLP(FeedForward):
         self.up_proj, self.down_proj = self.up_proj.cut(own, whole, part), self.down_proj.cut(whole, own, part)
         self.intermediate_size, self._shard = self.up_proj.shape[0], Shard(group, rank)
         return self
+
+
+def _by_row(prob: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    check_floats("prob", prob)
+    if prob.shape not in (x.shape[:-1], (*x.shape[:-1], 1)):
+        raise ValueError(f"prob has shape {tuple(prob.shape)}; it must be {tuple(x.shape[:-1])}, as x's rows")
+    return prob.reshape(-1)

@@ -6,11 +6,10 @@ from typing import Any
 
 import torch
 
-from cudnn_srelu.api.quantize import quantize
 from cudnn_srelu.formats import FLOATS, BlockScaledTensor, block_format
 from cudnn_srelu.nn.checks import check_floats, check_shape
 from cudnn_srelu.nn.loading.torchao_tensors import from_torchao, is_torchao
-from cudnn_srelu.nn.weights import Weights, cut, from_storage, quantize_weight, to_storage
+from cudnn_srelu.nn.weights import Weights, cut, from_storage, quantize_master, quantize_weight, to_storage
 
 # 2 has an input scale for each expert. A state that has no such thing is written as 1, which every release reads.
 STATE_VERSIONS = (1, 2)
@@ -95,7 +94,7 @@ class Projection(torch.nn.Module):
         if self.master is None:
             matrix = from_storage(self.data, self.scales, self.global_scale, self.format, len(self.shape) == 3)
         else:
-            matrix = quantize(self.master, self.format)
+            matrix = quantize_master(self.master, self.format)
         return Weights(matrix, self.bias, self.input_scale, self.pre_quant_scale)
 
     def pack(self) -> None:

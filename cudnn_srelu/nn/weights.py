@@ -1,12 +1,13 @@
 """The packed weights of one projection, as a value: how they are made, stacked and cut."""
 
+import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
 
 from cudnn_srelu.api.quantize import quantize
-from cudnn_srelu.formats import BlockScaledTensor, block_format, ceil_div
+from cudnn_srelu.formats import E4M3, BlockScaledTensor, block_format, ceil_div
 from cudnn_srelu.formats.memory import check_memory
 from cudnn_srelu.formats.scale_layout import TO_SIX_AXES, TO_STORED
 from cudnn_srelu.formats.tensor import check_parts, row_major_scales, six_axis_scales
@@ -42,6 +43,17 @@ def quantize_weight(weight: torch.Tensor, format: str) -> BlockScaledTensor:
     if not all(extreme.isfinite() for extreme in weight.aminmax()):  # which, unlike a mask, takes no memory
         raise ValueError("the weight holds NaN or infinity")
     return matrix
+
+
+def quantize_master(weight: torch.Tensor, format: str) -> BlockScaledTensor:
+    """What `quantize_weight` gives, with all experts at once and with no look at the values from the host."""
+    blocks = block_format(format)
+    if weight.ndim == 2 or blocks.scale != E4M3:
+        return quantize(weight, format)
+    # In float64, since torch on a GPU and its compiler divide by multiplying, which fp32 would show.
+    peaks = torch.linalg.vector_norm(weight.detach(), math.inf, (1, 2)).double()
+    scales = (peaks / (blocks.element.largest * blocks.scale.largest)).clamp(min=torch.finfo(torch.float32).tiny)
+    return quantize(weight, format, global_scale=torch.where(peaks > 0, scales, 1.0).float())
 
 
 def stack(experts: Iterable[Weights], count: int) -> Weights:

@@ -80,8 +80,6 @@ def convert(
         source = _recognize(module)
         if not name:
             raise _Skip("only a submodule can be swapped in place; use from_weights")
-        if master_weights and source.kind is SquaredReluExperts:
-            raise _Skip("experts cannot be trained, and master_weights was given")
         if stored is not None:
             return _load(stored, stored.find(name), source, quantize_activations)
         if source.up.is_meta:

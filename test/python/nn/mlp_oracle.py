@@ -54,10 +54,11 @@ def narrowed(values, dtype):
     return straight_through(values, oracle.rounded(values.detach(), dtype))
 
 
-def narrowed_gradient(values, dtype):
-    """The backward pass stores this value's gradient in 16 bits."""
+def narrowed_gradient(values, dtype, gate=None):
+    """The backward pass stores this value's gradient in 16 bits, before it multiplies each row by `gate`."""
+    unit = 1.0 if gate is None else torch.where(gate == 0, 1.0, gate.detach())[:, None]
     if values.requires_grad:
-        values.register_hook(lambda gradient: oracle.rounded(gradient, dtype))
+        values.register_hook(lambda gradient: oracle.rounded(gradient / unit, dtype) * unit)
     return values
 
 
@@ -88,27 +89,34 @@ class Layer:
     pre_quant_scale: torch.Tensor | None = None
 
     def __call__(self, x, experts):
-        y = x @ self.matrix.T if experts is None else (self.matrix[experts] @ x[..., None])[..., 0]
-        if y.requires_grad:  # the backward pass multiplies by 16-bit operands
-            y = straight_through(narrowed(x, oracle.BF16) @ narrowed(self.matrix, oracle.BF16).T, y)
+        def product(x, matrix):
+            return x @ matrix.T if experts is None else (matrix[experts] @ x[..., None])[..., 0]
+
+        y = product(x, self.matrix)
+        if y.requires_grad:  # the backward pass multiplies by 16-bit operands, and by the experts' weights as they are
+            matrix = narrowed(self.matrix, oracle.BF16) if experts is None else self.matrix
+            y = straight_through(product(narrowed(x, oracle.BF16), matrix), y)
         return y if self.bias is None else y + (self.bias if experts is None else self.bias[experts])
 
-    def operand(self, x, quantized, dtype, experts):
+    def operand(self, x, quantized, dtype, experts, gate=None):
         if self.pre_quant_scale is not None:
             x = narrowed(x * (self.pre_quant_scale if experts is None else self.pre_quant_scale[experts]), dtype)
-            x = narrowed_gradient(x, dtype)
+            x = narrowed_gradient(x, dtype, gate)
         scale = self.input_scale
         if isinstance(scale, torch.Tensor) and scale.ndim:
             scale = scale[experts, None]
         return block_quantized(x, self.format, scale) if quantized else x
 
 
+def values_of(matrix):
+    """What a `BlockScaledTensor` stands for, decoded by the oracle from the documented layout."""
+    element, scale, block = oracle.FORMATS[matrix.format]
+    values = oracle.dequantized(matrix.data.view(element), matrix.scales.view(scale), block)
+    return (values * matrix.global_scale.cpu().double().reshape(-1, 1, 1)).reshape(matrix.shape)
+
+
 def stored_values(projection):
-    """What a projection's state stands for, decoded by the oracle from the documented layout."""
-    projection = projection.weights().matrix
-    element, scale, block = oracle.FORMATS[projection.format]
-    values = oracle.dequantized(projection.data.view(element), projection.scales.view(scale), block)
-    return (values * projection.global_scale.cpu().double().reshape(-1, 1, 1)).reshape(projection.shape)
+    return values_of(projection.weights().matrix)
 
 
 def layers_of(module):
@@ -121,21 +129,22 @@ def layers_of(module):
     ]
 
 
-def mlp(x, up, down, quantized=False, prob=None, dtype=torch.bfloat16, experts=None):
+def mlp(x, up, down, quantized=False, prob=None, dtype=torch.bfloat16, experts=None, gate=None):
     hidden = narrowed_gradient(up(up.operand(x, quantized, dtype, experts), experts), dtype).relu() ** 2
     if prob is not None:
         hidden = hidden * prob[..., None]
-    hidden = narrowed_gradient(hidden, dtype)
+    hidden = narrowed_gradient(hidden, dtype, gate)
     in_epilogue = (
         quantized and down.pre_quant_scale is None and (down.format != "nvfp4" or down.input_scale is not None)
     )
-    return down(down.operand(hidden if in_epilogue else narrowed(hidden, dtype), quantized, dtype, experts), experts)
+    y = down(down.operand(hidden if in_epilogue else narrowed(hidden, dtype), quantized, dtype, experts, gate), experts)
+    return y if gate is None else y * gate[:, None]
 
 
 def mixture(x, index, weights, up, down, quantized=False):
     x, index, weights = x.cpu().double(), index.cpu().long(), weights.cpu().double()
     tokens, slots = ((index >= 0) & (index < len(up.matrix))).nonzero().T
-    rows = mlp(x[tokens], up, down, quantized, experts=index[tokens, slots]) * weights[tokens, slots, None]
+    rows = mlp(x[tokens], up, down, quantized, experts=index[tokens, slots], gate=weights[tokens, slots])
     return torch.zeros_like(x).index_add(0, tokens, rows)
 
 

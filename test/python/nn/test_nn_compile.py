@@ -41,10 +41,10 @@ def token_counts(place):
     yield from ((tokens, "fail_on_recompile") for tokens in others)
 
 
-def result_and_gradients(mlp, x, prob):
-    leaves = [x.detach().requires_grad_(), prob.detach().requires_grad_()]
-    y = mlp(*leaves)
-    return [y, *torch.autograd.grad(y, [*leaves, *mlp.parameters()], x)]
+def result_and_gradients(module, *arguments):
+    arguments = [each.detach().requires_grad_(each.is_floating_point()) for each in arguments]
+    y, leaves = module(*arguments), [each for each in arguments if each.requires_grad]
+    return [y, *torch.autograd.grad(y, [*leaves, *module.parameters()], arguments[0].detach())]
 
 
 @pytest.mark.parametrize("kind", [SquaredReluMLP, SquaredReluExperts])
@@ -58,24 +58,17 @@ def test_one_graph_serves_any_number_of_tokens(kind, place, format, quantized):
             assert_close(fast(*arguments), module(*arguments))
 
 
-@variants(cpu=[("mxfp8", True)])
-def test_compiled_training(place, format, quantized):
-    mlp = build(SquaredReluMLP, place, format, quantized, master_weights=True)
-    fast = compiled(mlp, place)
+@pytest.mark.parametrize("kind", [SquaredReluMLP, SquaredReluExperts])
+@variants(cpu=[("mxfp8", True), ("nvfp4", False)])
+def test_compiled_training(kind, place, format, quantized):
+    module = build(kind, place, format, quantized, master_weights=quantized or kind is SquaredReluMLP)
+    fast = compiled(module, place)
     for tokens, stance in token_counts(place):
-        arguments = inputs(SquaredReluMLP, place, tokens)
+        arguments = inputs(kind, place, tokens)
         with torch.compiler.set_stance(stance):
             results = result_and_gradients(fast, *arguments)
-        for got, wanted in zip(results, result_and_gradients(mlp, *arguments), strict=True):
+        for got, wanted in zip(results, result_and_gradients(module, *arguments), strict=True):
             assert_close(got, wanted)
-
-
-def test_compiled_experts_run_with_gradients_enabled_and_refuse_only_a_backward_pass():
-    experts, arguments = build(SquaredReluExperts, "cpu", "mxfp4", False), inputs(SquaredReluExperts, "cpu", 7)
-    y = compiled(experts, "cpu")(*arguments)
-    assert torch.equal(y, experts(*arguments))
-    with pytest.raises(NotImplementedError, match="no backward pass"):
-        y.sum().backward()
 
 
 def test_the_dequantizing_operator_passes_opcheck():
@@ -111,10 +104,11 @@ def test_a_cuda_graph_follows_new_routing(format, quantized):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("kind", [SquaredReluMLP, SquaredReluExperts])
 @pytest.mark.parametrize(("format", "quantized"), GPU_VARIANTS)
-def test_a_cuda_graph_holds_the_forward_and_backward_passes(format, quantized):
-    captured, eager = (build(SquaredReluMLP, "cuda", format, quantized, master_weights=True) for _ in range(2))
-    first, second = (inputs(SquaredReluMLP, "cuda", 33, seed) for seed in (1, 2))
+def test_a_cuda_graph_holds_the_forward_and_backward_passes(kind, format, quantized):
+    captured, eager = (build(kind, "cuda", format, quantized, master_weights=True) for _ in range(2))
+    first, second = (inputs(kind, "cuda", 33, seed) for seed in (1, 2))
     results = replayed(lambda *arguments: result_and_gradients(captured, *arguments), first, second)
     for got, wanted in zip(results, result_and_gradients(eager, *second), strict=True):
         assert_close(got, wanted)

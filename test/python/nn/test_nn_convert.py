@@ -105,7 +105,10 @@ def test_the_report_says_what_was_skipped_and_why():
 
 def test_other_activations_and_untrainable_experts_are_skipped():
     assert tuple(convert(tiny_model("NemotronH", mlp_hidden_act="gelu")).skipped) == HYBRID_MODULES
-    assert "cannot be trained" in convert(tiny_model("NemotronH"), master_weights=True).skipped[HYBRID_MODULES[1]]
+    hybrid = tiny_model("NemotronH")
+    stacked = hybrid.get_submodule(HYBRID_MODULES[1]).up_proj
+    convert(hybrid, master_weights=True)
+    assert hybrid.get_submodule(HYBRID_MODULES[1]).up_proj.weight is stacked
 
 
 def test_a_failure_leaves_the_model_untouched():

@@ -55,12 +55,6 @@ def test_leading_axes_other_dtypes_repeats_and_no_tokens():
     assert experts(INPUT[:0], index[:0], weights[:0]).shape == (0, HIDDEN)
 
 
-def test_training_is_refused_and_not_silently_wrong():
-    y = build()(INPUT.clone().requires_grad_(), *routing(TOKENS))
-    with pytest.raises(NotImplementedError, match="SquaredReluExperts has no backward pass"):
-        y.sum().backward()
-
-
 def test_bad_routing_is_named():
     experts, (index, weights) = build(), routing(TOKENS)
     for choices, message in (
