@@ -71,10 +71,11 @@ def test_compiled_training(kind, place, format, quantized):
             assert_close(got, wanted)
 
 
-def test_the_dequantizing_operator_passes_opcheck():
-    layer = build(SquaredReluMLP, "cpu", "nvfp4", False).up_proj
-    arguments = (layer.data, layer.scales, layer.global_scale, "nvfp4", torch.bfloat16)
-    assert set(torch.library.opcheck(torch.ops.cudnn_srelu.dequantize, arguments).values()) == {"SUCCESS"}
+def test_the_backward_operator_passes_opcheck():
+    mlp, (x, prob) = build(SquaredReluMLP, "cpu", "nvfp4", False, master_weights=True), inputs(SquaredReluMLP, "cpu", 7)
+    saved = [x, prob, mlp.up_proj.weight.detach(), mlp.down_proj.weight.detach()]
+    arguments = (x, saved, "x gate up.master down.master", "x gate up.master", "nvfp4", "nvfp4", False, False)
+    assert set(torch.library.opcheck(torch.ops.cudnn_srelu.layer_gradients, arguments).values()) == {"SUCCESS"}
 
 
 def replayed(step, first, second):
