@@ -47,7 +47,8 @@ def run(call: Call) -> dict[str, Any]:
         misaligned = functools.reduce(operator.or_, addresses) % 16 and tuple(each % 16 for each in addresses)
         shape = tensors["a"].shape
         m = shape[0]
-        key = entry, options, settings(), misaligned, tensors["b"].shape, *tensors, *outputs, *outputs.values()
+        weights = tensors["b" if "b" in tensors else "b_ptrs"]
+        key = entry, options, settings(), misaligned, weights.shape, *tensors, *outputs, *outputs.values()
         variants = _variants(key, rows_key(m))
     except (TypeError, LookupError, RuntimeError):
         validate(call, given_layouts(call))  # names the argument at fault

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -49,6 +49,8 @@ class Contract:
     column_major: bool = False  # of the outputs that the call allocates
     packed_along_k: bool = False  # known beforehand; otherwise FP4's packed axis is found from the tensors
     ignored: Sequence[str] = ()  # checked, but left out of the Problem
+    implied: Layouts = field(default_factory=dict)  # of the roles that the call describes, but has no tensor for
+    scales_by_expert: bool = False
 
 
 class _Reading(NamedTuple):
@@ -66,7 +68,7 @@ class Geometry:
     """
 
     def __init__(self, contract: Contract, given: Layouts) -> None:
-        self.contract = contract
+        self.contract, given = contract, {**given, **contract.implied}
         readings_of_a, readings_of_b = (self._readings(role, given[role]) for role in "ab")
         self.l = dict(zip(contract.forms["b"][0], given["b"].shape, strict=True)).get("L", 1)
         pairs = list(itertools.product(readings_of_a, readings_of_b))

@@ -42,6 +42,7 @@ def checked_expected_m(expected_m: Any, masked: bool) -> int | None:
 def describe(geometry: Geometry, layouts: Layouts) -> Problem:
     """Check every shape against the sizes. Layouts that differ only where it cannot matter give equal Problems."""
     contract, sizes = geometry.contract, geometry.sizes
+    layouts = {**layouts, **contract.implied}
     a, b = layouts["a"], layouts["b"]
     for layout in layouts.values():
         if layout.device != a.device:
@@ -65,10 +66,13 @@ def describe(geometry: Geometry, layouts: Layouts) -> Problem:
         if role not in contract.ignored:
             fields[role] = description
     _check_same_major(fields, layouts, sizes)
+    if contract.scales_by_expert:
+        _check_whole_atoms(fields, layouts, sizes)
     return Problem(
         activation=contract.activation,
         backward=contract.backward,
         grouping=contract.grouping,
+        scales_by_expert=contract.scales_by_expert,
         expected_m=contract.expected_m,
         allow_fp8=contract.allow_fp8,
         **fields,
@@ -92,6 +96,13 @@ def _check_same_major(fields: Mapping[str, Any], layouts: Layouts, sizes: Sizes)
     if "c" in fields and min(sizes["M"], sizes["N"]) > 1 and fields["c"].column_major != fields["d"].column_major:
         c, d = ("m-major" if fields[role].column_major else "n-major" for role in "cd")
         refuse(layouts["d"].name, d, f"in the same layout as {layouts['c'].name}, which is {c}")
+
+
+def _check_whole_atoms(fields: Mapping[str, Any], layouts: Layouts, sizes: Sizes) -> None:
+    for role in ("sfd_col", "sf_recomputed"):
+        if role in fields and sizes["M"] and not fields[role].is_swizzled(sizes["N"], sizes["M"]):
+            found = f"of shape {layouts[role].shape} with strides {layouts[role].strides}"
+            refuse(layouts[role].name, found, "in the usual swizzled memory order, for discrete_col_sfd")
 
 
 def _matrix(geometry: Geometry, role: str, layout: Layout) -> Matrix:

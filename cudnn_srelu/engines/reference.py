@@ -1,12 +1,13 @@
 """Every problem in plain torch: the engine for CPU tensors, and what the others are checked against."""
 
+import ctypes
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 
-from cudnn_srelu.engines.protocol import Knobs, KnobValue, check_known
+from cudnn_srelu.engines.protocol import Knobs, KnobValue, Plan, check_known
 from cudnn_srelu.errors import Unsupported
 from cudnn_srelu.formats import ceil_div, swizzled_shape
 from cudnn_srelu.problem import ACTIVATIONS, ROLES, Device, Matrix, Problem, Scalars, Scales, Tensors, Vector, format_of
@@ -15,6 +16,7 @@ KNOBS: Mapping[str, tuple[KnobValue, ...] | type] = {}
 _KNOWN_ROLES = (
     *("a", "sfa", "b", "sfb", "group_rows", "alpha", "a_scale", "b_scale", "bias", "prob", "grad"),
     *("c", "d", "sfd", "d_col", "sfd_col", "norm_const", "d_scale", "amax", "dprob"),
+    *("saved_c", "recomputed", "sf_recomputed", "dbias", "b_ptrs", "sfb_ptrs"),
 )
 
 
@@ -26,19 +28,30 @@ def candidates(problem: Problem, device: Device, pinned: Knobs | None = None) ->
 
 
 def build(problem: Problem, device: Device, knobs: Knobs) -> "ReferencePlan":
-    return ReferencePlan(problem)
+    if problem.b_ptrs is None or not device.is_gpu:
+        return ReferencePlan(problem)
+    # torch cannot follow an address on a GPU unless the host reads it.
+    from cudnn_srelu.lowering.groups import stacking_plan
+
+    stacking, places = stacking_plan(problem.at_most_rows(), device)
+    return ReferencePlan(problem, stacking.workspace_size, stacking, places)
 
 
 @dataclass(frozen=True)
 class ReferencePlan:
     problem: Problem
     workspace_size: int = 0
+    stacking: Plan | None = None  # copies what lies behind pointers to these places in the workspace
+    places: Mapping[str, int] = field(default_factory=dict)
 
     @property
     def row_counts(self) -> range:
         return self.problem.row_counts
 
     def launch(self, tensors: Tensors, scalars: Scalars, workspace: torch.Tensor | None, stream: int) -> None:
+        if self.stacking is not None and workspace is not None:
+            self.stacking.launch(tensors, scalars, workspace, stream)
+            tensors = {**tensors, **{role: workspace[offset:] for role, offset in self.places.items()}}
         _Evaluation(replace(self.problem, m=scalars["m"]), tensors, scalars).run()
 
 
@@ -53,14 +66,18 @@ class _Evaluation:
         problem = self.problem
         owners = self._owners()
         valid = (owners < problem.l)[..., None]
+        if "b" not in self.tensors:
+            self.tensors = {**self.tensors, **{role: self._stacked(role, owners) for role in problem.behind_pointers}}
         x = self._product(owners, self.scalars["alpha"])
         if problem.c:
             self._store("c", problem.c.element.encode(x), valid)
-        d = torch.where(valid, self._activate(x, valid), 0.0)
+        d = torch.where(valid, self._activate(x, owners, valid), 0.0)
+        if problem.dbias:
+            self._store_dbias(d, owners)
         if problem.amax:
             self._store_amax(d, owners, per_batch=problem.amax.batch_stride != 0)
         if problem.sfd:
-            self._store_quantized(d, valid)
+            self._store_quantized(d, owners, valid)
         else:
             self._store("d", problem.d.element.encode(d), valid)
 
@@ -75,6 +92,16 @@ class _Evaluation:
         if self.problem.grouping == "masked":
             return torch.where(rows < limits, batches, l)
         return (rows >= limits.cummax(dim=0).values).sum(dim=0, keepdim=True)
+
+    def _stacked(self, role: str, owners: torch.Tensor) -> torch.Tensor:
+        """The CPU memory behind each expert's pointer. An idle expert's is never followed."""
+        l, (pointers, size) = self.problem.l, self.problem.behind_pointers[role]
+        addresses, stacked = self._vector(pointers, l, 1), torch.zeros(l, size, dtype=torch.uint8, device=self.device)
+        for expert in owners[owners < l].unique().tolist():
+            if not (address := int(addresses[expert])) and size:
+                raise ValueError(f"{pointers}[{expert}] is 0, but that expert has rows; it must be an address")
+            ctypes.memmove(stacked[expert].data_ptr(), address, size)
+        return stacked
 
     def _product(self, owners: torch.Tensor, alpha: float) -> torch.Tensor:
         problem = self.problem
@@ -103,7 +130,7 @@ class _Evaluation:
             x[row_batch, rows] = torch.where(owned[rows, None], value, x[row_batch, rows])
         return x
 
-    def _activate(self, x: torch.Tensor, valid: torch.Tensor) -> torch.Tensor:
+    def _activate(self, x: torch.Tensor, owners: torch.Tensor, valid: torch.Tensor) -> torch.Tensor:
         problem = self.problem
         batches, m, _ = x.shape
         activation = ACTIVATIONS[problem.activation]
@@ -111,7 +138,13 @@ class _Evaluation:
         prob = self._vector("prob", batches, m).float()[..., None] if problem.prob else 1.0
         if not problem.backward:
             return prob * activation.value(x, *scalars)
-        grad = self._matrix("grad").float()
+        x, grad = (self._matrix("saved_c").float(), x) if problem.saved_c else (x, self._matrix("grad").float())
+        if problem.recomputed:
+            recomputed = torch.where(valid, prob * activation.value(x, *scalars), 0.0)
+            if problem.sf_recomputed:
+                self._store_by_columns("recomputed", self._normalized(recomputed), owners)
+            else:
+                self._store("recomputed", problem.recomputed.element.encode(recomputed), valid)
         if problem.dprob:
             terms = torch.where(valid, grad * activation.value(x, *scalars), 0.0)
             self._vector("dprob", batches, m).copy_(terms.sum(dim=-1))
@@ -135,20 +168,39 @@ class _Evaluation:
         peaks = d.new_zeros(l + 1).scatter_reduce(0, owners.flatten(), row_peaks.flatten(), "amax")
         self._vector("amax", l if per_batch else 1, 1).copy_(peaks[:l, None] if per_batch else peaks.amax())
 
-    def _store_quantized(self, d: torch.Tensor, valid: torch.Tensor) -> None:
-        problem = self.problem
+    def _store_dbias(self, d: torch.Tensor, owners: torch.Tensor) -> None:
+        l = self.problem.l
+        # An expert's rows follow one another, so this needs no atomics. Those of no expert come last.
+        ends = torch.searchsorted(owners[0], torch.arange(l + 1, device=self.device))
+        sums = torch.segment_reduce(d[0].double(), "sum", offsets=ends, unsafe=True)
+        self._vector("dbias", l, self.problem.n).copy_(sums.float())
+
+    def _normalized(self, values: torch.Tensor) -> torch.Tensor:
+        if self.problem.norm_const:
+            values = values * self._vector("norm_const", 1, 1)
+        if self.problem.d_scale:
+            values = values * self._vector("d_scale", 1, 1).reciprocal()
+        return values
+
+    def _store_quantized(self, d: torch.Tensor, owners: torch.Tensor, valid: torch.Tensor) -> None:
+        problem, d = self.problem, self._normalized(d)
         assert problem.sfd
-        if problem.norm_const:
-            d = d * self._vector("norm_const", 1, 1)
-        if problem.d_scale:
-            d = d * self._vector("d_scale", 1, 1).reciprocal()
         data, scales = format_of(problem.d, problem.sfd).encode(d)
         self._store("d", data, valid)
         self._store_scales("sfd", scales, valid)
-        if problem.d_col and problem.sfd_col:
-            data, scales = format_of(problem.d_col, problem.sfd_col).encode(d.mT)
-            self._store("d_col", data.mT, valid)
-            self._store_scales("sfd_col", scales, valid.new_ones(()))
+        if problem.d_col:
+            self._store_by_columns("d_col", d, owners)
+
+    def _store_by_columns(self, name: str, values: torch.Tensor, owners: torch.Tensor) -> None:
+        problem, scales_name = self.problem, str(ROLES[name].scales)
+        format, valid = format_of(getattr(problem, name), getattr(problem, scales_name)), owners < problem.l
+        data, scales = format.encode(values.mT)
+        self._store(name, data.mT, valid[..., None])
+        self._store_scales(scales_name, scales, valid.new_ones(()))
+        if problem.scales_by_expert:
+            experts = owners[0, :: 4 * format.block].repeat(ceil_div(problem.n, 128))  # of each atom's first row
+            atoms = self._view(scales_name, torch.uint8, (len(experts), 512), (512, 1))
+            atoms.copy_(atoms[experts.argsort(stable=True)])
 
     def _store(self, name: str, stored: torch.Tensor, valid: torch.Tensor) -> None:
         out = self._matrix(name)

@@ -103,7 +103,7 @@ def lower(lowering: Lowering, knobs: Knobs) -> Gemm:
         return Operand(matrix_argument(base, layout, lowering.arguments.batches(name)), None)
 
     tiling, tiles = lowering.tiling(tactic.tile_m, tactic.tile_n)
-    epilogue = lowering.epilogue(int(PIECE))
+    epilogue = lowering.epilogue(tactic.tile_m, (tactic.tile_m, int(PIECE)))
     if not tiles:
         return None
     a, b = operand("a", tactic.tile_m, not native), operand("b", tactic.tile_n, tactic.operands == "expanded")

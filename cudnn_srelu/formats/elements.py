@@ -57,9 +57,9 @@ BF16 = _float("bf16", torch.bfloat16)
 FP16 = _float("fp16", torch.float16)
 FP32 = _float("fp32", torch.float32)
 INT32 = Element("int32", torch.int32, 32, 2**31 - 1)
-INT64 = Element("int64", torch.int64, 64, 2**63 - 1)  # of expert ids
+INT64 = Element("int64", torch.int64, 64, 2**63 - 1)  # of expert ids and addresses
 
-ELEMENTS = {element.dtype: element for element in (E2M1, E4M3, E5M2, E8M0, BF16, FP16, FP32, INT32)}
+ELEMENTS = {element.dtype: element for element in (E2M1, E4M3, E5M2, E8M0, BF16, FP16, FP32, INT32, INT64)}
 ELEMENTS[torch.uint8] = E2M1
 
 # Families of torch dtypes.

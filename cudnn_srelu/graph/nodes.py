@@ -41,7 +41,7 @@ def uids_of(problem: Problem) -> dict[str, int]:
 
 
 def fusion_of(problem: Problem) -> Fusion:
-    listed = _read("gemm_dsrelu" if problem.backward else "gemm_srelu")
+    listed = _read("grouped_gemm_dsrelu" if problem.saved_c else "gemm_dsrelu" if problem.backward else "gemm_srelu")
     values = {name: name for name in (*problem.roles, *host_scalars(problem))}
     facts = {*values, "contiguous" if problem.grouping == "contiguous" else "dense"}
     nodes = []

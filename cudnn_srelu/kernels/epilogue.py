@@ -8,6 +8,7 @@ import triton.language as tl
 from cudnn_srelu.kernels.decode import decode_byte
 from cudnn_srelu.kernels.encode import quantize_blocks, store_scale_codes, store_values
 from cudnn_srelu.kernels.feed import Feed, store_chained
+from cudnn_srelu.kernels.groups import ColumnSums, column_sums_of
 from cudnn_srelu.kernels.memory import Matrix, Vector, element_pointers, load_vector, wide
 from cudnn_srelu.kernels.schedule import Tile, rows_in_groups
 from cudnn_srelu.kernels.tiles import given, indices
@@ -15,7 +16,8 @@ from cudnn_srelu.kernels.tiles import given, indices
 
 class Epilogue(NamedTuple):
     activation: tl.constexpr  # a function of activations.py
-    scalars: tuple  # its own
+    backward: tl.constexpr  # its derivative, or None in the forward pass
+    scalars: tuple  # their own
     n: tl.tensor
     ragged: tl.constexpr  # N ends inside a piece
     alpha: tl.tensor
@@ -28,13 +30,16 @@ class Epilogue(NamedTuple):
     prob: Vector | None
     norm_const: Vector | None
     d_scale: Vector | None
-    grad: Matrix | None
+    grad: Matrix | None  # or the saved C, if the product is the gradient
+    product_is_grad: tl.constexpr
     c: Matrix | None
     d: Matrix
     chain: Feed | None  # the next GEMM's A, which is written in place of `d`
     d_transposed: Matrix | None  # quantized along M
     amax: Vector | None
     dprob_parts: Matrix | None  # a column for each piece along N, which `sum_rows` adds up in a fixed order
+    dbias_parts: ColumnSums | None
+    recomputed: Matrix | None  # transposed, if it is quantized
 
 
 class Factors(NamedTuple):
@@ -64,7 +69,7 @@ def load_factors(out: Epilogue, tile: Tile, rows: tl.tensor) -> Factors:
     ones = tl.where(rows < tile.row_end, 1.0, 0.0)
     alpha = out.alpha * ones
     if given(out.batch_alpha):
-        alpha *= tl.load(out.batch_alpha.pointer + tile.batch * out.batch_alpha.batch_stride)
+        alpha *= tl.load(out.batch_alpha.pointer + tile.batch * out.batch_alpha.batch_stride).to(tl.float32)
     if given(out.a_scale):
         alpha *= load_vector(out.a_scale, tile.row_batch, rows, tile.row_end)
     if given(out.a_units):
@@ -82,7 +87,7 @@ def load_factors(out: Epilogue, tile: Tile, rows: tl.tensor) -> Factors:
 def load_gradient(
     out: Epilogue, tile: Tile, first_row: tl.tensor, first_column: tl.tensor, like: tl.tensor
 ) -> tl.tensor:
-    """A piece of the incoming gradient, as it is stored. Nothing in the forward pass."""
+    """A piece of `out.grad`, as it is stored. Nothing in the forward pass."""
     if given(out.grad):
         rows, columns = (first_row + indices(like, 0))[:, None], (first_column + indices(like, 1))[None, :]
         inside = (rows < tile.row_end) & (columns < out.n)
@@ -90,6 +95,25 @@ def load_gradient(
     else:
         stored = 0
     return stored
+
+
+@triton.jit
+def _store_recomputed(
+    c: tl.tensor,
+    prob: tl.tensor,
+    norm: tl.tensor,
+    out: Epilogue,
+    tile: Tile,
+    first_row: tl.tensor,
+    first_column: tl.tensor,
+) -> None:
+    """The forward pass's D. Past the edges C was loaded as zero, so nothing there reaches a block's scale."""
+    values = out.activation(c, prob, *out.scalars[:-1])
+    if given(out.recomputed.scales):
+        transposed = tl.permute(values * norm, (1, 0))
+        _store_quantized(out.recomputed, transposed, 0, first_column, out.n, first_row, tile.row_end)
+    else:
+        store_values(out.recomputed, values, tile.row_batch, first_row, tile.row_end, first_column, out.n)
 
 
 @triton.jit
@@ -116,7 +140,11 @@ def finish_piece(
 
     if given(out.grad):
         grad = decode_byte(grad, out.grad.element) if grad.dtype == tl.uint8 else grad.to(tl.float32)
-        d, terms = out.activation(x, grad, prob, *out.scalars[:-1])  # less the seal that the compiler adds
+        if out.product_is_grad:
+            x, grad = grad, x
+        if given(out.recomputed):
+            _store_recomputed(x, prob, factors.norm, out, tile, first_row, first_column)
+        d, terms = out.backward(x, grad, prob, *out.scalars[:-1])  # less the seal that the compiler adds
         if given(out.dprob_parts):
             part = tl.sum(tl.where(inside, terms, 0.0) if out.ragged else terms, 1)
             pointers = element_pointers(out.dprob_parts, tile.row_batch, rows, first_column // product.shape[1])
@@ -124,8 +152,12 @@ def finish_piece(
     else:
         d = out.activation(x, prob, *out.scalars[:-1])
     # Past the edges lies another group's data, or padding.
-    if out.ragged or given(out.d_transposed):
+    if out.ragged or given(out.d_transposed) or given(out.dbias_parts):
         d = tl.where(inside, d, 0.0)
+    if given(out.dbias_parts):
+        piece = (first_row - tile.first_row) // product.shape[0]
+        sums = column_sums_of(out.dbias_parts, tile.batch, tile.first_row, piece)
+        tl.store(sums + columns, tl.sum(d, 0), columns < out.n)
 
     if given(out.chain):
         store_chained(out.chain, d, first_row, tile.row_end, first_column, out.n)

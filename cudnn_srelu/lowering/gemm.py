@@ -1,4 +1,4 @@
-"""What both GEMM kernels need around them: workspace, jobs that run before, and the sum that runs after."""
+"""What both GEMM kernels need around them: workspace, jobs that run before, and the sums that run after."""
 
 from typing import Any
 
@@ -13,6 +13,7 @@ from cudnn_srelu.kernels.epilogue import Epilogue, sum_rows
 from cudnn_srelu.kernels.feed import Feed, expand, round_rows
 from cudnn_srelu.kernels.schedule import LISTERS, Tiling, list_row_tiles
 from cudnn_srelu.lowering.arguments import Arguments, matrix_argument, scales_argument
+from cudnn_srelu.lowering.groups import order_by_expert, stack_weights, sum_dbias
 from cudnn_srelu.lowering.launches import Workspace, job, row_pieces, run_together
 from cudnn_srelu.problem import ACTIVATIONS, ROLES, Device, Matrix, Problem, Scales
 from cudnn_srelu.problem.counts import count_over, most
@@ -21,6 +22,7 @@ from cudnn_srelu.problem.counts import count_over, most
 KNOWN_ROLES = (
     *("a", "sfa", "b", "sfb", "group_rows", "alpha", "a_scale", "b_scale", "bias", "prob", "grad"),
     *("c", "d", "sfd", "d_col", "sfd_col", "norm_const", "d_scale", "amax", "dprob"),
+    *("saved_c", "recomputed", "sf_recomputed", "dbias", "b_ptrs", "sfb_ptrs"),
 )
 KNOWN_ACTIVATIONS = [name for name, each in ACTIVATIONS.items() if hasattr(activations, each.device_function)]
 
@@ -42,6 +44,7 @@ class Lowering:
         self.arguments = Arguments(problem)
         self.workspace = workspace or Workspace()
         self.chain: Feed | None = None  # to write in place of D
+        self.stacking = stack_weights(self.arguments, self.workspace, self.m)  # even earlier than these:
         self.first: list[jobs.Job] = []  # what other jobs depend on
         self.before: list[jobs.Job] = []
         self.feeding: list[jobs.Job] = []  # likewise before the GEMM, but they read A's values
@@ -50,7 +53,7 @@ class Lowering:
 
     def plan(self, gemm: Gemm) -> KernelPlan:
         before = run_together(self.before + self.feeding, self.warps)
-        launches = [run_together(self.first), before, gemm, run_together(self.after)]
+        launches = [run_together(self.stacking), run_together(self.first), before, gemm, run_together(self.after)]
         return KernelPlan(launches, self.workspace.size, self.device, self.row_counts)
 
     def rows(self, operand: str) -> Any:
@@ -177,40 +180,56 @@ class Lowering:
         constants = problem.grouping == "contiguous", constexpr(max(triton.next_power_of_2(problem.l), 128))
         self.before.append(job(list_row_tiles, int(LISTERS), *arguments, *constants))
 
-    def epilogue(self, piece_columns: int, a_units: Pointer | None = None) -> Epilogue:
-        problem, arguments = self.problem, self.arguments
+    def epilogue(self, tile_m: int, piece: tuple[int, int], a_units: Pointer | None = None) -> Epilogue:
+        """For a kernel that hands it tiles of `tile_m` rows, in pieces of that many rows and columns."""
+        problem, arguments, (piece_rows, piece_columns) = self.problem, self.arguments, piece
         if problem.amax is not None:
             stride = problem.amax.batch_stride
             self.clear(arguments.pointer("amax", "fp32", 4), problem.l if stride else 1, stride)
         self._clear_scale_padding("d", problem.sfd, self.m, problem.n)
-        self._clear_scale_padding("d_col", problem.sfd_col, problem.n, problem.m)
+        dbias_parts = None
+        if problem.dbias is not None:
+            dbias_parts, adding = sum_dbias(arguments, self.workspace, self.m, tile_m, piece_rows)
+            self.after.append(adding)
         by_column = problem.b_scale is not None and problem.b_scale.stride != 0
-        transposed = arguments.matrix("d_col")
-        if transposed is not None:
-            transposed = transposed._replace(row_stride=transposed.column_stride, column_stride=transposed.row_stride)
-        as_given: dict[str, Any] = {name: arguments.matrix(name) for name in ("grad", "c", "d")}
+        as_given: dict[str, Any] = {name: arguments.matrix(name) for name in ("c", "d")}
         if self.chain is not None:
             as_given["d"] = as_given["d"]._replace(pointer=None)
         as_given |= {
             name: arguments.vector(name) for name in ("a_scale", "bias", "prob", "norm_const", "d_scale", "amax")
         }
-        activation = ACTIVATIONS[problem.activation]
+        activation, batch_rows = ACTIVATIONS[problem.activation], problem.m if problem.row_batches > 1 else constexpr(0)
         return Epilogue(
             **as_given,
-            activation=getattr(activations, activation.device_function + "_backward" * problem.backward),
+            activation=getattr(activations, activation.device_function),
+            backward=getattr(activations, f"{activation.device_function}_backward") if problem.backward else None,
             scalars=tuple(map(Scalar, activation.scalars)),
             n=hinted(problem.n),
             ragged=problem.n % piece_columns != 0,
             alpha=Scalar("alpha"),
-            a_units=a_units
-            and memory.Vector(a_units, constexpr(1), problem.m if problem.row_batches > 1 else constexpr(0)),
+            a_units=None if a_units is None else memory.Vector(a_units, constexpr(1), batch_rows),
             chain=self.chain,
             batch_alpha=arguments.vector("alpha"),
             b_batch_scale=None if by_column else arguments.vector("b_scale"),
             b_scale=arguments.vector("b_scale") if by_column else None,
-            d_transposed=transposed,
+            grad=arguments.matrix("saved_c" if problem.saved_c else "grad"),
+            product_is_grad=problem.saved_c is not None,
+            d_transposed=self._quantized_along_m("d_col"),
+            recomputed=self._quantized_along_m("recomputed") or arguments.matrix("recomputed"),
+            dbias_parts=dbias_parts,
             dprob_parts=None if problem.dprob is None else self._dprob_parts(ceil_div(problem.n, piece_columns)),
         )
+
+    def _quantized_along_m(self, owner: str) -> memory.Matrix | None:
+        """An output that has column-wise scales, transposed."""
+        problem, role = self.problem, str(ROLES[owner].scales)
+        if getattr(problem, role) is None:
+            return None
+        if problem.scales_by_expert:
+            self.after.append(order_by_expert(self.arguments, self.workspace, role))
+        self._clear_scale_padding(owner, getattr(problem, role), problem.n, problem.m)
+        matrix = self.arguments.matrix(owner)
+        return matrix and matrix._replace(row_stride=matrix.column_stride, column_stride=matrix.row_stride)
 
     def _clear_scale_padding(self, owner: str, scales: Scales | None, rows: int, columns: int) -> None:
         if scales is None or not scales.padded:

@@ -8,9 +8,13 @@ and with f the activation:
 
     forward     C = X    D = prob * f(X)
     backward             D = grad * prob * f'(X)    dprob = Σₙ grad * f(X)
+    with `saved_c`       D = X * prob * f'(C)       dprob = Σₙ X * f(C)       recomputed = prob * f(C)
+
+In the last form the product is the gradient, and C is what the forward pass saved. `dbias` is each expert's Σₘ D.
 
 A factor that is absent is 1. With `sfd`, what is stored is `D * norm_const / d_scale`, block-quantized along N;
-`d_col` and `sfd_col` hold the same values quantized along M. `amax` is `max|D|` before any of that.
+`d_col` and `sfd_col` hold the same values quantized along M, which is also how `sf_recomputed` quantizes
+`recomputed`. `amax` is `max|D|` before any of that.
 """
 
 from collections.abc import Mapping
@@ -113,9 +117,17 @@ class Problem:
     group_rows: Vector | None = None  # int32, along `batch_stride`
     amax: Vector | None = None  # one value, or with a `batch_stride` one for each expert
     dprob: Vector | None = None
+    saved_c: Matrix | None = None  # in place of `grad`
+    recomputed: Matrix | None = None
+    sf_recomputed: Scales | None = None  # as `sfd_col`
+    dbias: Vector | None = None  # this and the pointers need contiguous grouping
+    # Each expert's int64 address. `b` and `sfb` then have no tensor, and describe the experts stacked without gaps.
+    b_ptrs: Vector | None = None
+    sfb_ptrs: Vector | None = None
     activation: str = "srelu"  # a key of ACTIVATIONS
     backward: bool = False
     grouping: Grouping = "dense"
+    scales_by_expert: bool = False  # column-wise scales are one swizzled array for each expert, end to end
     expected_m: int | None = None  # the usual row count of a masked batch; a hint for cost models
     exact: bool = False  # forbids FP8 tensor cores whose partial sums are narrower than fp32
     allow_fp8: bool = False  # permits rounding both operands to FP8, unless `exact`
@@ -131,6 +143,13 @@ class Problem:
         sizes, axes = {"M": self.m, "N": self.n, "K": self.k, "1": 1}, ROLES[role]
         batches = self.row_batches if axes.by_row else self.l if axes.batched else 1
         return batches, sizes[axes.rows], sizes[axes.columns]
+
+    @property
+    def behind_pointers(self) -> dict[str, tuple[str, int]]:
+        """For each role that has no tensor: the role of its addresses, and the bytes at each."""
+        if self.b_ptrs is None or self.sfb is None:
+            return {}
+        return {"b": ("b_ptrs", self.n * self.k // self.b.element.packing), "sfb": ("sfb_ptrs", self.sfb.strides[5])}
 
     @property
     def row_batches(self) -> int:

@@ -45,4 +45,10 @@ ROLES = {
     "group_rows": Role("vector", "1", "1"),
     "amax": Role("vector", "1", "1", written=True),
     "dprob": Role("vector", "M", "1", written=True),
+    "saved_c": Role("matrix", "M", "N"),
+    "recomputed": Role("matrix", "M", "N", written=True, scales="sf_recomputed"),
+    "sf_recomputed": Role("scales", "N", "M", written=True),
+    "dbias": Role("vector", "1", "N", written=True),
+    "b_ptrs": Role("vector", "1", "1"),
+    "sfb_ptrs": Role("vector", "1", "1"),
 }

@@ -1,11 +1,11 @@
 """What the mirrors of NVIDIA's entry points share: their arguments' names, their result type and their base class."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 
-from cudnn_srelu.api.nvidia.rules import Options, pair, rules
+from cudnn_srelu.api.nvidia.rules import pair, rules
 from cudnn_srelu.dispatch.call import run
 from cudnn_srelu.dispatch.entry import Call, Entry
 from cudnn_srelu.dispatch.geometry import Contract, Layouts
@@ -14,7 +14,7 @@ from cudnn_srelu.dispatch.prepared import Validated, given_layouts, select, vali
 from cudnn_srelu.dispatch.spellings import as_dtype, split_alpha
 from cudnn_srelu.errors import refuse
 from cudnn_srelu.formats import ELEMENTS, FP4, FP8
-from cudnn_srelu.problem import ROLES
+from cudnn_srelu.problem import ROLES, Scalars
 
 
 class TupleDict(dict[str, Any]):
@@ -46,7 +46,7 @@ def side_outputs(a: Any, sfa: Any, d_dtype: torch.dtype) -> dict[str, torch.dtyp
 
 
 class _ExecuteOptions(NamedTuple):
-    options: Options
+    options: Any
     sample_dtypes: tuple[tuple[str, torch.dtype], ...]
 
 
@@ -54,7 +54,15 @@ def class_entries(required: tuple[str, ...], **stems: str) -> tuple[Entry, Entry
     """The entries for a class's samples and for its `execute`. `stems` are NVIDIA's words for roles, if they differ."""
     samples = argument_names("sample_{}", **{role: f"sample_{stem}" for role, stem in stems.items()})
     arguments = argument_names("{}_tensor", **{role: f"{stem}_tensor" for role, stem in stems.items()})
+    return named_entries(samples, arguments, required, rules)
 
+
+def named_entries(
+    samples: Mapping[str, str],
+    arguments: Mapping[str, str],
+    required: tuple[str, ...],
+    rules: Callable[[Layouts, Any], Contract],
+) -> tuple[Entry, Entry]:
     def rules_with_sample_dtypes(layouts: Layouts, options: _ExecuteOptions) -> Contract:
         for role, dtype in options.sample_dtypes:
             if role in layouts and ELEMENTS.get(layouts[role].dtype) != ELEMENTS[dtype]:
@@ -70,7 +78,7 @@ class MirroredOp:
     _SAMPLES: ClassVar[Entry]
     _ARGUMENTS: ClassVar[Entry]
 
-    def __init__(self, samples: Mapping[str, Any], alpha: float | torch.Tensor, options: Options) -> None:
+    def __init__(self, samples: Mapping[str, Any], alpha: float | torch.Tensor, options: Any) -> None:
         """A fault in the arguments is kept for `check_support`, which is where NVIDIA's classes raise theirs."""
         self.alpha = alpha
         self._refusal: str | None = None
@@ -112,11 +120,14 @@ class MirroredOp:
         return validated
 
     def _execute(self, tensors: dict[str, Any], alpha: Any, stream: Any, **changed_options: Any) -> None:
+        alpha, tensors["alpha"] = split_alpha(self.alpha if alpha is None else alpha)
+        self._run(tensors, {"alpha": alpha}, stream, changed_options)
+
+    def _run(self, tensors: Mapping[str, Any], scalars: Scalars, stream: Any, changed_options: Any = None) -> None:
         if self._execute_options is None:
             self._validate_samples()
         options: Any = self._execute_options
         if changed_options:
             options = options._replace(options=self._options._replace(**changed_options))
-        alpha, tensors["alpha"] = split_alpha(self.alpha if alpha is None else alpha)
-        call = Call(self._ARGUMENTS, tensors, {}, options, {"alpha": alpha}, stream)
+        call = Call(self._ARGUMENTS, tensors, {}, options, scalars, stream)
         (run_uncompiled if torch.compiler.is_compiling() else run)(call)

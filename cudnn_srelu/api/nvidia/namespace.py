@@ -8,12 +8,21 @@ import torch
 
 from cudnn_srelu.api.nvidia.backward import GemmDsreluSm100, gemm_dsrelu_wrapper_sm100
 from cudnn_srelu.api.nvidia.forward import GemmSreluSm100, gemm_srelu_wrapper_sm100
-from cudnn_srelu.api.nvidia.grouped import grouped_gemm_srelu_wrapper_sm100
+from cudnn_srelu.api.nvidia.grouped import GroupedGemmSreluSm100, grouped_gemm_srelu_wrapper_sm100
+from cudnn_srelu.api.nvidia.grouped_backward import GroupedGemmDsreluSm100, grouped_gemm_dsrelu_wrapper_sm100
 from cudnn_srelu.locks import ForkSafeLock
 
 _DENSE = (GemmSreluSm100, gemm_srelu_wrapper_sm100, GemmDsreluSm100, gemm_dsrelu_wrapper_sm100)
-_GROUPED = grouped_gemm_srelu_wrapper_sm100.__name__
-_TOUCHED = (*(each.__name__ for each in _DENSE), _GROUPED, "__getattr__")
+_GROUPED = {
+    each.__name__: each
+    for each in (
+        GroupedGemmSreluSm100,
+        grouped_gemm_srelu_wrapper_sm100,
+        GroupedGemmDsreluSm100,
+        grouped_gemm_dsrelu_wrapper_sm100,
+    )
+}
+_TOUCHED = (*(each.__name__ for each in _DENSE), *_GROUPED, "__getattr__")
 
 _lock = ForkSafeLock()
 # What the module held before. The frontend loads these names lazily, so only its __dict__ is ever looked at.
@@ -23,8 +32,8 @@ _originals: dict[ModuleType, dict[str, Any]] = {}
 def install() -> None:
     """Make `from cudnn import GemmSreluSm100, gemm_srelu_wrapper_sm100` and their backward twins give ours.
 
-    `cudnn.grouped_gemm_srelu_wrapper_sm100` stays NVIDIA's where that runs on every visible GPU. The GPUs are asked
-    only when the name is looked up: installing imports `cudnn`, but does not initialize CUDA.
+    The grouped classes and wrappers stay NVIDIA's where those run on every visible GPU. The GPUs are asked only when
+    such a name is looked up: installing imports `cudnn`, but does not initialize CUDA.
     """
     cudnn = importlib.import_module("cudnn")
     names = vars(cudnn)
@@ -34,8 +43,8 @@ def install() -> None:
         originals = _originals[cudnn] = {name: names[name] for name in _TOUCHED if name in names}
 
         def look_up(name: str) -> Any:
-            if name == _GROUPED and not _nvidia_runs_grouped():
-                return grouped_gemm_srelu_wrapper_sm100
+            if name in _GROUPED and not _nvidia_runs_grouped():
+                return _GROUPED[name]
             if name in originals:
                 return originals[name]
             if "__getattr__" in originals:
@@ -43,7 +52,8 @@ def install() -> None:
             raise AttributeError(f"module 'cudnn' has no attribute {name!r}")
 
         names.update({each.__name__: each for each in _DENSE}, __getattr__=look_up)
-        names.pop(_GROUPED, None)
+        for name in _GROUPED:
+            names.pop(name, None)
 
 
 def uninstall() -> None:

@@ -37,24 +37,27 @@ def pair(hint: Any) -> Any:
 
 
 def rules(layouts: Layouts, options: Options) -> Contract:
-    contiguous, backward = options.grouping == "contiguous", "grad" in layouts
+    contiguous, backward = options.grouping == "contiguous", "dprob" in layouts
     if contiguous:
         check_choice("cd_major", options.major, ("n",))
     check_choice("d_major" if backward else "c_major", options.major, ("m", "n"))
     check_choice("acc_dtype", options.acc_dtype, (torch.float32,))
-    _check_hints(options.mma_tiler_mn, options.cluster_shape_mn, options.vector_f32)
+    check_hints(options.mma_tiler_mn, options.cluster_shape_mn)
+    check_choice("vector_f32", options.vector_f32, (False, True))
     _check_formats(layouts, options.sf_vec_size)
-    check_dtype(layouts["prob"], FLOATS if contiguous else (torch.float32,))
+    check_given_for_fp8(layouts, sfd="sfd_row" if contiguous else "sfd", norm_const="norm_const")
+    for role in ("prob", "alpha"):
+        check_dtype(layouts.get(role), FLOATS if contiguous else (torch.float32,))
     for role in ("bias", "grad"):
         check_dtype(layouts.get(role), FLOATS)
-    for role in ("alpha", "amax", "norm_const", "dprob"):
+    for role in ("amax", "norm_const", "dprob"):
         check_dtype(layouts.get(role), (torch.float32,))
     check_dtype(layouts.get("group_rows"), (torch.int32,))
     l = "1" if contiguous else "L"
     forms = {
         "a": (f"MK{l}",),
         "b": ("NKL",),
-        **dict.fromkeys(("c", "d", "d_col", "grad"), (f"MN{l}",)),
+        **dict.fromkeys(("c", "d", "grad"), (f"MN{l}",)),
         **dict.fromkeys(("prob", "dprob"), (f"M1{l}",)),
         "bias": ("NL",),
         "alpha": ("L",) if contiguous else (*_ONE_VALUE, "L"),
@@ -64,7 +67,7 @@ def rules(layouts: Layouts, options: Options) -> Contract:
     }
     return Contract(
         forms,
-        dict.fromkeys(("sfa", "sfb", "sfd", "sfd_col"), int(options.sf_vec_size)),
+        dict.fromkeys(("sfa", "sfb", "sfd"), int(options.sf_vec_size)),
         options.activation,
         backward,
         options.grouping,
@@ -74,7 +77,7 @@ def rules(layouts: Layouts, options: Options) -> Contract:
     )
 
 
-def _check_hints(mma_tiler_mn: Any, cluster_shape_mn: Any, vector_f32: Any) -> None:
+def check_hints(mma_tiler_mn: Any, cluster_shape_mn: Any) -> None:
     if not _is_pair(mma_tiler_mn) or mma_tiler_mn[0] not in (128, 256) or mma_tiler_mn[1] not in (64, 128, 192, 256):
         refuse("mma_tiler_mn", repr(mma_tiler_mn), "a pair: 128 or 256, then 64, 128, 192 or 256")
     if cluster_shape_mn is not None and not (
@@ -84,7 +87,6 @@ def _check_hints(mma_tiler_mn: Any, cluster_shape_mn: Any, vector_f32: Any) -> N
     ):
         needed = f"None, or a pair of powers of two whose product is at most {_MAX_CLUSTER}"
         refuse("cluster_shape_mn", repr(cluster_shape_mn), needed)
-    check_choice("vector_f32", vector_f32, (False, True))
 
 
 def _is_pair(value: Any) -> bool:
@@ -107,7 +109,12 @@ def _check_formats(layouts: Layouts, sf_vec_size: Any) -> None:
         check_dtype(layouts.get(role), (*FLOATS, *FP8))
     if a.dtype in FP4:
         check_dtype(d, FLOATS, f" when {a.name} is FP4: FP4 input cannot give an FP8 D")
-    for role in ("sfd", "norm_const"):
+
+
+def check_given_for_fp8(layouts: Layouts, **stems: str) -> None:
+    """`stems` are NVIDIA's words for the roles that an FP8 D needs."""
+    d = layouts["d"]
+    for role, stem in stems.items():
         if d.dtype in FP8 and role not in layouts:
-            name = f"sample_{role}" if a.name.startswith("sample") else f"{role}_tensor"
+            name = f"sample_{stem}" if layouts["a"].name.startswith("sample") else f"{stem}_tensor"
             refuse(name, None, f"a tensor when {d.name} is FP8 ({d.dtype})")

@@ -34,8 +34,9 @@ def lower_tactic(lowering: Lowering, tactic: Tactic) -> Gemm:
     tiling, tiles = lowering.tiling(tactic.tile_m, tactic.tile_n)
     chunks = max(ceil_div(problem.k, tactic.chunk), 1)
     folding = a_units = None
+    pieces = piece(problem, tactic), _SLAB
     if not tiles:
-        lowering.epilogue(_SLAB)  # which clears the reductions
+        lowering.epilogue(tactic.tile_m, pieces)  # which clears the reductions
         return None
     if tactic.method == "decode":
         tokens, weights = _operands_to_decode(lowering, tactic, chunks)
@@ -45,7 +46,7 @@ def lower_tactic(lowering: Lowering, tactic: Tactic) -> Gemm:
         tokens, weights = _fp8_operands(lowering, tactic)
     else:
         tokens, weights, folding = _folded_operands(lowering, tactic, chunks)
-    epilogue = lowering.epilogue(_SLAB, a_units)
+    epilogue = lowering.epilogue(tactic.tile_m, pieces, a_units)
     split, blocks = _split(lowering, tactic, tiles, chunks)
     each, consumer, producer = registers(tactic)
 

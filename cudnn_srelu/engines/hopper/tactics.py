@@ -77,7 +77,8 @@ class Tactic:
 
 def piece(problem: Problem, tactic: Tactic) -> int:
     """The tokens that the epilogue takes at a time. Twice as many hide the wait for a gradient."""
-    most = 64 if tactic.method == "fp8" or (problem.grad and tactic.tile_n != 192) else 32
+    has_registers = tactic.tile_n != 192 and problem.d_col is None
+    most = 64 if tactic.method == "fp8" or (problem.backward and has_registers) else 32
     # Only the last strip may be shorter than a piece.
     return min(most, tactic.strips[max(len(tactic.strips) - 2, 0)])
 

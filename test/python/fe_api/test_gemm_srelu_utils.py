@@ -122,7 +122,7 @@ class Call:
         if case.d_dtype in (E4M3, E5M2):
             inputs["norm_const_tensor"] = torch.tensor([case.norm_const], device=device)
         if case.backward:
-            grad = oracle.normal(l, m, n, seed=5 * case.seed + 3).float().to(case.c_dtype)
+            grad = oracle.normal(self.row_batches, m, n, seed=5 * case.seed + 3).float().to(case.c_dtype)
             inputs["c_tensor"] = oracle.matrix(grad, device, case.majors[2] == "m", case.view)
         if case.masked_m is not None:
             inputs["masked_m"] = torch.tensor(case.masked_m, dtype=torch.int32, device=device)

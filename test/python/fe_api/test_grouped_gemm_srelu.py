@@ -86,19 +86,6 @@ def test_result_keys_are_nvidias(engine, device):
     assert all(result[key] is unpacked for key, unpacked in zip(keys, result, strict=True))
 
 
-@pytest.mark.parametrize(
-    "unserved",
-    [
-        {"b_ptrs": torch.zeros(8, dtype=torch.int64)},
-        {"sfb_ptrs": torch.zeros(8, dtype=torch.int64)},
-    ],
-    ids=lambda unserved: next(iter(unserved)),
-)
-def test_what_is_not_served_is_refused_by_name(unserved):
-    with pytest.raises(NotImplementedError, match=next(iter(unserved))):
-        Call(SPARSE, "cpu").wrapper(**unserved)
-
-
 MASKED_FEW = Case(size=(32, 304, 416, 4), masked_m=(0, 5, 32, 17))
 MASKED_MANY = Case(size=(300, 304, 416, 4), masked_m=(129, 0, 300, 3))
 

@@ -10,7 +10,17 @@ exactly when it lies between the rounded ends of its interval: there is no toler
     assert_stored("D", d_tensor, d)
 """
 
-from oracle.arithmetic import TINY, Interval, affine, backward, forward, may_use_fp8_cores, product
+from oracle.arithmetic import (
+    TINY,
+    Interval,
+    affine,
+    backward,
+    backward_from_saved,
+    forward,
+    may_use_fp8_cores,
+    product,
+    summed,
+)
 from oracle.comparison import assert_amax, assert_equal, assert_quantized, assert_stored, assert_within
 from oracle.fp8_rounding import rounded_rows, rounded_weights, row_units
 from oracle.memory import (
@@ -22,6 +32,7 @@ from oracle.memory import (
     bits,
     decode,
     dequantized,
+    joined_scales,
     matrix,
     memory_of,
     poisoned,
@@ -73,12 +84,14 @@ __all__ = [
     "assert_stored",
     "assert_within",
     "backward",
+    "backward_from_saved",
     "bits",
     "ceil_div",
     "decode",
     "dequantized",
     "encode",
     "forward",
+    "joined_scales",
     "matrix",
     "may_use_fp8_cores",
     "memory_of",
@@ -95,5 +108,6 @@ __all__ = [
     "rounded_rows",
     "rounded_weights",
     "row_units",
+    "summed",
     "uniform",
 ]

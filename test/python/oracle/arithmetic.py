@@ -26,6 +26,10 @@ class Interval(NamedTuple):
         ends = self.low * factor, self.high * factor
         return Interval(torch.minimum(*ends), torch.maximum(*ends))
 
+    def times_any_of(self, other):
+        at_low, at_high = self.times(other.low), self.times(other.high)
+        return Interval(torch.minimum(at_low.low, at_high.low), torch.maximum(at_low.high, at_high.high))
+
     def after(self, operations):
         """What is left of the certainty after that many fp32 operations."""
 
@@ -128,14 +132,28 @@ def forward(sums, prob=1.0, alpha=1.0, bias=None, activation="srelu", clamp=None
     return c, activated.times(prob).after(1)
 
 
+def summed(terms, axis):
+    """In fp32, in any order."""
+    slack = terms.low.shape[axis] * ULP * terms.magnitude().high
+    return Interval(terms.low - slack, terms.high + slack).map(lambda end: end.sum(dim=axis, keepdim=True))
+
+
+def _half_slope(x, clamp):
+    """Half the activation's derivative."""
+    rectified = _rectified(x, clamp)
+    return rectified if clamp is None else rectified.times_any_of(_clamp_slope(x, clamp)).after(1)
+
+
 def backward(sums, grad, prob=1.0, alpha=1.0, bias=None, clamp=None):
     """D and dprob."""
     x = affine(sums, alpha, bias)
-    rectified = _rectified(x, clamp)
-    terms = rectified.map(torch.square).times(grad).after(2)
-    slack = grad.shape[-1] * ULP * terms.magnitude().high
-    dprob = Interval(terms.low - slack, terms.high + slack).map(lambda end: end.sum(dim=-1, keepdim=True))
-    if clamp is not None:
-        slope = _clamp_slope(x, clamp)
-        rectified = Interval(rectified.times(slope.low).low, rectified.times(slope.high).high).after(1)
-    return rectified.times(2 * grad * prob).after(2), dprob
+    terms = _rectified(x, clamp).map(torch.square).times(grad).after(2)
+    return _half_slope(x, clamp).times(2 * grad * prob).after(2), summed(terms, -1)
+
+
+def backward_from_saved(sums, saved, prob, alpha, clamp=None):
+    """D, dprob and the recomputed activation, where the product is the gradient and `saved` is the forward pass's C."""
+    grad, c = affine(sums, alpha), Interval(saved, saved)
+    squared = _rectified(c, clamp).map(torch.square)
+    d = _half_slope(c, clamp).times_any_of(grad).times(2 * prob).after(2)
+    return d, summed(squared.times_any_of(grad).after(2), -1), squared.times(prob).after(2)

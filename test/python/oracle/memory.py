@@ -17,7 +17,7 @@ def poisoned(shape, strides, dtype, device, offset=0):
 
 
 def bits(tensor):
-    return tensor.view({1: torch.uint8, 2: torch.int16, 4: torch.int32}[tensor.dtype.itemsize])
+    return tensor.view({1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.dtype.itemsize])
 
 
 def memory_of(tensor):
@@ -133,6 +133,16 @@ def read(tensor):
 
 def read_scales(scales, batch, rows, blocks):
     return decode(scales)[scale_index(scales, batch, rows, blocks)]
+
+
+def joined_scales(scales, ends):
+    """Column-wise scales as one six-axis array, from one in which each expert's own follow the last expert's."""
+    _, _, panels, _, atoms, _ = scales.shape
+    memory = bits(scales).permute(5, 2, 4, 0, 1, 3).reshape(-1, 32, 4, 4)
+    experts = memory.tensor_split([panels * ceil_div(end, 128) for end in ends])
+    joined = torch.cat([own.unflatten(0, (panels, len(own) // panels)) for own in experts], dim=1)
+    assert joined.shape[1] == atoms
+    return joined[None].permute(3, 4, 1, 5, 2, 0).view(scales.dtype)
 
 
 def spread(scales, block, columns):
