@@ -4,14 +4,15 @@ Arguments are trees of tuples. A `Pointer`, `TensorMap`, `Scalar`, `Count` or in
 `constexpr(int)` included, is compiled in. Triton keeps the binaries on disk for later processes.
 """
 
+import copy
 import functools
 import hashlib
 import re
 from collections import namedtuple
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import triton
 import triton.language as tl
@@ -19,7 +20,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from cudnn_srelu import kernels
-from cudnn_srelu.jit import failures, switches
+from cudnn_srelu.jit import backlog, failures, switches
 from cudnn_srelu.locks import ForkSafeLock
 from cudnn_srelu.problem.counts import Count, most
 
@@ -133,7 +134,7 @@ def compilations() -> int:
 
 
 def compile_kernel(launch: Launch, arch: int) -> Any:
-    """Raises `Unsupported` if this Triton cannot compile it for this architecture."""
+    """Raises `Unsupported` if this Triton cannot compile it for this architecture, and `Postponed` for a backlog."""
     arguments = tuple(map(sealed, launch.arguments))
     signature = _signature(arguments)
     constants, hints = {}, {}
@@ -154,13 +155,24 @@ def compile_kernel(launch: Launch, arch: int) -> Any:
                 )
                 # Triton's own key depends on what the process has compiled before, so later ones would miss.
                 source.hash = lambda: hashlib.sha256(f"{_kernel_sources()}{key!r}".encode()).hexdigest()
-                _binaries[key] = _compile(source, arch, launch.options)
+                _binaries[key] = _compile(key, source, arch, launch.options)
     return _binaries[key]
 
 
-def _compile(source: Any, arch: int, options: dict[str, Any]) -> Any:
+def _compile(key: Hashable, source: Any, arch: int, options: dict[str, Any]) -> Any:
+    run = functools.partial(triton.compile, target=GPUTarget("cuda", arch, 32), options=options)
+    if (later := backlog.current.get()) is not None and key not in later.tried:
+        if key in later.waiting:
+            raise backlog.Postponed
+        compilation = backlog.Compilation(source.name, functools.partial(run, copy.copy(source)), source.fn.is_gluon())
+
+        def postpone(*_: object) -> NoReturn:
+            later.waiting[key] = compilation
+            raise backlog.Postponed
+
+        source.make_ir = postpone  # Triton's first step after a miss in its disk cache
     with failures.explained(source.name, arch):
-        binary = triton.compile(source, target=GPUTarget("cuda", arch, 32), options=options)
+        binary = run(source)
     failures.check_whole(binary)
     switches.dump_sass(binary, arch)
     return binary

@@ -4,6 +4,7 @@ A plan knows every argument but the addresses and a few scalars. So each thread 
 and a warm launch overwrites only the words that have changed.
 """
 
+import contextlib
 import ctypes
 import struct
 import threading
@@ -14,6 +15,7 @@ import torch
 
 from cudnn_srelu.errors import Unsupported
 from cudnn_srelu.jit import driver
+from cudnn_srelu.jit.backlog import Postponed
 from cudnn_srelu.jit.compiler import (
     Launch,
     Multiple,
@@ -78,7 +80,12 @@ class KernelPlan:
     ) -> None:
         self.workspace_size, self.device, self.row_counts = workspace_size, device, row_counts
         wanted = [each for each in launches if each and (isinstance(each, Fitting) or most(each.blocks))]
-        self.launches = [LoadedKernel(fitted(launch, device.arch), device) for launch in wanted]
+        self.launches: list[LoadedKernel] = []
+        for launch in wanted:
+            with contextlib.suppress(Postponed):  # so that the others join the backlog too
+                self.launches.append(LoadedKernel(fitted(launch, device.arch), device))
+        if len(self.launches) < len(wanted):
+            raise Postponed
         arguments = [getattr(each, "base", each) for launch in self.launches for each in launch.arguments]
         self.tensor_names = sorted({each.tensor for each in arguments if isinstance(each, Pointer)} - {WORKSPACE})
         self._thread = threading.local()

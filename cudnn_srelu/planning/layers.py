@@ -9,11 +9,12 @@ from cudnn_srelu.errors import Unsupported
 from cudnn_srelu.jit.switches import print_plan
 from cudnn_srelu.planning.active import Settings
 from cudnn_srelu.planning.ranking import choices, under
-from cudnn_srelu.planning.selection import Selection, building
+from cudnn_srelu.planning.selection import CACHE_SIZE, Selection, building
 from cudnn_srelu.problem import Device, Problem
 from cudnn_srelu.problem.layer import Layer
 
 
+@functools.lru_cache(maxsize=CACHE_SIZE)
 def select_layer(layer: Layer, device: Device, settings: Settings) -> tuple[Selection, Selection] | None:
     """What each GEMM runs on; the two share their plan. None if they must run one by one, as on cuDNN or the CPU."""
     layer = replace(layer, up=under(settings, layer.up), down=under(settings, layer.down))

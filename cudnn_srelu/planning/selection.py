@@ -2,7 +2,8 @@
 
 import functools
 import warnings
-from dataclasses import dataclass, replace
+from collections.abc import Hashable
+from dataclasses import dataclass, field, replace
 
 from cudnn_srelu.engines import Knobs, KnobValue, Plan, load_engine
 from cudnn_srelu.errors import RefusedAtLaunch, Unsupported
@@ -10,7 +11,7 @@ from cudnn_srelu.jit.switches import print_plan
 from cudnn_srelu.locks import ForkSafeLock
 from cudnn_srelu.planning.active import Settings, settings
 from cudnn_srelu.planning.ranking import Choice, choices, no_engine, shipped_config, under
-from cudnn_srelu.problem import Device, Problem
+from cudnn_srelu.problem import ROLES, Device, Problem
 
 CACHE_SIZE = 4096
 # A build takes seconds, and an engine that fails this often will not do better further down its list.
@@ -32,7 +33,32 @@ class Selection:
 
 def select(problem: Problem, device: Device) -> Selection:
     """The first candidate that builds. The caller has made `device` current. Raises `Unsupported`."""
-    return _select(problem, device, settings())
+    in_force = settings()
+    for_its_range = _select(_Request(_without_its_count(problem), problem), device, in_force)
+    if problem.m in for_its_range.row_counts:
+        return for_its_range
+    return _select(_Request(problem, problem), device, in_force)
+
+
+@dataclass(frozen=True)
+class _Request:
+    """The first problem to ask under a key decides for the later ones."""
+
+    key: Hashable
+    problem: Problem = field(compare=False)
+
+
+def _without_its_count(problem: Problem) -> Hashable:
+    """Equal for the problems of one range. What their rows index has one batch, whose stride follows the count."""
+    if len(counts := problem.row_counts) == 1:
+        return problem
+    fields = vars(problem) | {"m": counts}
+    for role in problem.roles:
+        if ROLES[role].by_row:
+            tensor = vars(fields[role])
+            unused = {"strides": tensor["strides"][:-1]} if "strides" in tensor else {"batch_stride": 0}
+            fields[role] = tuple((tensor | unused).values())
+    return tuple(fields.values())
 
 
 def select_again(problem: Problem, device: Device, refused: Selection, refusal: RefusedAtLaunch) -> Selection:
@@ -48,8 +74,8 @@ def select_again(problem: Problem, device: Device, refused: Selection, refusal: 
 
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
-def _select(problem: Problem, device: Device, settings: Settings) -> Selection:
-    problem = under(settings, problem)
+def _select(request: _Request, device: Device, settings: Settings) -> Selection:
+    problem = under(settings, request.problem)
     reasons = {}
     with building:
         for choice in choices(problem, device, settings):

@@ -23,12 +23,12 @@ from cudnn_srelu.problem import KNOWN_GPUS
 from cudnn_srelu.problem.counts import Count, as_function
 from interpreter import language
 
-__all__ = ["interpreted", "interpreted_device"]
+__all__ = ["interpreted", "interpreted_device", "standing_for"]
 
 
-def interpreted_device(arch=80):
+def interpreted_device(arch=80, name=None):
     """With few SMs, so that a persistent program takes several tiles."""
-    return replace(KNOWN_GPUS[arch], name=f"an interpreted SM{arch}", sm_count=2)
+    return replace(KNOWN_GPUS[arch], name=name or f"an interpreted SM{arch}", sm_count=2)
 
 
 @contextlib.contextmanager
@@ -43,15 +43,22 @@ def interpreted(arch=80, **knobs):
                 arguments = [_bound(compiler.sealed(each), places, scalars) for each in launch.arguments]
                 language.run_grid(launch.kernel, _number(launch.blocks, scalars), arguments)
 
-    with pytest.MonkeyPatch.context() as patch, pinned("triton", knobs):
-        patch.setattr("cudnn_srelu.problem.device.CPU", interpreted_device(arch))
+    with pytest.MonkeyPatch.context() as patch, pinned("triton", knobs), standing_for(interpreted_device(arch)):
         patch.setattr(launcher, "LoadedKernel", _UncompiledKernel)
         patch.setattr(launcher.KernelPlan, "launch_at", launch_at)
+        yield ran
+
+
+@contextlib.contextmanager
+def standing_for(device):
+    """Calls on CPU tensors are planned for `device`. Plans are kept by device, so give each use its own name."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("cudnn_srelu.problem.device.CPU", device)
         patch.setattr(torch.cuda, "device", _NoDevice)
         patch.setattr(compat, "current_stream", lambda index: 0)
         _forget_calls()
         try:
-            yield ran
+            yield
         finally:
             _forget_calls()
 

@@ -226,10 +226,10 @@ def test_racing_threads_build_one_plan_for_each_device(engines):
 
 
 def test_the_cache_is_bounded():
-    first = select(problem(m=1), H100).plan
-    for m in range(2, selection.CACHE_SIZE + 2):
-        select(problem(m=m), H100)
-    assert select(problem(m=1), H100).plan is not first
+    first = select(problem(n=1), H100).plan
+    for n in range(2, selection.CACHE_SIZE + 2):
+        select(problem(n=n), H100)
+    assert select(problem(n=1), H100).plan is not first
 
 
 def test_an_explanation_agrees_with_the_selection_and_builds_nothing(engines, pins):
