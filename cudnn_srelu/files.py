@@ -82,7 +82,9 @@ def _swap(folder: Path, new: Path, old: Path) -> None:
     for file in filter(Path.is_file, new.rglob("*")):
         with file.open("rb") as stream:
             os.fsync(stream.fileno())
-    leaving = {each.name for each in folder.iterdir() if each.name in arriving or _MODEL_FILE.fullmatch(each.name)}
+    present = {each.name for each in folder.iterdir()}
+    # An adapter comes without a config, and leaves the model beside it alone.
+    leaving = {name for name in present if name in arriving or (_CONFIG in arriving and _MODEL_FILE.fullmatch(name))}
     moves = [(folder / name, old / name) for name in sorted(leaving, key=lambda name: name != _CONFIG)]
     moves += [(new / name, folder / name) for name in arriving]
     try:

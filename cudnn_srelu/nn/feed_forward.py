@@ -81,7 +81,7 @@ class FeedForward(torch.nn.Module):
             path: a safetensors file, an index of shards, or the folder that holds either.
             prefix: the module's name in the checkpoint, such as `"backbone.layers.1.mixer"`.
         """
-        module = cls._read(Checkpoint(path), prefix, quantize_activations, torch.device(device))
+        module = cls._read(Checkpoint.at(path), prefix, quantize_activations, torch.device(device))
         module.allow_fp8 = allow_fp8
         return module
 
@@ -90,7 +90,7 @@ class FeedForward(torch.nn.Module):
         cls: type[Module], checkpoint: Checkpoint, prefix: str, quantize_activations: bool, device: torch.device
     ) -> Module:
         read = checkpoint.read_experts if "experts" in cls._weight_axes else checkpoint.read_mlp
-        up, down = read(prefix, device)
+        up, down = read(prefix, device, quantize_activations)
         return cls._assemble(up, down, up.bias, down.bias, up.matrix.format, quantize_activations)
 
     def _rows(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.dtype]:

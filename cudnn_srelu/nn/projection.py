@@ -149,7 +149,7 @@ class Projection(torch.nn.Module):
         """Refuse a state that `load_state_dict` would copy in part, or that this module would misread."""
         packed = [name for name in _PACKED if prefix + name in state]
         if (header := state.get(f"{prefix}_extra_state")) is not None:
-            saved = _read_header(header, f"{prefix}_extra_state")
+            saved = read_header(header, f"{prefix}_extra_state")
             if (version := saved.get("version")) not in STATE_VERSIONS:
                 raise ValueError(
                     f"{prefix[:-1]} was saved with version {version}; this release reads up to {STATE_VERSIONS[-1]}"
@@ -187,7 +187,7 @@ class Projection(torch.nn.Module):
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
 
-def _read_header(stored: torch.Tensor, name: str) -> dict[str, Any]:
+def read_header(stored: torch.Tensor, name: str) -> dict[str, Any]:
     try:
         # ASCII survives a cast of the whole state to any float type.
         return dict(json.loads(bytes(map(int, stored.tolist()))).items())

@@ -25,21 +25,21 @@ class Weights(NamedTuple):
 from_row_major = BlockScaledTensor.from_row_major
 
 
-def quantize_weight(weight: torch.Tensor, format: str) -> BlockScaledTensor:
+def quantize_weight(weight: torch.Tensor, format: str, scales: str = "ceil") -> BlockScaledTensor:
     """Experts are quantized one at a time: each gets its own global scale, and temporaries stay small."""
     if weight.is_meta:
         blocks, (*rows, k) = block_format(format), weight.shape
         if k % blocks.element.packing:
             raise ValueError(f"the weight has K = {k}; {blocks.name} packs two values in a byte, so K must be even")
-        data, scales = (
+        data, block_scales = (
             weight.new_empty((*rows, ceil_div(k, size)), dtype=torch.uint8)
             for size in (blocks.element.packing, blocks.block)
         )
-        return from_row_major(data, scales, weight.new_empty(rows[:-1], dtype=torch.float32), format)
+        return from_row_major(data, block_scales, weight.new_empty(rows[:-1], dtype=torch.float32), format)
     check_memory("the weight", weight)
     if weight.ndim == 3:
-        return stack((Weights(quantize_weight(each, format)) for each in weight), len(weight)).matrix
-    matrix = quantize(weight, format)
+        return stack((Weights(quantize_weight(each, format, scales)) for each in weight), len(weight)).matrix
+    matrix = quantize(weight, format, scales=scales)
     if not all(extreme.isfinite() for extreme in weight.aminmax()):  # which, unlike a mask, takes no memory
         raise ValueError("the weight holds NaN or infinity")
     return matrix

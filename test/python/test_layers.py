@@ -102,7 +102,8 @@ import cudnn_srelu
 heavy = {"cudnn", "triton", "typer", "rich", "safetensors", "transformers", "torch._dynamo"}
 assert not heavy & (set(sys.modules) - modules), heavy & set(sys.modules)
 assert state() == before
-assert cudnn_srelu.nn.__all__ == ["BlockScaledLinear", "SquaredReluExperts", "SquaredReluMLP", "convert", "warm_up"]
+modules = ["BlockScaledLinear", "SquaredReluExperts", "SquaredReluMLP"]
+assert cudnn_srelu.nn.__all__ == [*modules, "convert", "from_pretrained", "warm_up"]
 assert not torch.cuda.is_initialized()
 """
     subprocess.run([sys.executable, "-c", script], cwd=PACKAGE.parent, check=True)

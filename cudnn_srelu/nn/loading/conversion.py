@@ -1,24 +1,29 @@
-"""Swapping a model's squared-ReLU MLPs and experts for ours."""
+"""Swapping a model's squared-ReLU MLPs, experts and linear layers for ours."""
 
-import copy
-import inspect
 import os
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch.nn.functional import linear
 
-from cudnn_srelu.errors import refuse
-from cudnn_srelu.formats import block_format
+from cudnn_srelu.api.quantize import SCALE_RULES
+from cudnn_srelu.errors import check_choice, refuse
+from cudnn_srelu.formats import FLOATS, block_format
 from cudnn_srelu.nn.checks import naming
-from cudnn_srelu.nn.experts import SquaredReluExperts
-from cudnn_srelu.nn.feed_forward import FeedForward
+from cudnn_srelu.nn.linear import BlockScaledLinear
 from cudnn_srelu.nn.loading.checkpoint import Checkpoint
-from cudnn_srelu.nn.mlp import SquaredReluMLP
+from cudnn_srelu.nn.loading.names import Names
+from cudnn_srelu.nn.loading.origins import ExportedWeights, ModelWeights, Recipe, Unfused
+from cudnn_srelu.nn.loading.recognition import Match, Skip, is_candidate, linears_of, recognize
+from cudnn_srelu.nn.loading.saving import make_saveable
+from cudnn_srelu.nn.loading.tensor_files import is_within, join, listed
+from cudnn_srelu.nn.projection import Projection
 
-_PROBE_SIZE = 16
+Keep = Callable[[str], bool] | None
+
+_KEPT = "keep asked for it"
 
 
 @dataclass(frozen=True)
@@ -35,18 +40,6 @@ class Report:
         return "\n".join(lines)
 
 
-class _Source(NamedTuple):
-    kind: type[FeedForward]
-    up: torch.Tensor
-    down: torch.Tensor
-    up_bias: torch.Tensor | None = None
-    down_bias: torch.Tensor | None = None
-
-
-class _Skip(Exception):
-    """Why a module stays as it is."""
-
-
 def convert(
     model: torch.nn.Module,
     format: str = "nvfp4",
@@ -54,8 +47,10 @@ def convert(
     quantize_activations: bool = False,
     master_weights: bool = False,
     checkpoint: str | os.PathLike[str] | None = None,
-    keep: Callable[[str], bool] | None = None,
+    keep: Keep = None,
     allow_fp8: bool = False,
+    linears: bool = False,
+    scales: str = "ceil",
 ) -> Report:
     """Swap each squared-ReLU MLP or set of experts in `model`, in place. If anything fails, nothing is swapped.
 
@@ -64,119 +59,120 @@ def convert(
         quantize_activations, master_weights, allow_fp8: as for `SquaredReluMLP`.
         checkpoint: take the weights from this ModelOpt or compressed-tensors checkpoint, and not from the model.
         keep: given a module's name, whether to leave it as it is.
+        linears: also swap the other linear layers, for `BlockScaledLinear`: those that the checkpoint quantizes, or
+            without one all but the output head and tied layers.
+        scales: as for `quantize`.
     """
     block_format(format)
     if not isinstance(model, torch.nn.Module):
         refuse("model", f"a {type(model).__name__}", "a torch.nn.Module")
-    if keep is not None and not callable(keep):
-        refuse("keep", f"a {type(keep).__name__}", "a function of a module's name")
+    check_keep(keep)
     if checkpoint is not None and master_weights:
         raise ValueError("checkpoint and master_weights were both given; a checkpoint has only packed weights")
-    stored = None if checkpoint is None else Checkpoint(checkpoint)
+    check_choice("scales", scales, SCALE_RULES)
+    if scales != "ceil" and (master_weights or checkpoint is not None):
+        raise ValueError(f"scales is {scales!r}, but it applies neither to master weights nor to a checkpoint's")
+    recipe = Recipe(format, scales, quantize_activations, master_weights, allow_fp8)
+    origin: ModelWeights | ExportedWeights
+    if checkpoint is None:
+        origin = ModelWeights(model, recipe)
+    else:
+        stored = Checkpoint.at(checkpoint)
+        origin = ExportedWeights(stored, Names(model, stored.files), recipe)
 
-    def replace(name: str, module: torch.nn.Module) -> FeedForward:
-        if keep is not None and keep(name):
-            raise _Skip("keep asked for it")
-        source = _recognize(module)
-        if not name:
-            raise _Skip("only a submodule can be swapped in place; use from_weights")
-        if stored is not None:
-            return _load(stored, stored.find(name), source, quantize_activations)
-        if source.up.is_meta:
-            raise _Skip("its weights are on the meta device")
-        return source.kind._assemble(*source[1:], format, quantize_activations, master_weights)
+    matches, skipped = survey(model, origin, keep, linears)
+    replacements = {}
+    for name, match in matches.items():
+        weight = match.parts[0].weight
+        replacements[name] = build(origin, name, match, torch.device("cpu") if weight.is_meta else weight.device)
+    if isinstance(origin, ExportedWeights):
+        _report_unloaded(model, origin, matches, skipped)
+    swapped = swap(model, replacements)
+    make_saveable(model)
+    return Report({name: _describe(module) for name, module in swapped.items()}, skipped)
 
-    report = Report({}, {})
-    replacements: dict[torch.nn.Module, FeedForward] = {}
+
+def check_keep(keep: object) -> None:
+    if keep is not None and not callable(keep):
+        refuse("keep", f"a {type(keep).__name__}", "a function of a module's name")
+
+
+def survey(model: torch.nn.Module, origin: Any, keep: Keep, linears: bool) -> tuple[dict[str, Match], dict[str, str]]:
+    """The modules that `origin` has weights for, and the reason against each other candidate. No weight is read."""
+    matches: dict[str, Match] = {}
+    skipped: dict[str, str] = {}
+    settled: set[str] = set()  # with all that they hold
+    unfused: set[str] = set()
     for name, module in model.named_modules():
-        if _is_candidate(module):
-            try:
-                with naming(name):
-                    replacements[module] = replace(name, module).train(module.training)
-            except _Skip as reason:
-                report.skipped[name] = str(reason)
+        is_wanted = linears or name.rpartition(".")[0] in unfused
+        if not (is_wanted if isinstance(module, torch.nn.Linear) else is_candidate(module)):
+            continue
+        if is_within(name, settled):
+            continue
+        try:
+            if keep is not None and keep(name):
+                settled.update(join(name, key) for key in linears_of(module))
+                raise Skip(_KEPT)
+            match = recognize(module, origin.needs_weights)
+            if not name:
+                raise Skip("only a submodule can be swapped in place; use from_weights")
+            with naming(name):
+                origin.accept(name, match)
+        except Skip as reason:
+            skipped[name] = str(reason)
+            if isinstance(reason, Unfused):
+                unfused.add(name)
+        else:
+            matches[name] = match
+            settled.add(name)
+    return matches, skipped
 
-    for name, module in list(model.named_modules(remove_duplicate=False)):
-        if (replacement := replacements.get(module)) is not None:
-            replacement.allow_fp8 = allow_fp8
-            model.set_submodule(name, replacement)
-            formats = dict.fromkeys((replacement.up_proj.format, replacement.down_proj.format))
-            report.swapped[name] = f"{type(replacement).__name__} in {' and '.join(formats)}"
-    return report
 
-
-def _load(checkpoint: Checkpoint, prefix: str, source: _Source, quantize_activations: bool) -> FeedForward:
-    if not checkpoint.is_quantized(prefix):
-        raise _Skip("the checkpoint does not quantize it")
-    device = torch.device("cpu") if source.up.is_meta else source.up.device
-    module = source.kind._read(checkpoint, prefix, quantize_activations, device)
-    if module.up_proj.shape != source.up.shape:
-        raise ValueError(f"{prefix} has shape {module.up_proj.shape}; the model's has {tuple(source.up.shape)}")
-    for layer, bias in ((module.up_proj, source.up_bias), (module.down_proj, source.down_bias)):
-        if bias is not None and layer.bias is None:
-            raise ValueError(f"a bias of {prefix} is missing from the checkpoint")
+def build(origin: Any, name: str, match: Match, device: torch.device) -> torch.nn.Module:
+    with naming(name):
+        module = origin.build(name, match, device)
+    if isinstance(module, BlockScaledLinear) and (dtype := match.parts[0].weight.dtype) in FLOATS:
+        module.weight_dtype = dtype
+    for each in module.modules():
+        each._is_hf_initialized = True  # or transformers would try to draw its weights
     return module
 
 
-def _linears(module: torch.nn.Module) -> list[Any]:
-    return [child for child in module.children() if isinstance(child, torch.nn.Linear)]
+def swap(model: torch.nn.Module, replacements: dict[str, torch.nn.Module]) -> dict[str, torch.nn.Module]:
+    """Returns them under every name that they now have: a shared module has several."""
+    by_module = {model.get_submodule(name): each for name, each in replacements.items()}
+    swapped = {}
+    for name, module in list(model.named_modules(remove_duplicate=False)):
+        if (replacement := by_module.get(module)) is not None:
+            swapped[name] = replacement.train(module.training)
+            model.set_submodule(name, replacement)
+    return swapped
 
 
-def _is_candidate(module: torch.nn.Module) -> bool:
-    """Whether a user would expect a word about it."""
-    return type(module).__name__.endswith(("MLP", "Experts")) or (
-        len(_linears(module)) == 2 and len(list(module.parameters())) <= 4
-    )
+def _describe(module: torch.nn.Module) -> str:
+    formats = dict.fromkeys(each.format for each in module.modules() if isinstance(each, Projection))
+    return f"{type(module).__name__} in {' and '.join(formats)}"
 
 
-def _recognize(module: Any) -> _Source:
-    if isinstance(module, FeedForward):
-        raise _Skip("it is already converted")
-    if any(each._forward_hooks or each._forward_pre_hooks or "forward" in vars(each) for each in module.modules()):
-        raise _Skip("it has hooks, which a swap would drop")
-    if type(module).__name__ == "NemotronHExperts":
-        x = torch.linspace(-1000, 1000, _PROBE_SIZE, device="cpu") ** 3 * 1e-6
-        if not torch.allclose(module.act_fn(x), x.relu().square()):
-            raise _Skip("its activation is not squared ReLU")
-        return _Source(SquaredReluExperts, module.up_proj, module.down_proj)
-
-    layers = _linears(module)
-    if len(layers) != 2:
-        raise _Skip(f"it has {len(layers)} linear layers, not 2")
-    own = {id(tensor) for layer in layers for tensor in (layer.weight, layer.bias) if tensor is not None}
-    if {id(tensor) for tensor in (*module.parameters(), *module.buffers())} != own:
-        raise _Skip("it has other parameters than two weights and their biases")
-    if len(inspect.signature(module.forward).parameters) != 1:
-        raise _Skip("it takes more than one argument")
-    up, down = _probe(module)
-    if up.weight.shape != down.weight.shape[::-1]:
-        raise _Skip("its output is not as wide as its input")
-    return _Source(SquaredReluMLP, up.weight, down.weight, up.bias, down.bias)
-
-
-@torch.no_grad()
-def _probe(module: torch.nn.Module) -> tuple[Any, Any]:
-    """The up and down layers, if a copy with small random weights computes our function. Class names prove nothing."""
-    generator = torch.Generator().manual_seed(0)
-
-    def draw(axes: int) -> torch.Tensor:
-        return torch.randn((_PROBE_SIZE,) * axes, generator=generator, dtype=torch.float64, device="cpu")
-
-    small = {id(each): torch.nn.Parameter(draw(each.ndim)) for each in module.parameters()}
-    # Rows of every magnitude show a clamp, and training mode shows dropout.
-    x = draw(2) * torch.logspace(-2, 3, _PROBE_SIZE, device="cpu")[:, None]
-    try:
-        with torch.random.fork_rng(devices=[]), torch.autocast("cpu", enabled=False):
-            y = copy.deepcopy(module, dict(small)).train()(x.clone()[None])
-    except Exception as error:
-        raise _Skip(f"it could not be tried on small weights: {error}") from error
-
-    def apply(layer: Any, x: torch.Tensor) -> torch.Tensor:
-        return linear(x, small[id(layer.weight)], small.get(id(layer.bias)))
-
-    first, second = _linears(module)
-    for up, down in ((first, second), (second, first)):
-        expected = apply(down, apply(up, x).relu().square())[None]
-        if isinstance(y, torch.Tensor) and y.shape == expected.shape and torch.allclose(y.double(), expected, 1e-3):
-            return up, down
-    raise _Skip("it does not compute down(relu(up(x))²)")
+def _report_unloaded(
+    model: torch.nn.Module, origin: ExportedWeights, matches: dict[str, Match], skipped: dict[str, str]
+) -> None:
+    """Such a layer is garbage if the model came from the same checkpoint, by a loader that could not read it."""
+    kept = {name for name, reason in skipped.items() if reason == _KEPT}
+    unloaded = []
+    for name, module in model.named_modules():
+        holds_weights = next(module.parameters(recurse=False), None) is not None
+        if not holds_weights or isinstance(module, Projection) or is_within(name, matches):
+            continue
+        if hasattr(module, "quantization_scheme") or (prefix := origin.names.stored(name)) is None:
+            continue  # compressed-tensors runs the former
+        if not list(module.children()) and not is_within(name, kept) and origin.checkpoint.quantized_layers(prefix):
+            hint = "; linears=True loads it" if isinstance(module, torch.nn.Linear) else ""
+            skipped.setdefault(name, f"the checkpoint quantizes it, but it was not loaded{hint}")
+            unloaded.append(name)
+    if unloaded:
+        warnings.warn(
+            f"the checkpoint also quantizes {listed(unloaded)}, which convert left as the model had them. "
+            "linears=True loads linear layers, and cudnn_srelu.nn.from_pretrained the whole model",
+            stacklevel=3,
+        )

@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+from collections.abc import Container, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,40 +11,103 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 _INDEX = ".safetensors.index.json"
+_SHARD = re.compile(r"(.*)-\d{5}-of-(\d{5})\.safetensors")
+
+# Pages that have been read count as the process's memory until their file is closed, and opening it again parses its
+# header again. So files are closed after this many bytes for each tensor that they list, which keeps both small.
+_BYTES_FOR_EACH_TENSOR = 8 << 10
+_FEWEST_BYTES = 16 << 20
 
 
 class TensorFiles:
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = _entry_file(Path(path).expanduser())
-        self._open: tuple[Path, Any] | None = None
-        if self.path.suffix == ".json":
-            self.files = _read_index(self.path)
+    def __init__(self, path: Path, shards: Sequence[Path] = (), absent: Sequence[Path] = ()) -> None:
+        """`path` is an index, or else what to call `shards`. `absent` are shards that their names promise."""
+        self.path, self.absent = path, absent
+        self._open: dict[Path, Any] = {}
+        self._bytes_read = 0
+        if shards:
+            self.files = {name: file for file in shards for name in self._handle(file).keys()}  # noqa: SIM118
         else:
-            self.files = dict.fromkeys(self._handle(self.path).keys(), self.path)
+            self.files = _read_index(path)
+        self.children: dict[str, set[str]] = {}  # of each prefix of a name
+        for name in self.files:
+            for each in ancestors(name):
+                parent, _, child = each.rpartition(".")
+                self.children.setdefault(parent, set()).add(child)
 
-    def read(self, name: str) -> torch.Tensor:
-        """A view of the mapped file, which the caller copies."""
+    @classmethod
+    def at(cls, path: str | os.PathLike[str]) -> "TensorFiles":
+        """A file, an index, or the folder of either. A numbered shard brings the others along."""
+        entry = _entry_file(Path(path).expanduser())
+        if entry.suffix == ".json":
+            return cls(entry)
+        shards = _all_shards(entry)
+        return cls(entry, [each for each in shards if each.is_file()], [each for each in shards if not each.is_file()])
+
+    @classmethod
+    def of(cls, shards: list[Path]) -> "TensorFiles":
+        if other := [each for each in shards if each.suffix != ".safetensors"]:
+            raise ValueError(f"{other[0]} cannot be read a tensor at a time; save the model as safetensors")
+        return cls(shards[0].parent, shards)
+
+    def under(self, prefix: str) -> Iterator[str]:
+        for child in sorted(self.children.get(prefix, ())):
+            if (name := join(prefix, child)) in self.files:
+                yield name
+            yield from self.under(name)
+
+    def peek(self, name: str) -> torch.Tensor:
+        """For its dtype and shape."""
         if name not in self.files:
-            raise ValueError(f"{name} is missing from {self.path}")
+            raise ValueError(f"{name} is missing from {self.path}{self.absence}")
         file = self.files[name]
-        if not file.is_file():
+        if file not in self._open and not file.is_file():
             raise FileNotFoundError(f"{name} is in {file}, which is missing")
-        handle = self._handle(file)
         try:
-            return handle.get_tensor(name)
+            return self._handle(file).get_tensor(name)
         except SafetensorError as error:
             raise ValueError(f"{name} cannot be read from {file}: {error}") from error
 
+    def read(self, name: str) -> torch.Tensor:
+        """A view of the mapped file, which the caller copies."""
+        if self._bytes_read > max(_FEWEST_BYTES, _BYTES_FOR_EACH_TENSOR * len(self.files)):
+            self._open.clear()
+            self._bytes_read = 0
+        tensor = self.peek(name)
+        self._bytes_read += tensor.nbytes
+        return tensor
+
+    @property
+    def absence(self) -> str:
+        """For the end of a message about something that is missing."""
+        return f"; so is {listed([each.name for each in self.absent])}" if self.absent else ""
+
     def _handle(self, file: Path) -> Any:
-        """Only the latest file stays mapped."""
-        if self._open is None or self._open[0] != file:
+        if file not in self._open:
             try:
-                self._open = file, safe_open(file, framework="pt")
+                self._open[file] = safe_open(file, framework="pt")
             except SafetensorError as error:
-                cut = _first_truncated(file)
-                reason = f"it is truncated, from {cut} on" if cut else f"it is not a safetensors file ({error})"
-                raise ValueError(f"{file} cannot be read: {reason}") from error
-        return self._open[1]
+                raise ValueError(f"{file} cannot be read: {_diagnosis(file, error)}") from error
+        return self._open[file]
+
+
+def join(prefix: str, name: str) -> str:
+    return f"{prefix}.{name}" if prefix and name else prefix or name
+
+
+def ancestors(name: str) -> Iterator[str]:
+    """A dotted name, and then each of its prefixes."""
+    while name:
+        yield name
+        name = name.rpartition(".")[0]
+
+
+def is_within(name: str, prefixes: Container[str]) -> bool:
+    return any(each in prefixes for each in ancestors(name))
+
+
+def listed(names: Sequence[str], most: int = 4) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
 def read_json(file: Path) -> dict[str, Any]:
@@ -60,12 +125,22 @@ def _entry_file(path: Path) -> Path:
         return path
     if not path.is_dir():
         raise FileNotFoundError(f"the checkpoint {path} does not exist")
-    found = sorted(path.glob(f"*{_INDEX}")) or sorted(path.glob("*.safetensors"))
+    # Not hidden files: macOS leaves a `._` file beside each one that it copies.
+    found = sorted(path.glob(f"[!.]*{_INDEX}")) or sorted(path.glob("[!.]*.safetensors"))
     if not found:
         raise FileNotFoundError(f"{path} has no *.safetensors file")
-    if len(found) > 1:
-        raise ValueError(f"{path} has {found[0].name} and {found[1].name}; give the path of one file or of an index")
+    if other := sorted(set(found) - set(_all_shards(found[0]))):
+        raise ValueError(f"{path} has {found[0].name} and {other[0].name}; give the path of one file or of an index")
     return found[0]
+
+
+def _all_shards(file: Path) -> list[Path]:
+    if (numbered := _SHARD.fullmatch(file.name)) is None:
+        return [file]
+    stem, count = numbered.groups()
+    first = 0 if file.with_name(f"{stem}-00000-of-{count}.safetensors").is_file() else 1
+    shards = [file.with_name(f"{stem}-{first + i:05}-of-{count}.safetensors") for i in range(int(count))]
+    return shards if file in shards else [*shards, file]
 
 
 def _read_index(index: Path) -> dict[str, Path]:
@@ -76,6 +151,14 @@ def _read_index(index: Path) -> dict[str, Path]:
         if not isinstance(file, str) or Path(file).is_absolute() or ".." in Path(file).parts:
             raise ValueError(f"{index} puts {name} in {file!r}; shards must be in the index's folder")
     return {name: index.parent / file for name, file in files.items()}
+
+
+def _diagnosis(file: Path, error: SafetensorError) -> str:
+    with file.open("rb") as stream:
+        if stream.read(64).startswith(b"version https://git-lfs"):
+            return "it is a Git LFS pointer, not the weights; `git lfs pull` fetches them"
+    cut = _first_truncated(file)
+    return f"it is truncated, from {cut} on" if cut else f"it is not a safetensors file ({error})"
 
 
 def _first_truncated(file: Path) -> str | None:

@@ -129,8 +129,8 @@ DAMAGE = [
 def test_a_bad_tensor_is_named(tmp_path, damage, message):
     save_file(damage(checkpoint()[0]), tmp_path / "model.safetensors")
     with pytest.raises(ValueError, match=message):
-        SquaredReluMLP.from_checkpoint(tmp_path, "mlp")
-        SquaredReluExperts.from_checkpoint(tmp_path, "moe")
+        SquaredReluMLP.from_checkpoint(tmp_path, "mlp", quantize_activations=True)
+        SquaredReluExperts.from_checkpoint(tmp_path, "moe", quantize_activations=True)
 
 
 @pytest.mark.parametrize(
