@@ -1,9 +1,10 @@
-"""The commands and their options. The work is done in `measure`, and `reports` prints it."""
+"""The commands and their options. The work is done in `measure` and `nn`, and `reports` prints it."""
 
 import runpy
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,7 +15,7 @@ from cudnn_srelu.cli import demo as demonstration
 from cudnn_srelu.cli import options, reports
 from cudnn_srelu.cli.output import ProgressBars, note, to_json
 from cudnn_srelu.engines import ENGINE_NAMES
-from cudnn_srelu.files import check_replaceable, replace_file
+from cudnn_srelu.files import check_replaceable, replace_file, user_path
 from cudnn_srelu.formats import FORMATS
 from cudnn_srelu.measure import check as checking
 from cudnn_srelu.measure import tune as tuning
@@ -87,6 +88,31 @@ def run(
             runpy.run_path(str(script), run_name="__main__")
 
     return program
+
+
+@app.command()
+def quantize(
+    model: Annotated[str, typer.Argument(help="An unquantized model of transformers: a folder or a hub id.")],
+    output: Annotated[
+        Path, typer.Option("--output", "-o", metavar="FOLDER", parser=user_path, help="The folder to write.")
+    ],
+    format: Annotated[str, typer.Option(help="nvfp4, mxfp4 or mxfp8.")] = "nvfp4",
+    keep: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PATTERN", help="Leave such layers as they are: 'o_proj', 'layers.0'. May be repeated."),
+    ] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Quantize a model's weights into a folder in ModelOpt's layout, and print its size and their error."""
+    if find_spec("transformers") is None:
+        raise ValueError("quantize needs transformers, which says what a model's layers are: pip install transformers")
+    from cudnn_srelu.nn.loading.export_layout import EXPORTED_FORMATS
+    from cudnn_srelu.nn.loading.export_quantized import quantize_checkpoint
+
+    name = options.word(format, "--format", EXPORTED_FORMATS)
+    with ProgressBars() as progress:
+        report = quantize_checkpoint(model, output, name, keep or [], local_device(), progress.over)
+    _show(report, as_json, reports.print_quantization)
 
 
 @app.command()

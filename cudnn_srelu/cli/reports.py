@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+from rich.filesize import decimal
+
 from cudnn_srelu.cli.output import print_table
 from cudnn_srelu.measure.bench.layer_shapes import LayerShape
 from cudnn_srelu.planning.explanation import spell
@@ -26,6 +28,19 @@ def print_demo(report: Report) -> None:
         "        {error_with_quantization:.1e} against float64 on the unquantized ones\n"
         "time    {microseconds:.1f} µs a call".format(**report)
     )
+
+
+def print_quantization(report: Report) -> None:
+    errors, before, after = report["layer_errors"], report["bytes_before"], report["bytes"]
+    worst = max(errors, key=errors.get)
+    print(
+        f"wrote   {report['folder']}, with {len(errors)} matrices in {report['format']}\n"
+        f"size    {decimal(after)}, from {decimal(before)} ({after / before:.0%})\n"
+        f"error   {report['error']:.3f} of the quantized weights' norm; at most {errors[worst]:.3f}, in {worst}"
+    )
+    for reason in dict.fromkeys(report["kept"].values()):
+        first, *others = (name for name, each in report["kept"].items() if each == reason)
+        print(f"kept    {first}{f' and {len(others)} more' if others else ''}: {reason}")
 
 
 def print_check(report: Report) -> None:

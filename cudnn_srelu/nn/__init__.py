@@ -3,8 +3,17 @@
 from cudnn_srelu.nn.experts import SquaredReluExperts
 from cudnn_srelu.nn.linear import BlockScaledLinear
 from cudnn_srelu.nn.loading.conversion import convert
+from cudnn_srelu.nn.loading.export import export
 from cudnn_srelu.nn.loading.pretrained import from_pretrained
 from cudnn_srelu.nn.mlp import SquaredReluMLP
 from cudnn_srelu.nn.warming import warm_up
 
-__all__ = ["BlockScaledLinear", "SquaredReluExperts", "SquaredReluMLP", "convert", "from_pretrained", "warm_up"]
+__all__ = [
+    "BlockScaledLinear",
+    "SquaredReluExperts",
+    "SquaredReluMLP",
+    "convert",
+    "export",
+    "from_pretrained",
+    "warm_up",
+]

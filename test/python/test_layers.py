@@ -103,7 +103,7 @@ heavy = {"cudnn", "triton", "typer", "rich", "safetensors", "transformers", "tor
 assert not heavy & (set(sys.modules) - modules), heavy & set(sys.modules)
 assert state() == before
 modules = ["BlockScaledLinear", "SquaredReluExperts", "SquaredReluMLP"]
-assert cudnn_srelu.nn.__all__ == [*modules, "convert", "from_pretrained", "warm_up"]
+assert cudnn_srelu.nn.__all__ == [*modules, "convert", "export", "from_pretrained", "warm_up"]
 assert not torch.cuda.is_initialized()
 """
     subprocess.run([sys.executable, "-c", script], cwd=PACKAGE.parent, check=True)
