@@ -20,7 +20,7 @@ from cudnn_srelu.formats import FORMATS
 from cudnn_srelu.measure import check as checking
 from cudnn_srelu.measure import tune as tuning
 from cudnn_srelu.measure.bench import run as benchmark
-from cudnn_srelu.measure.bench.suites import LAYER_SUITES, SUITES, allowing_fp8
+from cudnn_srelu.measure.bench.suites import LAYER_SUITES, SUITES, varied
 from cudnn_srelu.measure.inputs import problem_of
 from cudnn_srelu.measure.machine import local_device
 from cudnn_srelu.planning import explain_problem
@@ -210,17 +210,21 @@ def bench(
     as_json: options.Json = False,
     layers: options.Layers = None,
     tokens: options.Tokens = None,
+    quantize_activations: Annotated[bool, typer.Option("--quantize-activations", help="In whole layers.")] = False,
     allow_fp8: options.AllowFp8 = False,
 ) -> int:
     """Time whole calls against their peers and this machine's limits, and check every result."""
-    names = options.words(suites, "--suite", [*SUITES, "all"]) or ["layers" if layers or tokens else "table"]
+    about_layers = layers or tokens or quantize_activations
+    names = options.words(suites, "--suite", [*SUITES, "all"]) or ["layers" if about_layers else "table"]
     names = list(SUITES) if "all" in names else names
-    if (layers or tokens) and not LAYER_SUITES.keys() >= set(names):
-        raise ValueError(f"--layer and --tokens go only with the suites {' and '.join(LAYER_SUITES)}")
+    if about_layers and not LAYER_SUITES.keys() >= set(names):
+        raise ValueError(
+            f"--layer, --tokens and --quantize-activations go only with the suites {' and '.join(LAYER_SUITES)}"
+        )
     wanted = options.words(formats, "--format", FORMAT_NAMES), [options.shape(each) for each in shapes or ()]
     sizes = [options.layer(each) for each in layers or ()], options.token_counts(tokens)
     cases = [
-        (name, allowing_fp8(case) if allow_fp8 else case)
+        (name, varied(case, allow_fp8, quantize_activations))
         for name in names
         for case in (LAYER_SUITES[name](*wanted, *sizes) if name in LAYER_SUITES else SUITES[name](*wanted))
     ]

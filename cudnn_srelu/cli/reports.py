@@ -105,7 +105,7 @@ def _layer_columns(rows: Sequence[dict[str, Any]], contenders: Sequence[str]) ->
         values = row["details"].get(key, {})
         return " / ".join(f"{values[name]:.0f}" if name in values else "-" for name in names) if values else ""
 
-    columns = {"tokens": [str(row["tokens"]) for row in rows], "routing": [row.get("routing") or "" for row in rows]}
+    columns = {key: [str(row.get(key) or "") for row in rows] for key in ("format", "tokens", "routing")}
     columns |= {f"{name}, µs": [_time(row, name) for row in rows] for name in contenders}
     columns["of copy"] = [f"{row['limit']['copy_share']:.0%}" if row["limit"] else "" for row in rows]
     for header, key, names in _LAYER_DETAILS:
@@ -114,11 +114,13 @@ def _layer_columns(rows: Sequence[dict[str, Any]], contenders: Sequence[str]) ->
 
 
 def grouped(rows: Sequence[dict[str, Any]]) -> dict[str, list[dict[str, Any]]]:
-    """By the title of their table: each suite has one, or one for each layer and format."""
+    """By the title of their table: each suite has one, or one for each layer."""
     groups: dict[str, list[dict[str, Any]]] = {}
     for row in rows:
-        layer = f": {row['format']} {LayerShape(**row['layer'])}" if "layer" in row else ""
-        groups.setdefault(row["suite"] + layer, []).append(row)
+        title = row["suite"]
+        if "layer" in row:
+            title += f": {LayerShape(**row['layer'])}" + ", quantized activations" * row.get("quantize_activations", 0)
+        groups.setdefault(title, []).append(row)
     return groups
 
 

@@ -1,6 +1,6 @@
 """A layer's weights, tokens and routings, and what it must make of them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -8,12 +8,13 @@ import torch
 
 from cudnn_srelu import compat
 from cudnn_srelu.api.quantize import quantize
-from cudnn_srelu.formats import BlockScaledTensor
+from cudnn_srelu.formats import E2M1, FORMATS, BlockScaledTensor
 from cudnn_srelu.formats.scale_layout import TO_SIX_AXES, TO_STORED
 from cudnn_srelu.measure.bench.layer_shapes import LayerShape
 from cudnn_srelu.measure.bench.peers import compiled
 from cudnn_srelu.measure.bench.row import Skipped
 from cudnn_srelu.measure.rounding import rounded_rows, rounded_weights
+from cudnn_srelu.nn import SquaredReluExperts, SquaredReluMLP
 
 Routing = tuple[torch.Tensor, ...]  # ids and weights, both (tokens, top_k); nothing for a dense MLP
 Rounds = tuple[bool, bool]  # whether the up and the down projection round their operands to FP8
@@ -26,14 +27,43 @@ def gaussian(shape: tuple[int, ...], device: torch.device, seed: int, deviation:
     return torch.empty(shape, dtype=torch.bfloat16, device=device).normal_(0, deviation, generator=generator)
 
 
-def packed_weights(layer: LayerShape, format: str, device: torch.device) -> list[BlockScaledTensor]:
-    """Up and down. Their global scales are powers of two, so that bf16 holds every weight exactly."""
-    matrices = []
+def spread(count: int, length: int, device: torch.device) -> torch.Tensor:
+    """At most `count` indices, evenly from the first to the last."""
+    return torch.linspace(0, length - 1, min(count, length), dtype=torch.float64, device=device).round().long()
+
+
+def gaussian_weights(layer: LayerShape, device: torch.device) -> Iterator[tuple[torch.Tensor, float]]:
+    """Up, then down, each with its deviation: a power of two near K^-1/2."""
     for seed, shape in enumerate(layer.weight_shapes):
         deviation = 2.0 ** -(shape[-1].bit_length() // 2)
-        global_scale = deviation / 256 if format == "nvfp4" else None
-        matrices.append(quantize(gaussian(shape, device, seed, deviation), format, global_scale=global_scale))
-    return matrices
+        yield gaussian(shape, device, seed, deviation), deviation
+
+
+def packed_weights(layer: LayerShape, format: str, device: torch.device) -> list[BlockScaledTensor]:
+    """Their global scales are powers of two, so that bf16 holds every weight exactly."""
+    return [
+        quantize(values, format, global_scale=deviation / 256 if format == "nvfp4" else None)
+        for values, deviation in gaussian_weights(layer, device)
+    ]
+
+
+def blank_weights(layer: LayerShape, device: torch.device) -> list[torch.Tensor]:
+    """For compiling, in bf16. Up and down share their memory, since many processes share the GPU's."""
+    memory = torch.empty(layer.weight_shapes[0], dtype=torch.bfloat16, device=device)
+    return [memory.view(shape).detach() for shape in layer.weight_shapes]
+
+
+def blank_module(layer: LayerShape, device: torch.device, **options: Any) -> torch.nn.Module:
+    """For compiling. Its weights are never written, so nothing is quantized."""
+    sizes = layer.hidden, layer.intermediate
+    if layer.experts:
+        return SquaredReluExperts(layer.experts, *sizes, device="meta", **options).to_empty(device=device)
+    return SquaredReluMLP(*sizes, device="meta", **options).to_empty(device=device)
+
+
+def quantized_tolerance(format: str) -> float:
+    """For quantized activations, of a row's norm. It takes in their rounding, so it finds only gross faults."""
+    return 0.4 if FORMATS[format].element == E2M1 else 0.15
 
 
 def in_bf16(matrix: BlockScaledTensor) -> torch.Tensor:
@@ -90,11 +120,11 @@ def bf16_layer(layer: LayerShape, device: torch.device) -> Callable[..., torch.T
     """A function of up, down, x and the routing. On a GPU it is compiled, for each token count anew."""
     if layer.experts and (layer.hidden % 8 or layer.intermediate % 8):
         raise Skipped("torch's grouped_mm needs N and K to be multiples of 8")
-    function: Any = _bf16_experts if layer.experts else _bf16_mlp
+    function: Any = _bf16_experts if layer.experts else plain_mlp
     return compiled(function) if device.type == "cuda" else function
 
 
-def _bf16_mlp(up: torch.Tensor, down: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+def plain_mlp(up: torch.Tensor, down: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
     return (x @ up.T).relu().square() @ down.T
 
 

@@ -58,13 +58,13 @@ class _Weights:
     def nbytes(self, format: str) -> int:
         return sum(each.data.nbytes + each.scales.nbytes for each in self.packed(format))
 
-    def ours(self, format: str, allow_fp8: bool) -> list[Any]:
+    def ours(self, format: str, quantized: bool, allow_fp8: bool) -> list[Any]:
         def make() -> list[Any]:
             kind = SquaredReluExperts if self.layer.experts else SquaredReluMLP
-            module = kind.from_weights(*self.packed(format), allow_fp8=allow_fp8)
+            module = kind.from_weights(*self.packed(format), quantize_activations=quantized, allow_fp8=allow_fp8)
             return [copy.deepcopy(module) if index else module for index in self._copies(self.nbytes(format))]
 
-        return self._once(("ours", format, allow_fp8), make)
+        return self._once(("ours", format, quantized, allow_fp8), make)
 
     def bf16(self, format: str) -> list[Forward]:
         def make() -> list[Forward]:
@@ -83,8 +83,10 @@ class _Weights:
         return self._once(("humming", format, fp8_input), make)
 
     def humming(self, format: str, fp8_input: bool, layout: str) -> list[Forward]:
-        function, more = (humming.mlp, ()) if layout == "dense" else (humming.experts, (self.layer.experts, layout))
-        return [functools.partial(function, *pair, *more) for pair in self.repacked(format, fp8_input)]
+        pairs = self.repacked(format, fp8_input)
+        if layout == "dense":
+            return [functools.partial(humming.mlp, up, down) for up, down in pairs]
+        return [functools.partial(humming.experts, up, down, self.layer.experts, layout) for up, down in pairs]
 
 
 @functools.lru_cache(maxsize=1)
@@ -99,6 +101,7 @@ class LayerCase:
     tokens: int
     routing: str | None = None  # "uniform" or "skewed", for experts
     series: tuple[int, ...] = field(default=(), compare=False)  # every token count that these weights will meet
+    quantize_activations: bool = False
 
     def __str__(self) -> str:
         return f"{self.format} {self.layer}, {self.tokens} tokens" + (f", {self.routing}" if self.routing else "")
@@ -109,18 +112,20 @@ class LayerCase:
         return {"humming": (self.format, False), "humming_w4a8": ("mxfp4", True)}
 
     def compilations(self) -> Compilations:
-        """A peer compiles a whole series in one process, since it is slow to start."""
+        """Peers are slow to start, so a process compiles a whole series for Humming, and half of one for bf16."""
         layer, series = self.layer, self.series or (self.tokens,)
-        tasks: list[tuple[Any, ...]] = [(_compile_bf16, layer, series)]
+        tasks: list[tuple[Any, ...]] = [(_compile_bf16, layer, series[series.index(self.tokens) % 2 :: 2])]
         tasks += [(_compile_humming, layer, *mode, series) for mode in self._humming_modes.values()]
-        tasks += [(_compile_ours, layer, self.format, self.tokens, allow_fp8) for allow_fp8 in (False, True)]
-        return {task: functools.partial(*task) for task in tasks}
+        tasks += [
+            (_compile_ours, layer, self.format, self.tokens, self.quantize_activations, fp8) for fp8 in (False, True)
+        ]
+        return {task: functools.partial(task[0], *task[1:]) for task in tasks}
 
     def measure(self, row: Row, device: torch.device, limits: Limits, seconds: float) -> None:
         weights = _weights_for_every_row(self.layer, self.format, device)
         race = _Race(self, weights, row)
         for name, allow_fp8 in (("ours", False), ("ours_fp8", True)):
-            row.attempt(name, race.enter_ours, name, allow_fp8)
+            row.attempt(name, race.enter_ours, name, self.quantize_activations, allow_fp8)
         row.attempt("bf16", race.enter_bf16)
         for (peer, mode), layout in itertools.product(self._humming_modes.items(), _humming_layouts(self.layer)):
             name = peer if layout == "dense" else f"{peer}:{layout}"
@@ -149,14 +154,15 @@ class _Race:
         self._weights, self._format, self._row = weights, case.format, row
         self._x = gaussian((case.tokens, layer.hidden), device, seed=2)
         self._routings = layer_inputs.routings(layer, case.tokens, case.routing == "skewed", _ROUTINGS, device)
-        checked = min(_TOKENS_CHECKED["experts" if layer.experts else "dense"], case.tokens)
-        self._sample = torch.linspace(0, case.tokens - 1, checked, dtype=torch.float64, device=device).round().long()
+        self._sample = layer_inputs.spread(
+            _TOKENS_CHECKED["experts" if layer.experts else "dense"], case.tokens, device
+        )
         self._expected: dict[tuple[str, Rounds], torch.Tensor] = {}
         self._turns: dict[str, list[tuple[Forward, Routing]]] = {}
         self.recordings: dict[str, Recording] = {}
 
-    def enter_ours(self, name: str, allow_fp8: bool) -> None:
-        modules = self._weights.ours(self._format, allow_fp8)
+    def enter_ours(self, name: str, quantized: bool, allow_fp8: bool) -> None:
+        modules = self._weights.ours(self._format, quantized, allow_fp8)
         with record() as launches:
             modules[0](self._x, *self._routings[0])
         up, down = (launched.selection for launched in launches)
@@ -164,6 +170,8 @@ class _Race:
         self._row.note("knobs", name, {"up": dict(up.knobs), "down": dict(down.knobs)})
         rounds = rounds_to_fp8(up.knobs), rounds_to_fp8(down.knobs)
         tolerance = _ROUNDED_TOLERANCE if any(rounds) else _OUR_TOLERANCE
+        if quantized:
+            rounds, tolerance = (False, False), layer_inputs.quantized_tolerance(self._format)
         self._enter(name, modules, self._format, tolerance, rounds, capture=up.engine != "reference")
 
     def enter_bf16(self) -> None:
@@ -224,17 +232,13 @@ def _call_once(forward: Forward, layer: LayerShape, tokens: int) -> None:
     forward(gaussian((tokens, layer.hidden), local_device(), seed=2), *routing)
 
 
-def _compile_ours(layer: LayerShape, format: str, tokens: int, allow_fp8: bool) -> None:
-    """On weights that are never written: many processes share the GPU's memory."""
-    sizes: Any = (layer.experts, layer.hidden, layer.intermediate)
-    kind: Any = SquaredReluExperts if layer.experts else SquaredReluMLP
-    module = kind(*sizes[not layer.experts :], format=format, allow_fp8=allow_fp8, device="meta")
-    _call_once(module.to_empty(device=local_device()), layer, tokens)
+def _compile_ours(layer: LayerShape, format: str, tokens: int, quantized: bool, allow_fp8: bool) -> None:
+    options = {"format": format, "quantize_activations": quantized, "allow_fp8": allow_fp8}
+    _call_once(layer_inputs.blank_module(layer, local_device(), **options), layer, tokens)
 
 
 def _compile_bf16(layer: LayerShape, series: tuple[int, ...]) -> None:
-    matrices = (torch.empty(shape, dtype=torch.bfloat16, device=local_device()) for shape in layer.weight_shapes)
-    forward = functools.partial(bf16_layer(layer, local_device()), *matrices)
+    forward = functools.partial(bf16_layer(layer, local_device()), *layer_inputs.blank_weights(layer, local_device()))
     for tokens in series:
         _call_once(forward, layer, tokens)
 

@@ -8,6 +8,7 @@ from cudnn_srelu.measure.bench.cases import GemmCase, HostCase, QuantizeCase
 from cudnn_srelu.measure.bench.layer_shapes import MODELS, LayerShape
 from cudnn_srelu.measure.bench.layers import LayerCase
 from cudnn_srelu.measure.bench.row import Case
+from cudnn_srelu.measure.bench.training import TrainingCase
 from cudnn_srelu.measure.workload import Workload
 
 Shape = tuple[int, ...]  # M, N, K and perhaps L
@@ -45,6 +46,7 @@ _MODEL_WEIGHTS = (  # N and K
 _SWEPT_ROWS = (1, 4, 8, 16, 17, 32, 33, 64, 65, 96, 128, 129, 192, 256, 257, 384, 512, 768, 1024, 2048, 4096, 8192)
 _EXPERTS = (1856, 2688, 128)  # Nemotron 3 Nano
 _LAYERS = (MODELS["nemotron_h_8b"], MODELS["nemotron_3_nano"], MODELS["nemotron_3_super"])
+_TRAINED_LAYERS = (MODELS["afm"], *_LAYERS[1:])
 _MLP_TOKENS = (1, 16, 64, 128, 129, 257, 300, 512, 1024, 4096, 8192)
 _EXPERT_TOKENS = (1, 8, 64, 512, 4096)
 _USUAL_TOP_K = 6
@@ -132,6 +134,15 @@ def _layers(
             yield LayerCase(layer, format, count, routing, series)
 
 
+def _training(
+    formats: Sequence[str], shapes: Sequence[Shape], layers: Sequence[LayerShape] = (), tokens: Sequence[int] = ()
+) -> Iterator[Case]:
+    for layer, counts in _token_counts(shapes, layers, tokens, _TRAINED_LAYERS).items():
+        usual_formats, usual_count = (_NVFP4, 4096) if layer.experts else (_ALL_THREE, 8192)
+        for format, count in itertools.product(_block_scaled(formats or usual_formats), counts or [usual_count]):
+            yield TrainingCase(layer, format, count)
+
+
 def _token_counts(
     shapes: Sequence[Shape], layers: Sequence[LayerShape], tokens: Sequence[int], usual: Sequence[LayerShape]
 ) -> dict[LayerShape, tuple[int, ...]]:
@@ -148,7 +159,7 @@ def _block_scaled(formats: Sequence[str]) -> list[str]:
 
 
 # These also take layers and token counts.
-LAYER_SUITES: dict[str, Callable[..., Iterator[Case]]] = {"layers": _layers}
+LAYER_SUITES: dict[str, Callable[..., Iterator[Case]]] = {"layers": _layers, "training": _training}
 SUITES: dict[str, Suite] = {
     "table": _table,
     "models": _models,
@@ -167,10 +178,12 @@ SUITES: dict[str, Suite] = {
 }
 
 
-def allowing_fp8(case: Case) -> Case:
-    """Whole layers are measured both ways in any case."""
-    if isinstance(case, GemmCase) and case.baseline:
+def varied(case: Case, allow_fp8: bool, quantize_activations: bool) -> Case:
+    """Whole layers are always measured with and without `allow_fp8`."""
+    if isinstance(case, LayerCase | TrainingCase):
+        return replace(case, quantize_activations=quantize_activations)
+    if allow_fp8 and isinstance(case, GemmCase) and case.baseline:
         case = replace(case, baseline=replace(case.baseline, allow_fp8=True))
-    if isinstance(case, GemmCase | HostCase):
+    if allow_fp8 and isinstance(case, GemmCase | HostCase):
         return replace(case, workload=replace(case.workload, allow_fp8=True))
     return case

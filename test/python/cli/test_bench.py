@@ -44,6 +44,9 @@ def test_every_suite_is_timed_checked_saved_and_reported(cli, capsys, monkeypatc
     monkeypatch.setattr(sys, "argv", [str(script), "results.json", "--plot", "speedup.svg"])
     runpy.run_path(str(script), run_name="__main__")
     assert f"| mxfp8 8×32×64×2 | reference | {row['microseconds']['ours']:.1f} |" in capsys.readouterr().out
+    assert "cudnn_srelu, MXFP8, allow_fp8" in Path("speedup.svg").read_text()
+    report["rows"] = [row for row in report["rows"] if row["suite"] == "sweep"]
+    runpy.run_path(str(script))["plot"]([report], Path("speedup.svg"))
     assert "MXFP8 32 × 64, over bf16 cuBLAS" in Path("speedup.svg").read_text()
 
 

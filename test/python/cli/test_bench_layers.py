@@ -11,7 +11,7 @@ from interpreter import language
 
 from cudnn_srelu.measure import workers
 from cudnn_srelu.measure.accuracy import Mismatch, check_rows
-from cudnn_srelu.measure.bench import humming, humming_routing, layer_inputs, layers, run, suites
+from cudnn_srelu.measure.bench import humming, humming_routing, layer_inputs, layers, run, suites, training
 from cudnn_srelu.measure.bench.layer_shapes import LayerShape
 from cudnn_srelu.nn import SquaredReluMLP
 
@@ -118,6 +118,24 @@ def test_one_wrong_element_of_a_layer_is_found(row, spoil, message):
     y[row, 5] += spoil
     with pytest.raises(Mismatch, match=message):
         check_rows("y", y, torch.ones(2, 1 << 16).double(), 2**-7, sample)
+
+
+@pytest.mark.parametrize("spoiled", range(4), ids=["y", "dx", "up", "down"])
+def test_every_result_of_a_training_step_is_checked(cli, monkeypatch, spoiled):
+    def spoiling(self, forward, *trained):
+        factors = [1.1 if index == spoiled and not getattr(forward, "allow_fp8", True) else 1 for index in range(4)]
+        return lambda: tuple(map(torch.mul, step(self, forward, *trained)(), factors))
+
+    step = training._Batch.step
+    monkeypatch.setattr(training._Batch, "step", spoiling)
+    (row,) = cli("bench --suite training --layer 64,128 --tokens 48 --format nvfp4 --seconds 0 --json").json["rows"]
+    assert (list(row["failed"]), list(row["microseconds"])) == (["ours"], ["ours_fp8", "bf16"])
+
+
+def test_activations_are_quantized_on_request(cli):
+    options = "--suite layers,training --layer 256,512 --tokens 32 --format mxfp4 --quantize-activations --seconds 0"
+    for row in cli(f"bench {options} --json").json["rows"]:
+        assert row["error"]["bf16"] < 0.01 < 0.1 < row["error"]["ours"]
 
 
 def test_skewed_routing_has_favourites_and_no_repeats():

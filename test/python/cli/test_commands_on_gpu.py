@@ -68,6 +68,12 @@ def test_bench_on_a_gpu(cli):
     assert {"ours", "cublas", "bare_cublas"} <= set(rows[0]["microseconds"])
 
 
+def test_bench_of_whole_layers_on_a_gpu(cli):
+    (row,) = cli("bench --layer 1024,1024 --tokens 16 --seconds 0 --json").json["rows"]
+    assert not row["failed"] and {"ours", "ours_fp8", "bf16"} <= set(row["microseconds"])
+    assert row["details"]["eager_microseconds"]["ours"] >= row["details"]["host_microseconds"]["ours"] > 0
+
+
 def test_a_recording_replays_on_the_gpu_alone():
     device, host_calls = torch.device("cuda"), []
     x = torch.ones(8, device=device)

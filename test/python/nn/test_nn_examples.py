@@ -7,11 +7,9 @@ from pathlib import Path
 
 import pytest
 import torch
-
-from cudnn_srelu.nn import SquaredReluMLP
+from tiny_models import tiny_model
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
-SMALL_MLP = "--hidden 128 --intermediate 320 --tokens 1 16 --jobs 0"
 
 
 @pytest.fixture
@@ -25,19 +23,33 @@ def example(monkeypatch):
     return run
 
 
-def test_nemotron_mlp(example, tmp_path, capsys):
-    rows = example("nemotron_mlp.py", SMALL_MLP, tmp_path / "result.json")["rows"]
-    assert len({(row["tokens"], row["format"], row["activations"]) for row in rows}) == 8
-    assert all(row["kernel_error"] < 2**-6 < row["distance_from_bf16"] < 0.5 for row in rows)
-    assert "speed-up" in capsys.readouterr().out
+def test_accuracy(example, tmp_path):
+    transformers = pytest.importorskip("transformers", minversion="5")
+    tiny_model("Arcee", vocab_size=384).save_pretrained(tmp_path / "model")
+    transformers.ByT5Tokenizer().save_pretrained(tmp_path / "model")
+    options = f"--model {tmp_path / 'model'} --formats nvfp4 mxfp8 --windows 2 --context 64"
+    fp32, *rows = example("accuracy.py", options, tmp_path / "result.json")["rows"]
+    wide, fp8, quantized, *mxfp8 = (row["divergence"] for row in rows)
+    assert fp32["divergence"] == 0 < min(mxfp8) < max(mxfp8) < wide < fp8 < quantized
+    assert [row["emulated"] for row in rows] == [False, True, False] * 2
 
 
-def test_nemotron_mlp_reports_no_time_for_a_wrong_result(example, tmp_path, monkeypatch):
-    forward = SquaredReluMLP.forward
-    monkeypatch.setattr(SquaredReluMLP, "forward", lambda self, x: forward(self, x) * 1.05)
-    with pytest.raises(SystemExit, match="wrong result"):
-        example("nemotron_mlp.py", SMALL_MLP, tmp_path / "result.json")
-    assert not (tmp_path / "result.json").exists()
+def test_the_benchmark_of_generate(example, tmp_path):
+    pytest.importorskip("transformers", minversion="5")
+    script = runpy.run_path(str(EXAMPLES.with_name("benchmarks") / "generate.py"))
+    small = {"hidden_size": 80, "intermediate_size": 96, "num_hidden_layers": 1, "vocab_size": 64}
+    sizes = script["AFM"] | small
+    script["main"](["--tokens", "2", "--rounds", "1", "--output", str(tmp_path / "result.json")], sizes)
+    times = json.loads((tmp_path / "result.json").read_text())["milliseconds"]
+    assert list(times["generate"]) == list(times["graph"]) == ["bf16", "nvfp4"]
+
+    model, prompt = script["random_models"]("nvfp4", sizes)["nvfp4"], torch.tensor([[3, 1, 4]])
+    decoder = script["Decoder"](model, prompt, 4)
+    with torch.no_grad():
+        decoder.time()
+        decoder.time()
+    wanted = model.generate(prompt, max_new_tokens=5, output_logits=True, return_dict_in_generate=True).logits[-1][0]
+    torch.testing.assert_close(decoder.logits, wanted, atol=2**-7, rtol=2**-7)
 
 
 def test_train_language_model(example, tmp_path):
