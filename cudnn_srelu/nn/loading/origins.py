@@ -1,7 +1,7 @@
-"""Where a packed module's weights come from: the model, an exporter's checkpoint, an unquantized one, or our own."""
+"""Where a packed module's weights come from: the model, an exporter's checkpoint, or an unquantized one."""
 
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,7 +15,6 @@ from cudnn_srelu.nn.loading.recognition import Match, Part, Skip
 from cudnn_srelu.nn.loading.tensor_files import join
 from cudnn_srelu.nn.loading.torchao_tensors import is_torchao
 from cudnn_srelu.nn.mlp import SquaredReluMLP
-from cudnn_srelu.nn.projection import read_header
 from cudnn_srelu.nn.weights import Weights, quantize_weight, stack
 
 
@@ -76,7 +75,7 @@ class ModelWeights:
         return self.recipe.assemble(match.kind, weights, [part.bias for part in match.parts])
 
 
-class _Stored:
+class StoredWeights:
     needs_weights = False
 
     def __init__(self, checkpoint: Checkpoint, names: Names, recipe: Recipe) -> None:
@@ -92,7 +91,7 @@ class _Stored:
         return sum(self.files.peek(each).nbytes for each in self.files.under(self.prefix(name)))
 
 
-class ExportedWeights(_Stored):
+class ExportedWeights(StoredWeights):
     """Takes what ModelOpt or compressed-tensors has quantized, as it is."""
 
     def accept(self, name: str, match: Match) -> None:
@@ -122,11 +121,11 @@ class ExportedWeights(_Stored):
         return self.recipe.assemble(match.kind, list(found), [each.bias for each in found])
 
 
-class UnquantizedWeights(_Stored, ModelWeights):
+class UnquantizedWeights(StoredWeights, ModelWeights):
     """Quantizes a checkpoint's ordinary weights, one matrix at a time."""
 
     def __init__(self, model: torch.nn.Module, checkpoint: Checkpoint, names: Names, recipe: Recipe) -> None:
-        _Stored.__init__(self, checkpoint, names, recipe)
+        StoredWeights.__init__(self, checkpoint, names, recipe)
         ModelWeights.__init__(self, model, recipe)
 
     def accept(self, name: str, match: Match) -> None:
@@ -165,34 +164,3 @@ class UnquantizedWeights(_Stored, ModelWeights):
         if unread:
             raise ValueError(f"{min(unread)} has no place in the model")
         return self.recipe.assemble(match.kind, found, biases)
-
-
-class SavedWeights(_Stored):
-    """Takes the state of modules that were packed when `save_pretrained` wrote them."""
-
-    def __init__(self, checkpoint: Checkpoint, names: Names, recipes: dict[str, Recipe]) -> None:
-        super().__init__(checkpoint, names, Recipe())
-        self._recipes = recipes  # by prefix
-
-    def accept(self, name: str, match: Match) -> None:
-        if self.names.stored(name) not in self._recipes:
-            raise Skip("it was not packed")
-
-    def build(self, name: str, match: Match, device: torch.device) -> torch.nn.Module:
-        prefix = self.prefix(name)
-        recipe, weights = self._recipes[prefix], []
-        for own_name, part in zip(("up_proj", "down_proj"), match.parts, strict=False):
-            layer = prefix if match.kind is BlockScaledLinear else f"{prefix}.{own_name}"
-            format = read_header(self.files.read(f"{layer}._extra_state"), f"{layer}._extra_state").get("format", "")
-            is_master = f"{layer}.weight" in self.files.files
-            recipe = replace(recipe, format=format, master_weights=is_master)
-            weights.append(part.weight if is_master else quantize_weight(part.weight, format))
-        state = {key: self.files.read(key).to(device, copy=True) for key in self.files.under(prefix)}
-        state = {key.removeprefix(f"{prefix}."): tensor for key, tensor in state.items()}
-        # A checkpoint may have given it biases that the model's own module lacks.
-        saved_biases = [state.get(key) for key in ("bias", "up_proj.bias", "down_proj.bias")]
-        saved_biases = saved_biases[:1] if match.kind is BlockScaledLinear else saved_biases[1:]
-        biases = [p.bias if b is None else b.to("meta") for p, b in zip(match.parts, saved_biases, strict=True)]
-        module = recipe.assemble(match.kind, weights, biases)
-        module.load_state_dict(state, assign=True)
-        return module

@@ -18,7 +18,8 @@ from cudnn_srelu.nn.loading.checkpoint import CACHE_SCALES, Checkpoint
 from cudnn_srelu.nn.loading.conversion import Keep, build, survey, swap
 from cudnn_srelu.nn.loading.declaration import OWN_METHOD, Declaration
 from cudnn_srelu.nn.loading.names import Names
-from cudnn_srelu.nn.loading.origins import ExportedWeights, Recipe, SavedWeights, UnquantizedWeights
+from cudnn_srelu.nn.loading.origins import ExportedWeights, Recipe, UnquantizedWeights
+from cudnn_srelu.nn.loading.saved_weights import SavedWeights, undeclared_config
 from cudnn_srelu.nn.loading.saving import SavedConfig, make_saveable
 from cudnn_srelu.nn.loading.tensor_files import TensorFiles, ancestors, is_within, listed
 
@@ -111,9 +112,8 @@ class _Loading:
             self.origin = UnquantizedWeights(
                 model, checkpoint, names, Recipe(request.format, request.scales, **request.switches)
             )
-        elif request.saved is not None:
-            recipes = {prefix: Recipe(**each | request.switches) for prefix, each in request.saved.modules.items()}
-            self.origin = SavedWeights(checkpoint, names, recipes)
+        elif (saved := request.saved or undeclared_config(checkpoint.files)) is not None:
+            self.origin = SavedWeights(checkpoint, names, saved, request.switches)
         else:
             self.origin = ExportedWeights(checkpoint, names, Recipe(**request.switches))
         self.matches, skipped = survey(model, self.origin, request.keep, request.linears or request.format is None)

@@ -1,10 +1,9 @@
 """Checkpoints that ModelOpt and compressed-tensors write themselves, against their own dequantization."""
 
-import copy
-
 import mlp_oracle as judge
 import pytest
 import torch
+from exporters import export_with_compressed_tensors, export_with_modelopt
 from mlp_oracle import assert_close, layers_of, routing, sample
 from safetensors.torch import load_file
 from tiny_models import HYBRID_MODULES, TOKENS, tiny_model
@@ -39,16 +38,6 @@ def check_modules(folder, format, dequantize, input_scale, rtol):
     choices = routing(len(INPUT), experts=12)
     assert_close(mlp(INPUT), judge.mlp(INPUT.double(), *layers_of(mlp), True))
     assert_close(experts(INPUT, *choices), judge.mixture(INPUT, *choices, *layers_of(experts), True))
-
-
-def export_with_modelopt(folder, recipe, adjust=lambda model: None, **options):
-    quantization = pytest.importorskip("modelopt.torch.quantization", reason="needs nvidia-modelopt")
-    from modelopt.torch.export import export_hf_checkpoint
-
-    model = tiny_model("NemotronH")
-    quantization.quantize(model, copy.deepcopy(getattr(quantization, recipe)), lambda model: model(TOKENS))
-    adjust(model)
-    export_hf_checkpoint(model, export_dir=folder, **options)
 
 
 def dequantize_with_modelopt(layer, kind):
@@ -119,41 +108,6 @@ def test_convert_takes_a_models_weights_from_its_checkpoint(tmp_path):
     assert report.skipped == {HYBRID_MODULES[2]: "the checkpoint does not quantize it"}
     assert torch.equal(model.model.layers[0].mixer.up_proj.data[0], tensors_in(tmp_path, f"{MLP}.up_proj")["weight"])
     assert model(TOKENS).logits.isfinite().all()
-
-
-def export_with_compressed_tensors(folder, preset):
-    """Experts are separate layers and scales come from minima and maxima, as llm-compressor has them."""
-    quantization = pytest.importorskip("compressed_tensors.quantization", reason="needs compressed-tensors")
-    from compressed_tensors.compressors import ModelCompressor
-    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
-
-    model = tiny_model("NemotronH")
-    moe = model.model.layers[1].mixer
-    stacked, moe.experts = moe.experts, torch.nn.ModuleList(torch.nn.Module() for _ in range(12))
-    for index, expert in enumerate(moe.experts):
-        for name in LAYERS:
-            weight = getattr(stacked, name)[index].detach().clone()
-            expert.add_module(name, torch.nn.Linear(*weight.shape[::-1], bias=False, dtype=weight.dtype))
-            expert.get_submodule(name).weight.data = weight
-
-    scheme = quantization.preset_name_to_scheme(preset, ["Linear"])
-    config = quantization.QuantizationConfig(config_groups={"all": scheme}, ignore=["lm_head"])
-    quantization.apply_quantization_config(model, config)
-    for index, layer in enumerate(each for each in model.modules() if hasattr(each, "weight_scale")):
-        weight, global_scale = layer.weight.data, None
-        if hasattr(layer, "weight_global_scale"):
-            global_scale = layer.weight_global_scale.data.copy_(generate_gparam(weight.min(), weight.max()))
-        if hasattr(layer, "input_global_scale"):
-            layer.input_global_scale.data.copy_(generate_gparam(torch.tensor(0.0), torch.tensor(9.0 + index)))
-        groups = weight.view(*layer.weight_scale.shape, -1)
-        layer.weight_scale.data.copy_(calculate_qparams(*groups.aminmax(dim=-1), scheme.weights, global_scale)[0])
-
-    compressor = ModelCompressor.from_pretrained_model(model)
-    compressor.compress_model(model)
-    state = {name.replace("model.", "backbone.", 1): each for name, each in model.state_dict().items()}
-    model.save_pretrained(folder, state_dict=state, save_original_format=False, max_shard_size="100KB")
-    compressor.update_config(folder)
-    return scheme, compressor.quantization_config.format
 
 
 @pytest.mark.parametrize("preset", ["NVFP4", "NVFP4A16", "MXFP4", "MXFP8", "FP8"])

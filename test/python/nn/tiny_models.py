@@ -12,6 +12,17 @@ _HYBRID = {
     "moe_intermediate_size": 160,
     "moe_shared_expert_intermediate_size": 32,
 }
+# Options for Nemotron-H with every kind of layer.
+WITH_MAMBA = {
+    "layers_block_type": ["mamba", "mlp", "attention", "moe"],
+    "mamba_num_heads": 4,
+    "mamba_head_dim": 32,
+    "n_groups": 1,
+    "ssm_state_size": 16,
+    "chunk_size": 8,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+}
 FAMILIES = ("Nemotron", "NemotronH", "Arcee", "Jais2", "NanoChat", "Persimmon")
 HYBRID_MODULES = ("model.layers.0.mixer", "model.layers.1.mixer.experts", "model.layers.1.mixer.shared_experts")
 TOKENS = torch.randint(64, (2, 24), generator=torch.Generator().manual_seed(0))

@@ -1,0 +1,82 @@
+"""Folders that ModelOpt and compressed-tensors write themselves, and their tensors as the oracle reads them."""
+
+import copy
+
+import oracle
+import pytest
+import torch
+from oracle.number_formats import CODES
+from safetensors.torch import load_file
+from tiny_models import TOKENS, tiny_model
+
+LAYERS = ("up_proj", "down_proj")
+
+
+def export_with_modelopt(folder, recipe, adjust=lambda model: None, model=None, **options):
+    quantization = pytest.importorskip("modelopt.torch.quantization", reason="needs nvidia-modelopt")
+    from modelopt.torch.export import export_hf_checkpoint
+
+    model = model or tiny_model("NemotronH")
+    quantization.quantize(model, copy.deepcopy(getattr(quantization, recipe)), lambda model: model(TOKENS))
+    adjust(model)
+    export_hf_checkpoint(model, export_dir=folder, **options)
+
+
+def export_with_compressed_tensors(folder, preset, model=None):
+    """Experts are separate layers and scales come from minima and maxima, as llm-compressor has them."""
+    quantization = pytest.importorskip("compressed_tensors.quantization", reason="needs compressed-tensors")
+    from compressed_tensors.compressors import ModelCompressor
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
+
+    model = model or tiny_model("NemotronH")
+    for moe in [each for each in model.modules() if hasattr(each, "shared_experts")]:
+        stacked, moe.experts = moe.experts, torch.nn.ModuleList(torch.nn.Module() for _ in range(12))
+        for index, expert in enumerate(moe.experts):
+            for name in LAYERS:
+                weight = getattr(stacked, name)[index].detach().clone()
+                expert.add_module(name, torch.nn.Linear(*weight.shape[::-1], bias=False, dtype=weight.dtype))
+                expert.get_submodule(name).weight.data = weight
+
+    scheme = quantization.preset_name_to_scheme(preset, ["Linear"])
+    config = quantization.QuantizationConfig(config_groups={"all": scheme}, ignore=["lm_head"])
+    quantization.apply_quantization_config(model, config)
+    for index, layer in enumerate(each for each in model.modules() if hasattr(each, "weight_scale")):
+        weight, global_scale = layer.weight.data, None
+        if hasattr(layer, "weight_global_scale"):
+            global_scale = layer.weight_global_scale.data.copy_(generate_gparam(weight.min(), weight.max()))
+        if hasattr(layer, "input_global_scale"):
+            layer.input_global_scale.data.copy_(generate_gparam(torch.tensor(0.0), torch.tensor(9.0 + index)))
+        groups = weight.view(*layer.weight_scale.shape, -1)
+        layer.weight_scale.data.copy_(calculate_qparams(*groups.aminmax(dim=-1), scheme.weights, global_scale)[0])
+
+    compressor = ModelCompressor.from_pretrained_model(model)
+    compressor.compress_model(model)
+    root = "backbone." if model.config.model_type == "nemotron_h" else "model."
+    state = {name.replace("model.", root, 1): each for name, each in model.state_dict().items()}
+    model.save_pretrained(folder, state_dict=state, save_original_format=False, max_shard_size="100KB")
+    compressor.update_config(folder)
+    return scheme, compressor.quantization_config.format
+
+
+def tensors_of(folder):
+    return {name: each for file in folder.glob("model*.safetensors") for name, each in load_file(file).items()}
+
+
+def dequantized(state):
+    """The state with a float32 `weight` in place of each quantized layer's tensors."""
+    plain = {name: each for name, each in state.items() if not name.endswith(("_scale", "_scale_2", "_packed"))}
+    for layer in (name.removesuffix(".weight_scale") for name in state if name.endswith(".weight_scale")):
+        data, scales = state.get(f"{layer}.weight_packed", state.get(f"{layer}.weight")), state[f"{layer}.weight_scale"]
+        codes = data.view(torch.uint8).long()
+        if data.dtype == torch.uint8:
+            values = CODES[oracle.E2M1][torch.stack((codes % 16, codes // 16), -1).flatten(1)]
+        else:
+            values = data.double()
+        scales = 2.0 ** (scales.double() - 127) if scales.dtype == torch.uint8 else scales.double()
+        if scales.numel() > 1:
+            scales = scales.repeat_interleave(values.shape[1] // scales.shape[1], 1)
+        values = (
+            values * scales * state.get(f"{layer}.weight_scale_2", 1) / state.get(f"{layer}.weight_global_scale", 1)
+        )
+        plain[f"{layer}.weight"] = (values * state.get(f"{layer}.pre_quant_scale", 1)).float()
+    return plain
