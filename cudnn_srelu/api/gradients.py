@@ -10,6 +10,7 @@ from collections.abc import Iterator
 
 import torch
 
+from cudnn_srelu.api.quantize import empty_parts, quantize
 from cudnn_srelu.api.routing import launch
 from cudnn_srelu.dispatch.layers import token_matrix
 from cudnn_srelu.formats import ELEMENTS, BlockScaledTensor, block_format
@@ -30,6 +31,21 @@ def multiply_by_slope(gradient: torch.Tensor, activated: torch.Tensor) -> torch.
         plan = slope_plan(row_range(m), n, ELEMENTS[gradient.dtype], device)
         launch(plan, {"gradient": gradient, "activated": activated}, m)
     return gradient
+
+
+def transposed_mxfp8(values: torch.Tensor) -> BlockScaledTensor:
+    """`quantize(values.T, "mxfp8")` for a 16-bit matrix, by a kernel that is made for reading columns."""
+    device, format = describe_device(values.device), block_format("mxfp8")
+    if device.arch < 80 or not values.numel():
+        return quantize(values.T, format.name)
+    from cudnn_srelu.lowering.gradients import quantize_columns_plan
+
+    data, scales, global_scale = empty_parts(values.T[None], format.name, None)
+    with torch.cuda.device(values.device):
+        plan = quantize_columns_plan(*values.shape, token_matrix(values), format, device)
+        launch(plan, {"values": values, "data": data, "scales": scales}, len(values))
+    parts = data.view(format.element.dtype), scales.view(format.scale.dtype), global_scale.fill_(1)
+    return BlockScaledTensor(*parts, format.name)
 
 
 def grouped_input_gradient(dy: torch.Tensor, weights: BlockScaledTensor, ends: torch.Tensor) -> torch.Tensor:

@@ -5,7 +5,7 @@ import functools
 import triton
 from triton.language import constexpr
 
-from cudnn_srelu.formats import BlockFormat, Element, ceil_div
+from cudnn_srelu.formats import BlockFormat, Element, ceil_div, round_up
 from cudnn_srelu.jit.compiler import Launch, Pointer, hinted
 from cudnn_srelu.jit.launcher import KernelPlan
 from cudnn_srelu.kernels import gradients as kernels
@@ -27,6 +27,16 @@ def slope_plan(row_counts: range, n: int, element: Element, device: Device) -> K
     programs = count_over(row_counts) * ceil_div(n, int(kernels.SPAN))
     launch = run_together([job(kernels.multiply_by_slope, programs, *pointers, hinted(n))])
     return KernelPlan([launch], 0, device, row_counts)
+
+
+@functools.lru_cache(maxsize=1024)
+def quantize_columns_plan(m: int, n: int, values: Matrix, format: BlockFormat, device: Device) -> KernelPlan:
+    """Reads `(m, n)` "values", and writes the "data" and "scales" of their transpose."""
+    scales = scales_argument(Pointer("scales", "u8"), Scales.swizzled(format, n, m), 1, is_output=True)
+    target = matrix_argument(Pointer("data", "u8"), Matrix.compact(format.element, n, m), 1, scales)
+    programs = ceil_div(n, int(kernels.COLUMNS)) * round_up(ceil_div(m, format.block), 4)
+    arguments = named_matrix("values", values), hinted(m), hinted(n, up_to=2), target
+    return KernelPlan([run_together([job(kernels.quantize_columns, programs, *arguments)])], 0, device)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -8,6 +8,7 @@ import torch
 
 from cudnn_srelu import compat
 from cudnn_srelu.dispatch.layers import LayerOptions
+from cudnn_srelu.nn.adapters import PROJECTIONS
 from cudnn_srelu.nn.checks import as_rows, naming
 from cudnn_srelu.nn.inference import infer
 from cudnn_srelu.nn.loading.checkpoint import Checkpoint
@@ -137,8 +138,10 @@ class FeedForward(torch.nn.Module):
 
     def _load_from_state_dict(self, state_dict: State, prefix: str, *args: Any, **kwargs: Any) -> None:
         # Both are checked before either is written.
-        self.up_proj.check_state(state_dict, f"{prefix}up_proj.")
-        self.down_proj.check_state(state_dict, f"{prefix}down_proj.")
+        for name in PROJECTIONS:
+            for inner, layer in getattr(self, name).named_modules(prefix=prefix + name):  # an adapter may hold it
+                if isinstance(layer, Projection):
+                    layer.check_state(state_dict, f"{inner}.")
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
 

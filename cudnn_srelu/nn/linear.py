@@ -6,20 +6,17 @@ from typing import Any
 
 import torch
 
-from cudnn_srelu.api import gemm_srelu
-from cudnn_srelu.api.quantize import quantize
 from cudnn_srelu.formats import FLOATS, BlockScaledTensor
-from cudnn_srelu.nn.checks import as_rows
 from cudnn_srelu.nn.feed_forward import random_layer
 from cudnn_srelu.nn.projection import Projection, State, Weight
 from cudnn_srelu.nn.read_only import ReadOnlyWeight, refuse_write
-from cudnn_srelu.nn.weights import Weights, from_storage, values_of
+from cudnn_srelu.nn.weights import Weights, from_storage
 
 # Viewing the buffers as an operand costs the host a good part of a call. By the id of `data`, while that lives.
 _operands: dict[int, tuple[tuple[int, ...], BlockScaledTensor]] = {}
 
 
-class BlockScaledLinear(Projection, torch.nn.Linear):  # type: ignore[misc]
+class BlockScaledLinear(Projection):
     """`torch.nn.Linear` on packed weights. Its input and its bias have gradients; the weights are frozen.
 
     The constructor draws random weights, and `from_weights` takes existing ones. `format`, `quantize_activations` and
@@ -66,7 +63,6 @@ class BlockScaledLinear(Projection, torch.nn.Linear):  # type: ignore[misc]
         Projection.__init__(self, weight, bias, format)
         if len(self.shape) != 2:
             raise ValueError(f"the weight has shape {self.shape}; it must be (out_features, in_features)")
-        self.out_features, self.in_features = self.shape
         self.quantize_activations, self.allow_fp8 = quantize_activations, allow_fp8
         dtypes = (getattr(each, "dtype", None) for each in (weight, bias))
         self.weight_dtype = next((dtype for dtype in dtypes if dtype in FLOATS), torch.bfloat16)
@@ -86,26 +82,7 @@ class BlockScaledLinear(Projection, torch.nn.Linear):  # type: ignore[misc]
         super().__setattr__(name, value)
 
     def _values(self) -> torch.Tensor:
-        matrix, _, _, factors = self.weights()
-        values = values_of(matrix, self.weight_dtype if factors is None else torch.float32)
-        return (values if factors is None else (values * factors).to(self.weight_dtype)).contiguous()
-
-    def forward(self, input: torch.Tensor) -> torch.Tensor:
-        # The host's time matters here, so this goes round `torch.nn.Module.__getattr__`.
-        buffers: Any = self._buffers
-        bias = self._parameters["bias"]
-        rows, dtype = as_rows(input, self.in_features, buffers["data"].device)
-        if (factors := buffers["pre_quant_scale"]) is not None:
-            rows = (rows * factors).to(rows.dtype)
-        if torch.is_grad_enabled() and (rows.requires_grad or (bias is not None and bias.requires_grad)):
-            y = _WithGradient.apply(self, rows, bias, dtype)
-        else:
-            y = self._multiply(rows, bias, dtype)
-        return y if input.ndim == 2 else y.view(*input.shape[:-1], self.out_features)
-
-    def _multiply(self, rows: torch.Tensor, bias: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor:
-        a = quantize(rows, self.format, global_scale=self.input_scale) if self.quantize_activations else rows
-        return gemm_srelu(a, self._operand(), bias=bias, activation=None, out_dtype=dtype, allow_fp8=self.allow_fp8)
+        return self.dequantize(self.weight_dtype)
 
     def _operand(self) -> BlockScaledTensor:
         buffers: Any = self._buffers
@@ -135,25 +112,3 @@ class BlockScaledLinear(Projection, torch.nn.Linear):  # type: ignore[misc]
     def _load_from_state_dict(self, state_dict: State, prefix: str, *args: Any, **kwargs: Any) -> None:
         self.check_state(state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
-
-
-class _WithGradient(torch.autograd.Function):
-    """Keeps only the packed weights for the backward pass. Quantizing the input has the derivative 1."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, layer: BlockScaledLinear, rows: torch.Tensor, bias: torch.Tensor | None, dtype: torch.dtype
-    ) -> torch.Tensor:
-        ctx.save_for_backward(layer.data, layer.scales, layer.global_scale)
-        ctx.format, ctx.dtype = layer.format, rows.dtype
-        return layer._multiply(rows, bias, dtype)
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, dy: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        _, for_rows, for_bias, _ = ctx.needs_input_grad
-        data, scales, global_scale = ctx.saved_tensors
-        matrix = from_storage(data, scales, global_scale, ctx.format)
-        with torch.autocast(dy.device.type, enabled=False):
-            d_rows = dy.to(ctx.dtype) @ values_of(matrix, ctx.dtype) if for_rows else None
-        return None, d_rows, dy.sum(0, dtype=torch.float32) if for_bias else None, None

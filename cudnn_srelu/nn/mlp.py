@@ -1,11 +1,13 @@
 """The dense squared-ReLU MLP."""
 
+import functools
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from cudnn_srelu.formats import FORMATS, ceil_div
+from cudnn_srelu.nn.adapters import PROJECTIONS, base_of, is_adapter, merge_unpacked
 from cudnn_srelu.nn.checks import check_floats
 from cudnn_srelu.nn.feed_forward import FeedForward, random_layer
 from cudnn_srelu.nn.passes import Shard
@@ -13,6 +15,8 @@ from cudnn_srelu.nn.projection import Projection, Weight
 
 # Whole blocks of every format, and for FP4 whole 16-byte rows, which the fast loads need.
 _SHARD_UNIT = max(format.block for format in FORMATS.values())
+
+_SWITCHES = ("quantize_activations", "allow_fp8")  # which a projection needs when an adapter calls it
 
 
 class SquaredReluMLP(FeedForward):
@@ -68,14 +72,11 @@ class SquaredReluMLP(FeedForward):
 
     def forward(self, x: torch.Tensor, prob: torch.Tensor | None = None) -> torch.Tensor:
         """`x` is `(..., hidden_size)`, and `prob` has a value for each of its rows: `(...)` or `(..., 1)`."""
-        modules: Any = self._modules
-        up, down = modules["up_proj"], modules["down_proj"]
-        if not (isinstance(up, Projection) and isinstance(down, Projection)):
-            # An adapter adds to a projection's output, so nothing can be fused with it.
-            hidden = up(x).relu().square()
+        if not self._is_fused():
+            hidden = _through(self.up_proj, x).relu().square()
             if prob is not None:
                 hidden = (hidden * _by_row(prob, x).view(*x.shape[:-1], 1)).to(hidden.dtype)
-            return down(hidden)
+            return _through(self.down_proj, hidden)
         rows, dtype = self._rows(x)
         if prob is not None:
             prob = _by_row(prob, x)
@@ -86,6 +87,22 @@ class SquaredReluMLP(FeedForward):
             y = self._run(rows, prob, None, dtype)
         return y if x.ndim == 2 else y.view(x.shape)
 
+    def _is_fused(self) -> bool:
+        """Not with an adapter, which adds to a projection's output, nor once one has been merged."""
+        modules = self._modules
+        return isinstance(modules["up_proj"], Projection) and isinstance(modules["down_proj"], Projection)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in PROJECTIONS and is_adapter(value):
+            if self._shard is not None:
+                raise ValueError("the MLP is sharded, and an adapter on it would not be; leave it out of the targets")
+            if hasattr(value, "merge"):
+                value.merge = functools.partial(merge_unpacked, self, value)
+        super().__setattr__(name, value)
+        if name in PROJECTIONS or name in _SWITCHES:
+            for layer in map(base_of, self.children()):
+                vars(layer).update({switch: getattr(self, switch, False) for switch in _SWITCHES})
+
     def shard(self, group: dist.ProcessGroup | None = None) -> "SquaredReluMLP":
         """Keep only this rank's part of the intermediate axis, in place. Every rank must start from the same weights.
 
@@ -93,6 +110,8 @@ class SquaredReluMLP(FeedForward):
         """
         if self._shard is not None:
             raise ValueError(f"the module is already sharded: it is part {self.up_proj.part}")
+        if not self._is_fused():
+            raise ValueError("the MLP has an adapter, or a merged one; merge it and convert the model before sharding")
         rank, ranks = dist.get_rank(group), dist.get_world_size(group)
         if rank < 0:
             raise ValueError("this process is not a member of group")
@@ -107,6 +126,12 @@ class SquaredReluMLP(FeedForward):
         self.up_proj, self.down_proj = self.up_proj.cut(own, whole, part), self.down_proj.cut(whole, own, part)
         self.intermediate_size, self._shard = self.up_proj.shape[0], Shard(group, rank)
         return self
+
+
+def _through(layer: torch.nn.Module, x: torch.Tensor) -> torch.Tensor:
+    """Packed weights do not say which dtype the model has, so merged ones may have another."""
+    base = base_of(layer)
+    return layer(x.to(base.weight.dtype)).to(x.dtype) if type(base) is torch.nn.Linear else layer(x)
 
 
 def _by_row(prob: torch.Tensor, x: torch.Tensor) -> torch.Tensor:

@@ -5,8 +5,7 @@ from typing import Any
 import torch
 
 from cudnn_srelu.api import gemm_srelu
-from cudnn_srelu.api.gradients import grouped_input_gradient, grouped_weight_gradient
-from cudnn_srelu.api.quantize import quantize
+from cudnn_srelu.api.gradients import grouped_input_gradient, grouped_weight_gradient, transposed_mxfp8
 from cudnn_srelu.formats import BlockScaledTensor
 from cudnn_srelu.planning import settings
 from cudnn_srelu.problem import describe_device
@@ -36,10 +35,10 @@ class RoundedProducts(Products):
     """On the FP8 tensor cores, with MXFP8 blocks along the axis that each product contracts."""
 
     def input_gradient(self, dy: torch.Tensor, weights: BlockScaledTensor) -> torch.Tensor:
-        return gemm_srelu(dy, quantize(weights.dequantize(dy.dtype).T, "mxfp8"), activation=None, allow_fp8=True)
+        return gemm_srelu(dy, transposed_mxfp8(weights.dequantize(dy.dtype)), activation=None, allow_fp8=True)
 
     def along_tokens(self, values: torch.Tensor) -> Any:
-        return quantize(values.T, "mxfp8")
+        return transposed_mxfp8(values)
 
     def weight_gradient(self, dy: Any, x: Any, dtype: torch.dtype) -> torch.Tensor:
         return gemm_srelu(dy, x, activation=None, out_dtype=dtype, allow_fp8=True)
@@ -63,8 +62,10 @@ class GroupedProducts(Products):
 
 def dense_products(x: torch.Tensor, intermediate_size: int, allow_fp8: bool) -> Products:
     """The faster way for an MLP with this input, of those that are allowed."""
-    is_faster = allow_fp8 and _fp8_is_faster(*x.shape, intermediate_size, describe_device(x.device).arch)  # type: ignore[call-arg]
-    return RoundedProducts() if is_faster and not settings().config.exact else Products()
+    config, (m, k) = settings().config, x.shape
+    is_allowed = (allow_fp8 or config.allow_fp8) and not config.exact
+    is_faster = _fp8_is_faster(m, k, intermediate_size, describe_device(x.device).arch)
+    return RoundedProducts() if is_allowed and is_faster else Products()
 
 
 def _fp8_is_faster(m: int, k: int, n: int, arch: int) -> bool:

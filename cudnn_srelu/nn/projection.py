@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from cudnn_srelu.formats import FLOATS, BlockScaledTensor, block_format
-from cudnn_srelu.nn.checks import check_floats, check_shape
+from cudnn_srelu.nn.checks import as_rows, check_floats, check_shape
+from cudnn_srelu.nn.linear_call import LinearCall
 from cudnn_srelu.nn.loading.torchao_tensors import from_torchao, is_torchao
 from cudnn_srelu.nn.weights import Weights, cut, from_storage, quantize_master, quantize_weight, to_storage
 
@@ -21,8 +22,13 @@ Weight = torch.Tensor | BlockScaledTensor
 State = dict[str, torch.Tensor]
 
 
-class Projection(torch.nn.Module):
-    """Holds either packed buffers, or a master `weight` that is quantized on every use."""
+class Projection(torch.nn.Linear):
+    """Holds either packed buffers, or a master `weight` that is quantized on every use.
+
+    An MLP fuses its two, and calls one only through an adapter: it is an `nn.Linear` so that peft will take it.
+    """
+
+    quantize_activations = allow_fp8 = False  # for `forward`
 
     weight: torch.nn.Parameter | None
     bias: torch.nn.Parameter | None
@@ -33,7 +39,7 @@ class Projection(torch.nn.Module):
     pre_quant_scale: torch.Tensor | None
 
     def __init__(self, weight: Weight | Weights, bias: torch.Tensor | None, format: str, master: bool = False) -> None:
-        torch.nn.Module.__init__(self)  # a subclass may also be an nn.Linear, whose constructor draws a weight
+        torch.nn.Module.__init__(self)  # nn.Linear's constructor would draw a weight
         self.part = "1 of 1"
         self.register_parameter("weight", None)
         for name in _PACKED + _CALIBRATION:
@@ -78,6 +84,42 @@ class Projection(torch.nn.Module):
     def device(self) -> torch.device:
         stored: Any = self._buffers["data"]
         return (self.master if stored is None else stored).device
+
+    @property
+    def in_features(self) -> int:
+        return self.shape[-1]
+
+    @property
+    def out_features(self) -> int:
+        return self.shape[-2]
+
+    @property
+    def qweight(self) -> torch.Tensor:
+        """Where peft looks for the device of a layer that has no `weight`."""
+        if self.weight is not None:
+            raise AttributeError("qweight")
+        return self.data
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        # The host's time matters here, so this goes round `torch.nn.Module.__getattr__`.
+        master, bias = self._parameters["weight"], self._parameters["bias"]
+        rows, dtype = as_rows(input, self.shape[-1], self.device)
+        if (factors := self._buffers["pre_quant_scale"]) is not None:
+            rows = (rows * factors).to(rows.dtype)
+        call = LinearCall(
+            self._operand(), self._buffers["input_scale"], self.quantize_activations, dtype, self.allow_fp8
+        )
+        y = call.run(rows, master, bias)
+        return y if input.ndim == 2 else y.view(*input.shape[:-1], self.shape[-2])
+
+    def _operand(self) -> BlockScaledTensor:
+        return self.weights().matrix
+
+    def dequantize(self, dtype: torch.dtype) -> torch.Tensor:
+        """The weight of an `nn.Linear` that computes the same from 16-bit activations."""
+        matrix, _, _, factors = self.weights()
+        values = matrix.dequantize(dtype if factors is None else torch.float32)
+        return (values if factors is None else (values * factors).to(dtype)).contiguous()
 
     def add_packed(self, tensors: dict[str, torch.Tensor], names: tuple[str, ...]) -> bool:
         """Adds its data, scales, global scale and bias under `names`, if a GEMM on those is all that it does."""

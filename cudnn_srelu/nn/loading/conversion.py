@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch
 from cudnn_srelu.api.quantize import SCALE_RULES
 from cudnn_srelu.errors import check_choice, refuse
 from cudnn_srelu.formats import FLOATS, block_format
+from cudnn_srelu.nn.adapters import PROJECTIONS, is_adapter, lora_set_aside
 from cudnn_srelu.nn.checks import naming
 from cudnn_srelu.nn.linear import BlockScaledLinear
 from cudnn_srelu.nn.loading.checkpoint import Checkpoint
@@ -73,21 +74,22 @@ def convert(
     if scales != "ceil" and (master_weights or checkpoint is not None):
         raise ValueError(f"scales is {scales!r}, but it applies neither to master weights nor to a checkpoint's")
     recipe = Recipe(format, scales, quantize_activations, master_weights, allow_fp8)
-    origin: ModelWeights | ExportedWeights
-    if checkpoint is None:
-        origin = ModelWeights(model, recipe)
-    else:
-        stored = Checkpoint.at(checkpoint)
-        origin = ExportedWeights(stored, Names(model, stored.files), recipe)
+    with lora_set_aside(model) as adapted:
+        origin: ModelWeights | ExportedWeights
+        if checkpoint is None:
+            origin = ModelWeights(model, recipe)
+        else:
+            stored = Checkpoint.at(checkpoint)
+            origin = ExportedWeights(stored, Names(model, stored.files), recipe)
 
-    matches, skipped = survey(model, origin, keep, linears)
-    replacements = {}
-    for name, match in matches.items():
-        weight = match.parts[0].weight
-        replacements[name] = build(origin, name, match, torch.device("cpu") if weight.is_meta else weight.device)
-    if isinstance(origin, ExportedWeights):
-        _report_unloaded(model, origin, matches, skipped)
-    swapped = swap(model, replacements)
+        matches, skipped = survey(model, origin, keep, linears, adapted)
+        replacements = {}
+        for name, match in matches.items():
+            weight = match.parts[0].weight
+            replacements[name] = build(origin, name, match, torch.device("cpu") if weight.is_meta else weight.device)
+        if isinstance(origin, ExportedWeights):
+            _report_unloaded(model, origin, matches, skipped)
+        swapped = swap(model, replacements)
     make_saveable(model)
     return Report({name: _describe(module) for name, module in swapped.items()}, skipped)
 
@@ -97,27 +99,41 @@ def check_keep(keep: object) -> None:
         refuse("keep", f"a {type(keep).__name__}", "a function of a module's name")
 
 
-def survey(model: torch.nn.Module, origin: Any, keep: Keep, linears: bool) -> tuple[dict[str, Match], dict[str, str]]:
-    """The modules that `origin` has weights for, and the reason against each other candidate. No weight is read."""
+def survey(
+    model: torch.nn.Module, origin: Any, keep: Keep, linears: bool, adapted: Collection[str] = ()
+) -> tuple[dict[str, Match], dict[str, str]]:
+    """The modules that `origin` has weights for, and the reason against each other candidate. No weight is read.
+
+    The layers named in `adapted` will get an adapter back, and so must keep their names.
+    """
     matches: dict[str, Match] = {}
     skipped: dict[str, str] = {}
     settled: set[str] = set()  # with all that they hold
     unfused: set[str] = set()
+    wrapped = {name for name, each in model.named_modules() if is_adapter(each)}
     for name, module in model.named_modules():
         is_wanted = linears or name.rpartition(".")[0] in unfused
         if not (is_wanted if isinstance(module, torch.nn.Linear) else is_candidate(module)):
             continue
-        if is_within(name, settled):
+        if is_within(name, settled) or type(module) is Projection:
             continue
         try:
             if keep is not None and keep(name):
                 settled.update(join(name, key) for key in linears_of(module))
                 raise Skip(_KEPT)
+            if is_within(name, wrapped) or any(map(is_adapter, module.children())):
+                settled.add(name)
+                raise Skip(
+                    "it has an adapter other than plain LoRA, or a merged one, which needs its weights as they are"
+                )
             match = recognize(module, origin.needs_weights)
             if not name:
                 raise Skip("only a submodule can be swapped in place; use from_weights")
             with naming(name):
                 origin.accept(name, match)
+            for part, ours in zip(match.parts, PROJECTIONS, strict=False):
+                if part.name not in ("", ours) and join(name, part.name) in adapted:
+                    raise Unfused(f"a swap would rename {part.name}, which has an adapter")
         except Skip as reason:
             skipped[name] = str(reason)
             if isinstance(reason, Unfused):
@@ -133,6 +149,10 @@ def build(origin: Any, name: str, match: Match, device: torch.device) -> torch.n
         module = origin.build(name, match, device)
     if isinstance(module, BlockScaledLinear) and (dtype := match.parts[0].weight.dtype) in FLOATS:
         module.weight_dtype = dtype
+    layers = (each for each in module.modules() if isinstance(each, Projection))
+    for layer, part in zip(layers, match.parts, strict=True):
+        if layer.bias is not None and part.bias is not None:  # a checkpoint's is new, and must not thaw a model
+            layer.bias.requires_grad_(part.bias.requires_grad)
     for each in module.modules():
         each._is_hf_initialized = True  # or transformers would try to draw its weights
     return module

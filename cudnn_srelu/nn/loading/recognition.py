@@ -8,9 +8,9 @@ import torch
 from torch.nn.functional import linear
 
 from cudnn_srelu.nn.experts import SquaredReluExperts
-from cudnn_srelu.nn.feed_forward import FeedForward
 from cudnn_srelu.nn.linear import BlockScaledLinear
 from cudnn_srelu.nn.mlp import SquaredReluMLP
+from cudnn_srelu.nn.projection import Projection
 
 _PROBE_SIZE = 16
 
@@ -43,7 +43,7 @@ def is_candidate(module: torch.nn.Module) -> bool:
 
 def recognize(module: Any, needs_weights: bool) -> Match:
     """Without `needs_weights`, a layer that compressed-tensors has packed counts as the plain layer that it was."""
-    if any(isinstance(each, FeedForward | BlockScaledLinear) for each in module.modules()):
+    if any(isinstance(each, Projection) for each in module.modules()):
         raise Skip("it is already converted")
     compressed = [each for each in module.modules() if _is_compressed(each)]
     if compressed and needs_weights:
@@ -64,6 +64,8 @@ def recognize(module: Any, needs_weights: bool) -> Match:
         return Match(SquaredReluExperts, tuple(Part(name, tuple(w.shape), w, None) for name, w in stacks.items()))
 
     layers = linears_of(module)
+    if type(module) is SquaredReluMLP:  # which merging an adapter has unpacked
+        return Match(SquaredReluMLP, tuple(_part(name, layer) for name, layer in layers.items()))
     if len(layers) != 2:
         raise Skip(f"it has {len(layers)} linear layers, not 2")
     own = {id(each) for layer in layers.values() for each in _weights_and_bias(layer)}

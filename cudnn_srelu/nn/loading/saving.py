@@ -17,6 +17,7 @@ from cudnn_srelu.nn.linear import BlockScaledLinear
 from cudnn_srelu.nn.loading.declaration import OWN_METHOD
 from cudnn_srelu.nn.loading.names import transformers_models
 from cudnn_srelu.nn.loading.tensor_files import read_json
+from cudnn_srelu.nn.projection import Projection
 
 SAVED_VERSION = 1
 
@@ -71,6 +72,9 @@ def make_saveable(model: torch.nn.Module) -> None:
 def save_pretrained(model: Any, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
     """Takes the arguments of transformers' own, which writes the draft."""
     stock = type(model).save_pretrained
+    if not _packed(model):
+        stock(model, save_directory, *args, **kwargs)
+        return
     given = inspect.signature(stock).bind(model, save_directory, *args, **kwargs).arguments
     kwargs = {**given.pop("kwargs", {}), **dict(list(given.items())[2:])}
     for name, hint in _NOT_TAKEN.items():
@@ -88,7 +92,9 @@ def save_pretrained(model: Any, save_directory: str | os.PathLike[str], *args: A
 
 
 def _packed(model: torch.nn.Module) -> dict[str, Any]:
-    return {name: each for name, each in model.named_modules() if isinstance(each, FeedForward | BlockScaledLinear)}
+    """Without an MLP that merging an adapter has unpacked: its state is that of the model's own."""
+    ours = {name: each for name, each in model.named_modules() if isinstance(each, FeedForward | BlockScaledLinear)}
+    return {name: each for name, each in ours.items() if any(isinstance(part, Projection) for part in each.modules())}
 
 
 def _check_loadable(model: torch.nn.Module) -> None:

@@ -64,3 +64,14 @@ def test_train_language_model(example, tmp_path):
     perplexities = [row["perplexity"] for row in result["rows"]]
     assert len(set(perplexities)) == 8 and perplexities == pytest.approx([perplexities[0]] * 8, rel=0.2)
     assert (tmp_path / "loss.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.filterwarnings("ignore:SquaredReluExperts takes no adapters")
+def test_fine_tune_experts(monkeypatch, tmp_path, capsys):
+    pytest.importorskip("peft")
+    monkeypatch.setattr("cudnn_srelu.measure.machine.local_device", lambda: torch.device("cpu"))
+    options = ["--steps", "16", "--batch", "4", "--context", "16", "--width", "64", "--output", str(tmp_path)]
+    before, after = runpy.run_path(str(EXAMPLES / "fine_tune_experts.py"))["main"](options)
+    assert after < before - 0.2
+    assert "SquaredReluExperts in nvfp4" in capsys.readouterr().out
+    assert (tmp_path / "adapter_model.safetensors").exists()

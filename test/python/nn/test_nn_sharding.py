@@ -8,9 +8,9 @@ import sys
 import pytest
 import torch
 import torch.distributed as dist
-from mlp_oracle import HIDDEN, assert_close, mlp_weights, probabilities, sample, stored_values
+from mlp_oracle import EXPERTS, HIDDEN, assert_close, mlp_weights, probabilities, routing, sample, stored_values
 
-from cudnn_srelu.nn import SquaredReluMLP
+from cudnn_srelu.nn import SquaredReluExperts, SquaredReluMLP
 
 pytestmark = pytest.mark.skipif(not dist.is_available() or not dist.is_gloo_available(), reason="needs gloo")
 
@@ -46,6 +46,31 @@ def refusal(call):
     return str(error.value)
 
 
+def trainable(kind):
+    weights = mlp_weights(*[EXPERTS] * (kind == "experts"))
+    return (SquaredReluExperts if kind == "experts" else SquaredReluMLP).from_weights(**weights, master_weights=True)
+
+
+def loss_of(module, rank):
+    others = routing(9, seed=rank) if isinstance(module, SquaredReluExperts) else ()
+    return (module(sample(9, HIDDEN, seed=rank), *others) * sample(9, HIDDEN, seed=7)).sum()
+
+
+def under_fsdp(kind, rank):
+    from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = dist.init_device_mesh("cpu", (2,))
+    module = fully_shard(trainable(kind), mesh=mesh, reshard_after_forward=True)
+    loss_of(module, rank).backward()
+    seen = {"gradients": {name: each.grad.full_tensor() for name, each in module.named_parameters()}}
+    seen["refusals"] = [refusal(module.pack)]
+    module.unshard()
+    seen["refusals"].append(refusal(module.pack))
+    module.reshard()
+    return seen | {"state": get_model_state_dict(module, options=StateDictOptions(full_state_dict=True))}
+
+
 def one_rank(rank, folder):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     torch.set_num_threads(1)
@@ -56,6 +81,7 @@ def one_rank(rank, folder):
     sharded = build("nvfp4").shard()
     seen["state"] = sharded.state_dict()
     seen["refusals"] = [refusal(sharded.shard), refusal(SquaredReluMLP(HIDDEN, 32).shard)]
+    seen |= {kind: under_fsdp(kind, rank) for kind in ("mlp", "experts")}
     torch.save(seen, folder / f"{rank}.pt")
     dist.destroy_process_group()
 
@@ -81,6 +107,20 @@ def test_two_ranks_give_the_results_and_gradients_of_one(ranks, case):
             else:
                 assert_close(got, wanted, name)
     assert torch.equal(ranks[0][case]["y"], ranks[1][case]["y"])
+
+
+@pytest.mark.parametrize("kind", ["mlp", "experts"])
+def test_fsdp_averages_the_gradients_and_pack_says_what_to_do(ranks, kind):
+    whole, seen = trainable(kind), ranks[0][kind]
+    (sum(loss_of(whole, rank) for rank in range(2)) / 2).backward()
+    for name, each in whole.named_parameters():
+        assert_close(seen["gradients"][name], each.grad, name)
+    assert all("get_model_state_dict" in each for each in seen["refusals"])
+    fresh = trainable(kind)
+    for each in fresh.parameters():
+        each.data.zero_()
+    fresh.load_state_dict(seen["state"])
+    assert torch.equal(loss_of(fresh.pack(), 0), loss_of(whole, 0))
 
 
 def test_a_part_is_not_mistaken_for_a_whole(ranks):

@@ -10,7 +10,12 @@ from interpreter import interpreted
 from mlp_oracle import EXPERTS, HIDDEN, assert_close, layers_of, mlp_weights, probabilities, routing, sample, variants
 
 from cudnn_srelu import engine_config, quantize
-from cudnn_srelu.api.gradients import grouped_input_gradient, grouped_weight_gradient, multiply_by_slope
+from cudnn_srelu.api.gradients import (
+    grouped_input_gradient,
+    grouped_weight_gradient,
+    multiply_by_slope,
+    transposed_mxfp8,
+)
 from cudnn_srelu.dispatch.observers import record
 from cudnn_srelu.formats import BF16, FORMATS, FP16, FP32
 from cudnn_srelu.nn import SquaredReluExperts, SquaredReluMLP, products
@@ -195,6 +200,16 @@ def test_the_grouped_gemms(place, format, dtype, columns):
 
 
 @pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("shape", [(256, 128), (70, 301)])
+def test_quantizing_a_transpose(place, shape):
+    values = sample(*shape, seed=1)
+    with kernels_on(place, "quantize_columns"):
+        got = transposed_mxfp8(values.to(place))
+    assert torch.equal(judge.values_of(got), judge.block_quantized(values.T.double(), "mxfp8"))
+    assert torch.equal(got.scales.view(torch.uint8).cpu(), quantize(values.T, "mxfp8").scales.view(torch.uint8))
+
+
+@pytest.mark.parametrize("place", PLACES)
 def test_the_slope_comes_from_the_activated_values(place):
     gradient, activated = sample(3, 2100, seed=1), sample(3, 2100, seed=2).relu().square()
     with kernels_on(place, "multiply_by_slope"):
@@ -207,11 +222,17 @@ def test_the_slope_comes_from_the_activated_values(place):
     ("arch", "format", "element"), [(86, "mxfp8", FP16), (90, "nvfp4", BF16), (100, "mxfp4", BF16)]
 )
 def test_the_kernels_fit_and_use_the_tensor_cores(arch, format, element):
-    from cudnn_srelu.lowering.gradients import input_gradient_plan, slope_plan, weight_gradient_plan
+    from cudnn_srelu.lowering.gradients import (
+        input_gradient_plan,
+        quantize_columns_plan,
+        slope_plan,
+        weight_gradient_plan,
+    )
 
     device, counts, shape = KNOWN_GPUS[arch], range(24000, 24577), (128, 2688, 1856)
     dy, x = (Matrix.compact(element, 1, columns) for columns in shape[1:])
     assert slope_plan(counts, 18432, BF16, device).launches
+    assert quantize_columns_plan(8192, 2688, dy, FORMATS["mxfp8"], device).launches
     for plan in (
         input_gradient_plan(counts, dy, shape, FORMATS[format], 16, 128, device),
         weight_gradient_plan(dy, x, shape, FP32, device),
