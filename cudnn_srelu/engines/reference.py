@@ -33,7 +33,7 @@ def build(problem: Problem, device: Device, knobs: Knobs) -> "ReferencePlan":
     # torch cannot follow an address on a GPU unless the host reads it.
     from cudnn_srelu.lowering.groups import stacking_plan
 
-    stacking, places = stacking_plan(problem.at_most_rows(), device)
+    stacking, places = stacking_plan(problem, device)
     return ReferencePlan(problem, stacking.workspace_size, stacking, places)
 
 

@@ -14,6 +14,7 @@ from cudnn_srelu.kernels.jobs import Job
 from cudnn_srelu.lowering.arguments import Arguments
 from cudnn_srelu.lowering.launches import Workspace, job, run_together
 from cudnn_srelu.problem import Device, Problem, Scales
+from cudnn_srelu.problem.counts import count_over
 
 
 def stack_weights(arguments: Arguments, workspace: Workspace, m: Any) -> list[Job]:
@@ -31,7 +32,7 @@ def stack_weights(arguments: Arguments, workspace: Workspace, m: Any) -> list[Jo
 def stacking_plan(problem: Problem, device: Device) -> tuple[KernelPlan, dict[str, int]]:
     """That copy alone, and where in the workspace it puts each role."""
     arguments, workspace = Arguments(problem), Workspace()
-    launch = run_together(stack_weights(arguments, workspace, problem.m))
+    launch = run_together(stack_weights(arguments, workspace, count_over(problem.row_counts)))
     return KernelPlan([launch], workspace.size, device), {role: each.offset for role, each in arguments.places.items()}
 
 

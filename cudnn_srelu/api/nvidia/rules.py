@@ -61,7 +61,7 @@ def rules(layouts: Layouts, options: Options) -> Contract:
         **dict.fromkeys(("prob", "dprob"), (f"M1{l}",)),
         "bias": ("NL",),
         "alpha": ("L",) if contiguous else (*_ONE_VALUE, "L"),
-        "norm_const": _ONE_VALUE,
+        "norm_const": (*_ONE_VALUE, "11", "111"),
         "group_rows": ("L",),
         "amax": ("L1",) if contiguous else ("1",),
     }

@@ -79,7 +79,27 @@ def grouped_wrapper(device):
     return call
 
 
-CALLS = [plain, chained, plain_backward, wrapper, backward_wrapper, grouped_wrapper]
+def grouped_backward_wrapper(device):
+    experts = [quantize(random(N, K, device=device) + expert, "mxfp8") for expert in range(EXPERTS)]
+    b_ptrs, sfb_ptrs = torch.tensor([[w.data.data_ptr(), w.scales.data_ptr()] for w in experts], device=device).T
+    offsets = torch.tensor([128, 128, 1 << 20], dtype=torch.int32, device=device)
+    alpha, norm = random(EXPERTS, device=device).bfloat16(), torch.ones(1, device=device)
+
+    def call(x, prob):
+        a, prob = quantize(x, "mxfp8"), prob[:, None, None]
+        return cudnn_srelu.grouped_gemm_dsrelu_wrapper_sm100(
+            *(a.data, None, prob.repeat(1, N, 1), a.scales, None, offsets, alpha, prob, torch.zeros_like(prob), True),
+            *(b_ptrs, sfb_ptrs, N, torch.float8_e4m3fn, "k", norm),
+            d_dtype=torch.float8_e4m3fn,
+            sf_vec_size=32,
+            discrete_col_sfd=True,
+        )
+
+    call.keeps_alive = experts
+    return call
+
+
+CALLS = [plain, chained, plain_backward, wrapper, backward_wrapper, grouped_wrapper, grouped_backward_wrapper]
 
 
 def assert_same_bits(results, expected):

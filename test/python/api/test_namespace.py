@@ -11,7 +11,12 @@ import torch
 import cudnn_srelu
 
 DENSE = ["GemmSreluSm100", "gemm_srelu_wrapper_sm100", "GemmDsreluSm100", "gemm_dsrelu_wrapper_sm100"]
-GROUPED = "grouped_gemm_srelu_wrapper_sm100"
+GROUPED = [
+    "GroupedGemmSreluSm100",
+    "grouped_gemm_srelu_wrapper_sm100",
+    "GroupedGemmDsreluSm100",
+    "grouped_gemm_dsrelu_wrapper_sm100",
+]
 
 
 @pytest.fixture
@@ -21,7 +26,7 @@ def cudnn(monkeypatch):
     module.loaded = []
 
     def load(name):
-        if name not in (*DENSE, GROUPED, "other"):
+        if name not in (*DENSE, *GROUPED, "other"):
             raise AttributeError(name)
         module.loaded.append(name)
         setattr(module, name, f"NVIDIA's {name}")
@@ -38,7 +43,7 @@ def pretend_gpus(monkeypatch, majors):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: (majors[index], 0))
 
 
-@pytest.mark.parametrize("used_before", [[], [*DENSE[:2], GROUPED]], ids=["untouched", "used"])
+@pytest.mark.parametrize("used_before", [[], [*DENSE[:2], *GROUPED[1:]]], ids=["untouched", "used"])
 def test_uninstall_restores_the_module_however_often_it_was_installed(cudnn, used_before):
     for name in used_before:
         getattr(cudnn, name)
@@ -63,15 +68,18 @@ def test_other_names_are_left_to_the_frontend(cudnn):
 @pytest.mark.parametrize(
     ("majors", "ours"), [([], True), ([8], True), ([9], True), ([12], True), ([10, 9], True), ([10, 10], False)]
 )
-def test_the_grouped_wrapper_is_replaced_only_where_nvidias_refuses(cudnn, monkeypatch, majors, ours, used_before):
-    if used_before:
-        getattr(cudnn, GROUPED)
+def test_the_grouped_names_are_replaced_only_where_nvidias_refuse(cudnn, monkeypatch, majors, ours, used_before):
+    for name in GROUPED if used_before else ():
+        getattr(cudnn, name)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: pytest.fail("install asked about the GPUs"))
     cudnn_srelu.install()
     pretend_gpus(monkeypatch, majors)
-    assert getattr(cudnn, GROUPED) == (getattr(cudnn_srelu, GROUPED) if ours else f"NVIDIA's {GROUPED}")
+    nvidias = [f"NVIDIA's {name}" for name in GROUPED]
+    assert [getattr(cudnn, name) for name in GROUPED] == (
+        [getattr(cudnn_srelu, name) for name in GROUPED] if ours else nvidias
+    )
     cudnn_srelu.uninstall()
-    assert getattr(cudnn, GROUPED) == f"NVIDIA's {GROUPED}"
+    assert [getattr(cudnn, name) for name in GROUPED] == nvidias
 
 
 @pytest.mark.parametrize("imports", ["cudnn, cudnn_srelu", "cudnn_srelu"])

@@ -9,9 +9,12 @@ from dataclasses import replace
 import oracle
 import pytest
 from oracle import BF16, E2M1, E4M3, E5M2, FORMATS, FP16, FP32
-from test_gemm_srelu_utils import Call, Case, PlainCall, PlainCase
+from test_gemm_srelu_utils import Call, Case, PlainCall, PlainCase, on_engines, on_own_engines
+from test_grouped_gemm_utils import GroupedCall, GroupedCase
 
 from cudnn_srelu.errors import Unsupported
+
+CALLS = {Case: Call, PlainCase: PlainCall, GroupedCase: GroupedCall}
 
 
 def draw_size(rng, longest):
@@ -47,6 +50,24 @@ def draw_mirrored(rng, size, grouping):
     )
 
 
+def draw_grouped(rng, size):
+    """For the grouped classes, more often backward than forward."""
+    case, backward = draw_mirrored(rng, size, "offsets"), rng.random() < 0.75
+    is_packed_along_n = FORMATS[case.format].element == E2M1 and case.majors[1] == "n"
+    return GroupedCase(
+        **vars(case)
+        | {
+            "backward": backward,
+            "bias_dtype": None if backward else case.bias_dtype,
+            "clamp": rng.choice([None, None, 2.3]),
+        },
+        dbias=rng.random() < 0.7,
+        pointers=rng.random() < 0.5 and not is_packed_along_n,
+        by_expert=rng.random() < 0.5,
+        alpha_dtype=rng.choice([FP32, BF16]),
+    )
+
+
 def draw_plain(rng, size):
     b = rng.choice(["nvfp4", "mxfp4", "mxfp8", E4M3])
     m, n, k, l = size
@@ -73,6 +94,8 @@ def draw_inputs(rng, case, grouping, resize):
     changes = {"size": (m, n, k, l), "seed": rng.getrandbits(24), "alpha": rng.choice([-1, 1]) * rng.uniform(0.1, 2)}
     if grouping:
         counts = [rng.choice([0, m, rng.randint(0, m), 32 * rng.randint(0, m // 32)]) for _ in range(l)]
+        if isinstance(case, GroupedCase) and rng.random() < 0.5:  # aligned, as column-wise scales need
+            counts = [count if count == m else count - count % (128 if case.by_expert else 32) for count in counts]
         changes[grouping] = tuple(sorted(counts) if grouping == "offsets" else counts)
     return replace(case, **changes)
 
@@ -82,11 +105,22 @@ def run_variant(engine, device, seed, inputs, longest):
     grouping = None if engine.startswith("cudnn") else rng.choice([None, None, "masked_m", "offsets"])
     size = (*draw_size(rng, longest), rng.randint(2, 6) if grouping else rng.choice([1, 1, 2, 3]))
     variant = draw_plain(rng, size) if rng.random() < 0.4 else draw_mirrored(rng, size, grouping)
+    run_inputs(engine, device, rng, variant, grouping, inputs)
+
+
+def run_grouped_variant(engine, device, seed, inputs, longest):
+    rng = random.Random(f"{engine} grouped {seed}")
+    _, n, k = draw_size(rng, longest)
+    size = rng.randint(1, 3 * longest), n, k, rng.randint(1, 6)
+    run_inputs(engine, device, rng, draw_grouped(rng, size), "offsets", inputs)
+
+
+def run_inputs(engine, device, rng, variant, grouping, inputs):
     for index in range(inputs):
         # A cuDNN plan is built for one shape, so it gets few.
         case = draw_inputs(rng, variant, grouping, index % 8 == 1 if engine.startswith("cudnn") else index % 2)
         try:
-            (Call if isinstance(case, Case) else PlainCall)(case, device).run().check(engine)
+            CALLS[type(case)](case, device).run().check(engine)
         except Unsupported:
             raise
         except Exception as error:
@@ -104,3 +138,17 @@ def test_a_few_variants(engine, device, seed):
 def test_many_variants(engine, device, seed):
     """On Hopper, 2,000 inputs over 80 variants on our own two engines, and whatever cuDNN takes of 1,000 more."""
     run_variant(engine, device, seed, inputs=25, longest=640)
+
+
+@on_engines("reference", "interpreted", "triton", "hopper")
+@pytest.mark.parametrize("seed", range(2))
+def test_a_few_grouped_variants(engine, device, seed):
+    for each in range(seed, 40, 2) if engine == "reference" else [seed]:
+        run_grouped_variant(engine, device, each, inputs=2, longest=400 if device.type == "cuda" else 96)
+
+
+@pytest.mark.soak
+@on_own_engines
+@pytest.mark.parametrize("seed", range(100, 110))
+def test_many_grouped_variants(engine, device, seed):
+    run_grouped_variant(engine, device, seed, inputs=25, longest=400)

@@ -1,16 +1,23 @@
 """NVIDIA's grouped classes, its grouped backward pass, and what they share: pointer arrays and discrete_col_sfd."""
 
+import ast
+import importlib.metadata
+import importlib.util
+import inspect
 from dataclasses import replace
+from pathlib import Path
 
 import oracle
 import pytest
 import torch
+from interpreter import interpreted
 from oracle import BF16, E4M3, E5M2, FP16, FP32
 from test_gemm_srelu_utils import captured, on_engines, on_own_engines, same_bits
 from test_grouped_gemm_utils import GroupedCall, GroupedCase
 
 import cudnn_srelu
 from cudnn_srelu import GroupedGemmDsreluSm100
+from cudnn_srelu.planning import pinned
 
 FORWARD, BACKWARD = GroupedCase(), GroupedCase(backward=True)
 # Several tiles for an expert, an empty one, and rows of none.
@@ -49,6 +56,25 @@ def test_class(engine, device, case):
 )
 def test_wrapper(engine, device, case):
     GroupedCall(case, device).wrap().check(engine)
+
+
+@pytest.mark.parametrize("direction", ["srelu", "dsrelu"])
+def test_names_order_and_defaults_are_those_of_the_installed_frontend(direction):
+    """Read from its source, which cannot be imported without CUTLASS."""
+    source = Path(importlib.util.find_spec("cudnn").origin).parent / f"gemm/cutedsl/grouped/{direction}/api.py"
+    if not importlib.metadata.version("nvidia-cudnn-frontend").startswith("1.35."):
+        pytest.skip("frontend 1.35 is the one that is mirrored")
+    public = {getattr(node, "name", "_"): node for node in ast.parse(source.read_bytes()).body}
+    wrapper, kind = f"grouped_gemm_{direction}_wrapper_sm100", f"GroupedGemm{direction.capitalize()}Sm100"
+    pairs = [(public[wrapper], getattr(cudnn_srelu, wrapper))]
+    for method in (node for node in public[kind].body if isinstance(node, ast.FunctionDef)):
+        if method.name == "__init__" or not method.name.startswith("_"):
+            pairs.append((method, getattr(getattr(cudnn_srelu, kind), method.name)))
+    for theirs, ours in pairs:
+        parameters = inspect.signature(ours).parameters
+        assert list(parameters) == [each.arg for each in theirs.args.args]
+        defaults = [each.default for each in parameters.values() if each.default is not each.empty]
+        assert defaults == list(map(ast.literal_eval, theirs.args.defaults))
 
 
 @on_engines("reference")
@@ -107,6 +133,15 @@ def test_one_plan_serves_a_range_of_row_counts(engine, device, launches):
         case = replace(BACKWARD, size=(m, 72, 96, 2), offsets=(7, 99), pointers=True, seed=m)
         GroupedCall(case, device).wrap().check(engine)
     assert len({id(each.selection.plan) for each in launches}) == 1
+
+
+def test_on_a_gpu_the_reference_follows_pointers_with_a_kernel():
+    """The last expert's offset lies past M, so it is idle, and its pointer null."""
+    call = GroupedCall(replace(BACKWARD, offsets=(0, 18, 45, 47), pointers=True), "cpu")
+    with interpreted() as ran, pinned("reference"):
+        call.wrap().check("reference")
+    assert "stack" in ran
+    assert "portable_gemm" not in ran
 
 
 def slots_for(m, n, device):

@@ -10,7 +10,17 @@ from pathlib import Path
 import oracle
 import pytest
 import torch
-from test_gemm_srelu_utils import FEW_ROWS, MANY_ROWS, Call, Case, both_regimes, on_gpu_engines, same_bits
+from test_gemm_srelu_utils import (
+    FEW_ROWS,
+    MANY_ROWS,
+    Call,
+    Case,
+    both_regimes,
+    on_gpu_engines,
+    on_own_engines,
+    same_bits,
+)
+from test_grouped_gemm_utils import GroupedCall, GroupedCase
 
 from cudnn_srelu.dispatch.observers import record
 from cudnn_srelu.planning import pinned
@@ -20,8 +30,21 @@ pytestmark = pytest.mark.soak
 
 def test_eight_threads_on_their_own_streams(engine, device):
     cases = [Case(("nvfp4", "mxfp4")[seed // 4], (FEW_ROWS, MANY_ROWS)[seed % 2], seed=seed) for seed in range(8)]
-    calls, start = [Call(case, device) for case in cases], threading.Barrier(8, timeout=60)
-    on_gpu = device.type == "cuda"
+    serve_from_eight_threads(engine, device, [Call(case, device) for case in cases])
+
+
+@on_own_engines
+def test_the_grouped_backward_gives_the_same_bits_under_load(engine, device):
+    """Many tiles add to each dprob and each dbias. Every row has an expert, so that all of each output is written."""
+    sizes = {"size": (1280, 560, 288, 4), "offsets": (128, 128, 896, 1280), "backward": True}
+    fp8 = {"format": "mxfp8", "d_dtype": oracle.E4M3, "pointers": True, "by_expert": True}
+    cases = [GroupedCase(**sizes, **(fp8 if seed % 2 else {}), seed=seed) for seed in range(8)]
+    serve_from_eight_threads(engine, device, [GroupedCall(case, device) for case in cases])
+
+
+def serve_from_eight_threads(engine, device, calls):
+    """Each makes its call over and over."""
+    start, on_gpu = threading.Barrier(8, timeout=60), device.type == "cuda"
 
     def serve(call):
         with pinned(engine), record() as launches, torch.cuda.stream(torch.cuda.Stream()) if on_gpu else nullcontext():

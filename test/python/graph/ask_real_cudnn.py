@@ -34,7 +34,7 @@ KINDS = {
     "backward": problem(**BACKWARD),
     "clamped": problem(activation="tanh_srelu"),
     "clamped backward": problem(**BACKWARD, activation="tanh_srelu"),
-    "grouped": problem(**GROUPED, alpha=Vector(FP32, 0, 1), bias=Vector(BF16, 1, N), amax=Vector(FP32, 0, 1)),
+    "grouped": problem(**GROUPED, alpha=Vector(BF16, 0, 1), bias=Vector(BF16, 1, N), amax=Vector(FP32, 0, 1)),
     "plain fp8": problem("mxfp8", sfa=None, sfb=None, a_scale=Vector(FP32, 1), b_scale=Vector(FP32, 1)),
 }
 

@@ -6,6 +6,8 @@ import warnings
 from dataclasses import replace
 
 import pytest
+from oracle import E4M3
+from test_grouped_gemm_utils import GroupedCall, GroupedCase
 
 from cudnn_srelu.errors import Unsupported
 from cudnn_srelu.measure.inputs import problem_of
@@ -34,6 +36,11 @@ def machine_code(plan, folder):
     return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
+def assert_asynchronous(plan, instruction, folder):
+    lines = [line for line in machine_code(plan, folder).splitlines() if instruction in line]
+    assert 0 < sum("gsb0" in line for line in lines) <= len(lines) / 2
+
+
 @pytest.mark.parametrize(
     ("workload", "knobs", "instruction"),
     [
@@ -50,8 +57,16 @@ def machine_code(plan, folder):
 )
 def test_ptxas_keeps_the_wgmmas_asynchronous(workload, knobs, instruction, tmp_path):
     """When it cannot, it only warns, and closes a group after every one."""
-    lines = [line for line in machine_code(build(workload, **knobs), tmp_path).splitlines() if instruction in line]
-    assert 0 < sum("gsb0" in line for line in lines) <= len(lines) / 2
+    assert_asynchronous(build(workload, **knobs), instruction, tmp_path)
+
+
+def test_so_it_does_beside_every_output_of_the_grouped_backward(tmp_path):
+    case = GroupedCase(
+        "mxfp8", (512, 256, 256, 2), d_dtype=E4M3, offsets=(256, 512), backward=True, pointers=True, by_expert=True
+    )
+    problem = GroupedCall(case, "cpu").problem()
+    knobs = hopper.candidates(problem, H100, {"tile_m": 128, "tile_n": 128, "splits": 1})[0]
+    assert_asynchronous(hopper.build(problem, H100, knobs), "HGMMA", tmp_path)
 
 
 @pytest.mark.parametrize(
