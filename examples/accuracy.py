@@ -109,7 +109,7 @@ def main(argv=None):
         [
             row["format"],
             row["mode"] + ", emulated" * row["emulated"],
-            f"{row['divergence']:.4f}",
+            f"{row['divergence']:.4g}",
             f"{row['perplexity']:.3f}",
         ]
         for row in rows
