@@ -17,7 +17,9 @@ from cudnn_srelu.lowering.routing import named_matrix
 from cudnn_srelu.problem import Device, Matrix, Scales
 from cudnn_srelu.problem.counts import count_over
 
-TACTIC = None
+# Of `input_gradient_gemm`: tile_m, tile_n, tile_k, warps and stages. Two blocks fit an SM, so one decodes while the
+# other multiplies.
+TACTIC = (128, 128, 64, 4, 3)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -55,7 +57,7 @@ def input_gradient_plan(
     global scales. `alignment` is that of their data and their scales.
     """
     (groups, k, n), m, workspace = shape, count_over(row_counts), Workspace()
-    tile_m, tile_n, tile_k, warps, stages = TACTIC or (128, 128, 64, 4, 3)
+    tile_m, tile_n, tile_k, warps, stages = TACTIC
     row_tiles = ceil_div(m, tile_m) + (groups - 1)
     table, ends = workspace.reserve((row_tiles + 1) * 16, "i32"), Vector(Pointer("ends", "i32", 4), None, constexpr(1))
     bins = constexpr(max(triton.next_power_of_2(groups), 128))

@@ -95,7 +95,7 @@ class FeedForward(torch.nn.Module):
         return cls._assemble(up, down, up.bias, down.bias, up.matrix.format, quantize_activations)
 
     def _rows(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.dtype]:
-        return as_rows(x, self.hidden_size, self._modules["up_proj"].device)  # type: ignore[union-attr]
+        return as_rows(x, self.hidden_size, self._modules["up_proj"].device)  # type: ignore[union-attr,arg-type]
 
     def _infer(self, tensors: dict[str, torch.Tensor], dtype: torch.dtype) -> torch.Tensor | None:
         """The layer as one plan, given its inputs. None if it has more to do than two GEMMs, or a gradient to give.

@@ -30,8 +30,8 @@ class Projection(torch.nn.Linear):
 
     quantize_activations = allow_fp8 = False  # for `forward`
 
-    weight: torch.nn.Parameter | None
-    bias: torch.nn.Parameter | None
+    weight: torch.nn.Parameter | None  # type: ignore[assignment]
+    bias: torch.nn.Parameter | None  # type: ignore[assignment]
     data: torch.Tensor
     scales: torch.Tensor
     global_scale: torch.Tensor
@@ -83,14 +83,16 @@ class Projection(torch.nn.Linear):
     @property
     def device(self) -> torch.device:
         stored: Any = self._buffers["data"]
-        return (self.master if stored is None else stored).device
+        if stored is None:
+            stored = self.master
+        return stored.device
 
     @property
-    def in_features(self) -> int:
+    def in_features(self) -> int:  # type: ignore[override]
         return self.shape[-1]
 
     @property
-    def out_features(self) -> int:
+    def out_features(self) -> int:  # type: ignore[override]
         return self.shape[-2]
 
     @property
