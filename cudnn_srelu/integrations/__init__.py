@@ -1,0 +1,1 @@
+"""Our layers inside other programs. Only the public API is used here."""
