@@ -103,18 +103,19 @@ def gemm_srelu(
         format = block_format(out_format)
         d_dtype, scale_dtype = format.element.dtype, format.scale.dtype
     leading = None
-    if isinstance(a, torch.Tensor) and a.ndim != 2 and masked_m is None and is_one_matrix(b):
+    if getattr(a, "ndim", 2) != 2 and masked_m is None and isinstance(a, torch.Tensor) and is_one_matrix(b):
         leading = a.shape[:-1]
         a, prob, a_scale = as_rows(a, prob, a_scale, out_format)
-    tensors, formats = _operands(a, a_scale, b, b_scale)
-    d_scale = _out_global_scale(out_global_scale, format, a)
-    scalars["alpha"], tensors["alpha"] = split_alpha(alpha)
-    tensors.update(prob=prob, bias=bias, d_scale=d_scale, group_rows=masked_m if offsets is None else offsets)
+    scalars["alpha"], alphas = split_alpha(alpha)
+    tensors, formats = _operands(a, a_scale, b, b_scale, prob, alphas, bias, masked_m if offsets is None else offsets)
+    d_scale = None
+    if format is not None or out_global_scale is not None:
+        d_scale = tensors["d_scale"] = _out_global_scale(out_global_scale, format, a)
     grouping = "contiguous" if offsets is not None else "masked" if masked_m is not None else "dense"
     if torch.is_grad_enabled():
-        for role, tensor in tensors.items():
-            if tensor is not None and getattr(tensor, "requires_grad", False):
-                _warn_of_no_gradient(role)
+        for given in (a, b, prob, alphas, bias, a_scale, b_scale, d_scale):
+            if given is not None and getattr(given, "requires_grad", False):
+                _warn_of_no_gradient()
     options = _Options(
         *formats, name if activation else "none", allow_fp8, format.name if format else None, grouping, expected_m
     )
@@ -130,16 +131,16 @@ def gemm_srelu(
     return (results["c"], d) if return_c else d
 
 
-_warned: set[str] = set()
+_warned = False
 
 
 @compat.run_while_tracing
-def _warn_of_no_gradient(role: str) -> None:
+def _warn_of_no_gradient() -> None:
+    global _warned
     if not _warned:
-        _warned.add(role)
-        name = "out_global_scale" if role == "d_scale" else role
+        _warned = True
         warnings.warn(
-            f"gemm_srelu's {name} requires a gradient, but gemm_srelu has none, so its results are detached. "
+            "gemm_srelu was given a tensor that requires a gradient, but it has none, so its results are detached. "
             "cudnn_srelu.nn's modules can be trained; torch.no_grad() or detach() says that no gradient is wanted",
             stacklevel=3,
         )
@@ -161,9 +162,9 @@ def gemm_dsrelu(
 
     With `offsets`, a row past the last one has a `dprob` of zero, and its row of C's gradient is not written.
     """
-    tensors, formats = _operands(a, None, b, None)
-    alpha, tensors["alpha"] = split_alpha(alpha)
-    tensors.update(prob=prob, bias=bias, grad=grad, group_rows=offsets)
+    alpha, alphas = split_alpha(alpha)
+    tensors, formats = _operands(a, None, b, None, prob, alphas, bias, offsets)
+    tensors["grad"] = grad
     outputs = {"d": _out_dtype(out_dtype, a), "dprob": torch.float32}
     options = _Options(*formats, "srelu", allow_fp8, None, "dense" if offsets is None else "contiguous")
     results = _BACKWARD(tensors, outputs, options, {"alpha": alpha})
@@ -171,12 +172,23 @@ def gemm_dsrelu(
 
 
 def _operands(
-    a: Operand, a_scale: Any, b: Operand, b_scale: Any
+    a: Operand, a_scale: Any, b: Operand, b_scale: Any, prob: Any, alpha: Any, bias: Any, group_rows: Any
 ) -> tuple[dict[str, Any], tuple[str | None, bool, str | None, bool]]:
-    """Their tensors by role, and the leading fields of the options."""
+    """The tensors that both directions take, by role, and the leading fields of the options."""
     a_data, sfa, a_scale, a_format, a_batched = _parts("a", a, a_scale)
     b_data, sfb, b_scale, b_format, b_batched = _parts("b", b, b_scale)
-    tensors = {"a": a_data, "b": b_data, "sfa": sfa, "sfb": sfb, "a_scale": a_scale, "b_scale": b_scale}
+    tensors = {
+        "a": a_data,
+        "b": b_data,
+        "sfa": sfa,
+        "sfb": sfb,
+        "a_scale": a_scale,
+        "b_scale": b_scale,
+        "prob": prob,
+        "alpha": alpha,
+        "bias": bias,
+        "group_rows": group_rows,
+    }
     return tensors, (a_format, a_batched, b_format, b_batched)
 
 

@@ -142,7 +142,7 @@ def _as_global_scale(scale: torch.Tensor | float | None, experts: int | None, de
             f"global_scale is {scale.dtype} {tuple(scale.shape)} on {scale.device}; it must be float32 on {device}, "
             f"with one value{'' if experts is None else f' or one for each of {experts} experts'}"
         )
-    return scale.reshape((experts,) if for_each else ())
+    return scale.reshape(scale.shape[:1] if for_each else ())
 
 
 def global_scale_of(number: float, device: torch.device) -> torch.Tensor:
@@ -199,7 +199,7 @@ def six_axis_scales(matrix: BlockScaledTensor) -> torch.Tensor:
 def scale_strides(matrix: BlockScaledTensor) -> Any:
     """Of the six axes, over the scales where they lie."""
     strides = _scales_in_place(matrix).stride()
-    return strides if len(strides) == 6 else row_major_strides(*strides[1:], strides[0])
+    return strides if len(strides) == 6 else row_major_strides(strides[1], strides[2], strides[0])
 
 
 def row_major_scales(matrix: BlockScaledTensor) -> torch.Tensor:

@@ -22,9 +22,6 @@ class Weights(NamedTuple):
     pre_quant_scale: torch.Tensor | None = None  # AWQ's factor for each input channel
 
 
-from_row_major = BlockScaledTensor.from_row_major
-
-
 def quantize_weight(weight: torch.Tensor, format: str, scales: str = "ceil") -> BlockScaledTensor:
     """Experts are quantized one at a time: each gets its own global scale, and temporaries stay small."""
     if weight.is_meta:
@@ -35,7 +32,9 @@ def quantize_weight(weight: torch.Tensor, format: str, scales: str = "ceil") -> 
             weight.new_empty((*rows, ceil_div(k, size)), dtype=torch.uint8)
             for size in (blocks.element.packing, blocks.block)
         )
-        return from_row_major(data, block_scales, weight.new_empty(rows[:-1], dtype=torch.float32), format)
+        return BlockScaledTensor.from_row_major(
+            data, block_scales, weight.new_empty(rows[:-1], dtype=torch.float32), format
+        )
     check_memory("the weight", weight)
     if weight.ndim == 3:
         return stack((Weights(quantize_weight(each, format, scales)) for each in weight), len(weight)).matrix
@@ -103,7 +102,7 @@ def cut(matrix: BlockScaledTensor, rows: slice, columns: slice) -> BlockScaledTe
     packing, block = blocks.element.packing, blocks.block
     data = matrix.data.view(torch.uint8)[rows, start // packing : stop // packing, 0]
     scales = row_major_scales(matrix)[0, rows, start // block : ceil_div(stop, block)]
-    return from_row_major(data.clone(), scales, matrix.global_scale.clone(), matrix.format)
+    return BlockScaledTensor.from_row_major(data.clone(), scales, matrix.global_scale.clone(), matrix.format)
 
 
 def values_of(operand: torch.Tensor | BlockScaledTensor, dtype: torch.dtype) -> torch.Tensor:

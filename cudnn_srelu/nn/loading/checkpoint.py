@@ -8,11 +8,11 @@ from collections.abc import Iterator
 
 import torch
 
-from cudnn_srelu.formats import FLOATS, block_format, ceil_div
+from cudnn_srelu.formats import FLOATS, BlockScaledTensor, block_format, ceil_div
 from cudnn_srelu.nn.checks import check_block_scales, check_global_scale, check_shape
 from cudnn_srelu.nn.loading.declaration import SIDECAR, Declaration
 from cudnn_srelu.nn.loading.tensor_files import TensorFiles, join, read_json
-from cudnn_srelu.nn.weights import Weights, from_row_major, stack
+from cudnn_srelu.nn.weights import Weights, stack
 
 # The up and down projections, as models name them.
 LAYER_NAMES = (("up_proj", "down_proj"), ("fc1", "fc2"), ("dense_h_to_4h", "dense_4h_to_h"), ("c_fc", "c_proj"))
@@ -224,7 +224,9 @@ class Checkpoint:
 
         factors = read_vector("pre_quant_scale", k)
         return Weights(
-            from_row_major(data.to(device, copy=True), scales.to(device), global_scale.to(device), format.name),
+            BlockScaledTensor.from_row_major(
+                data.to(device, copy=True), scales.to(device), global_scale.to(device), format.name
+            ),
             read_vector("bias", n),
             pre_quant_scale=None if factors is None else factors.float(),
         )

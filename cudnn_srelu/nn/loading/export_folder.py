@@ -51,7 +51,8 @@ class FolderWriter:
         in_config, sidecar = declarations(self._algorithms, self._excluded)
         self._write_json(SIDECAR, sidecar)
         self._write_json("config.json", config | {"quantization_config": in_config})
-        count, weight_map = len(self._written), {}
+        count = len(self._written)
+        weight_map: dict[str, str] = {}
         for index, names in enumerate(self._written):
             file = "model.safetensors" if count == 1 else f"model-{index + 1:05}-of-{count:05}.safetensors"
             shutil.copymode(self._folder / SIDECAR, self._shard(index))  # safetensors lets only the owner read it

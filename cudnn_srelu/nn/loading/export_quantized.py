@@ -53,11 +53,13 @@ def quantize_checkpoint(
     files = checkpoint.files
     if files.absent:
         raise ValueError(f"{files.absent[0]} is missing")
-    groups, kept = _choose(original, checkpoint, format, keep)
-    if not groups:
+    layers, kept = _choose(original, checkpoint, format, keep)
+    if not layers:
         raise ValueError(f"{model} has no layer left to quantize")
 
-    layers = {layer: group for group in groups.values() for layer in group}
+    fused: dict[str, list[_Layer]] = defaultdict(list)
+    for layer in layers:
+        fused[fused_with(layer.name)].append(layer)
     copied = sorted(files.files.keys() - {layer.key for layer in layers})
     size = sum(files.peek(name).nbytes for name in files.files)
     norms: dict[str, tuple[float, float]] = {}
@@ -67,8 +69,7 @@ def quantize_checkpoint(
             writer.exclude(name)
         for item in over([*layers, *copied], lambda item: item.name if isinstance(item, _Layer) else item):
             if isinstance(item, _Layer):
-                fused = [each for each in layers[item] if fused_with(each.name) == fused_with(item.name)]
-                norms[item.name] = _quantize(item, fused, files, format, device, writer)
+                norms[item.name] = _quantize(item, fused[fused_with(item.name)], files, format, device, writer)
             else:
                 writer.add_plain(item, files.read(item))
         _copy_other_files(source, draft)
@@ -113,44 +114,48 @@ def _model_of(source: Path) -> Any:
     return without_weights(transformers.AutoModelForCausalLM.from_config, config)
 
 
-def _choose(
-    original: Any, checkpoint: Checkpoint, format: str, keep: Sequence[str]
-) -> tuple[dict[str, list[_Layer]], dict[str, str]]:
-    """The layers of `convert(linears=True)` in groups that a server takes as one, and why others are kept."""
-    names = Names(original, checkpoint.files)
-    origin = UnquantizedWeights(original, checkpoint, names, Recipe(format))
+def _candidates(original: Any, checkpoint: Checkpoint) -> tuple[list[list[_Layer]], dict[str, str]]:
+    """The layers of `convert(linears=True)` in groups that a server runs as one, and why it skips other linear ones."""
+    origin = UnquantizedWeights(original, checkpoint, Names(original, checkpoint.files), Recipe())
     matches, skipped = survey(original, origin, None, linears=True)
     groups: dict[str, list[_Layer]] = defaultdict(list)
     for name, match in matches.items():
         prefix = origin.prefix(name)
         for part in match.parts:
-            layer, module = join(prefix, part.name), join(name, part.name)
+            stored, module = join(prefix, part.name), join(name, part.name)
             if len(part.shape) == 2:
-                groups[fused_with(layer)].append(_Layer(layer, module, f"{layer}.weight", part.shape))
+                groups[fused_with(stored)].append(_Layer(stored, module, f"{stored}.weight", part.shape))
                 continue
             for expert in range(part.shape[0]):
                 own = f"{prefix}.{expert}.{part.name}"
-                place = (
-                    (layer, part.shape, expert)
-                    if layer in checkpoint.files.files
-                    else (f"{own}.weight", part.shape[1:])
-                )
-                groups[prefix].append(_Layer(own, module, *place))
+                if stored in checkpoint.files.files:
+                    groups[prefix].append(_Layer(own, module, stored, part.shape, expert))
+                else:
+                    groups[prefix].append(_Layer(own, module, f"{own}.weight", part.shape[1:]))
+    linears = {name: why for name, why in skipped.items() if isinstance(original.get_submodule(name), torch.nn.Linear)}
+    return list(groups.values()), linears
 
+
+def _choose(
+    original: Any, checkpoint: Checkpoint, format: str, keep: Sequence[str]
+) -> tuple[list[_Layer], dict[str, str]]:
+    """The layers to quantize, and by module why others are kept. Only the files' headers are read."""
     known = [*dict(original.named_modules()), *dict(original.named_parameters()), *checkpoint.files.children]
     for pattern in keep:
         if not any(_matches(name, pattern) for name in known):
             raise ValueError(f"the pattern {pattern!r} matches no module, so it would keep nothing")
-    kept = {name: why for name, why in skipped.items() if isinstance(original.get_submodule(name), torch.nn.Linear)}
-    for key, group in list(groups.items()):
+    (groups, kept), chosen = _candidates(original, checkpoint), []
+    for group in groups:
         reasons = {layer: _reason_to_keep(layer, format, keep) for layer in group}
-        if cause := next((layer for layer in group if reasons[layer]), None):
-            for layer in groups.pop(key):
-                kept.setdefault(layer.module, reasons[layer] or f"servers run it as one with {cause.module}")
-    for layer in (layer for group in groups.values() for layer in group):
-        check_floats(layer.key, stored := checkpoint.files.peek(layer.key))
-        check_shape(layer.key, stored, layer.shape, ", by config.json")
-    return groups, kept
+        is_kept = any(reasons.values())
+        for layer in group:
+            if is_kept:
+                kept.setdefault(layer.module, reasons[layer] or "servers run it as one with a layer that is kept")
+                continue
+            check_floats(layer.key, stored := checkpoint.files.peek(layer.key))
+            check_shape(layer.key, stored, layer.shape, ", by config.json")
+            chosen.append(layer)
+    return chosen, kept
 
 
 def _matches(name: str, pattern: str) -> bool:

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from cudnn_srelu.formats import FORMATS, BlockFormat, ceil_div, round_up, unswizzle
+from cudnn_srelu.formats import FORMATS, BlockFormat, BlockScaledTensor, ceil_div, round_up, unswizzle
 from cudnn_srelu.formats.scale_layout import TO_SIX_AXES, stored_shape
 from cudnn_srelu.nn.checks import check_block_scales, check_global_scale
-from cudnn_srelu.nn.weights import Weights, from_row_major
+from cudnn_srelu.nn.weights import Weights
 
 
 def is_torchao(tensor: object) -> bool:
@@ -31,7 +31,7 @@ def from_torchao(tensor: Any) -> Weights:
         global_scale = torch.ones((), device=scales.device)
     batch = tensor.shape[:-2]
     global_scale = global_scale.float().flatten().expand(math.prod(batch)).reshape(batch).contiguous()
-    matrix = from_row_major(tensor.qdata, scales, global_scale, format.name)
+    matrix = BlockScaledTensor.from_row_major(tensor.qdata, scales, global_scale, format.name)
     if input_scale is not None:
         input_scale = input_scale.float().reshape(batch if input_scale.numel() > 1 else ())
     return Weights(matrix, input_scale=input_scale)

@@ -17,7 +17,7 @@ W = quantize(normal(N, K, seed=0), "nvfp4")
 @pytest.fixture(autouse=True)
 def fresh(monkeypatch):
     torch._dynamo.reset()
-    monkeypatch.setattr("cudnn_srelu.api.gemm._warned", set())
+    monkeypatch.setattr("cudnn_srelu.api.gemm._warned", False)
 
 
 @pytest.mark.parametrize("leading", [(), (1, 5), (3, 5), (2, 1, 3), (2, 0)])
@@ -90,7 +90,7 @@ def test_a_lost_gradient_warns_once(compiled, recwarn):
     x, bias = normal(4, K, seed=1).bfloat16(), torch.zeros(N, requires_grad=True)
     for _ in range(3):
         assert not call(x, W, bias=bias).requires_grad
-    assert sum("bias requires a gradient" in str(each.message) for each in recwarn) == 1
+    assert sum("requires a gradient" in str(each.message) for each in recwarn) == 1
     assert counter.frame_count == compiled
 
 

@@ -164,6 +164,7 @@ def converted(format="nvfp4", change=lambda model: None, **options):
         (lambda: converted(intermediate_size=72), r"layers.0.mlp.down_proj: it has K = 72"),
         (lambda: converted(change=lambda m: m.lm_head.to("meta")), "lm_head.weight is on the meta device"),
         (lambda: converted(change=lambda m: m.add_module("extra", torch.nn.Linear(1, 1))), "extra.weight cannot be"),
+        (lambda: converted(change=lambda m: m.lm_head.add_module("lora_A", torch.nn.Linear(1, 1))), "an adapter"),
         (lambda: converted(change=lambda m: m.model.layers.pop(1)), r"lacks model.layers.1"),
         (lambda: converted(change=lambda m: setattr(m.config, "intermediate_size", 192)), r"must be \(192, 64\)"),
     ],
