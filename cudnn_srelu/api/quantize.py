@@ -22,6 +22,7 @@ from cudnn_srelu.formats.blocks import slabs
 from cudnn_srelu.formats.memory import check_memory
 from cudnn_srelu.formats.tensor import DEQUANTIZE, dequantize_in_torch, empty_values, global_scale_of, scale_strides
 from cudnn_srelu.problem import Device, Matrix, Scales, describe_device
+from cudnn_srelu.problem.counts import row_range
 
 Parts = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
 
@@ -109,7 +110,8 @@ def _quantize_on_gpu(
 
     (batch, rows, k), layout = x.shape, _layout(x.permute(1, 2, 0), ELEMENTS[x.dtype])
     scale_count = 0 if global_scale is None else global_scale.numel()
-    plan = quantize_plan((batch, rows, k), layout, format, scale_count, device, best)
+    counts = row_range(rows) if batch == 1 else range(rows, rows + 1)
+    plan = quantize_plan((batch, counts, k), layout, format, scale_count, device, best)
     workspace = x.new_empty(plan.workspace_size, dtype=torch.uint8) if plan.workspace_size else None
     tensors: Any = {
         "values": x,
@@ -118,12 +120,13 @@ def _quantize_on_gpu(
         "scales": parts[1],
         "global_scale": parts[2],
     }
-    plan.launch(tensors, {}, workspace, compat.current_stream(x.get_device()))
+    plan.launch(tensors, {"m": rows}, workspace, compat.current_stream(x.get_device()))
 
 
 def _layout(matrix: torch.Tensor, element: Element) -> Matrix:
     """Of a `(rows, columns, L)` tensor."""
     row_stride, column_stride, batch_stride = matrix.stride()
+    batch_stride *= matrix.shape[2] > 1  # that of a single batch would tie a plan to one row count
     return Matrix(element, (row_stride, column_stride, batch_stride), alignment=math.gcd(matrix.data_ptr(), 16))
 
 

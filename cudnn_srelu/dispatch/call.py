@@ -4,15 +4,15 @@ The warm path is a few microseconds of Python, so it is written flat.
 """
 
 import functools
-import operator
 from collections.abc import Hashable
+from math import gcd
 from typing import Any
 
 import torch
 
 from cudnn_srelu import compat
 from cudnn_srelu.dispatch.entry import Call
-from cudnn_srelu.dispatch.observers import dry_calls, zeroed
+from cudnn_srelu.dispatch.observers import dry_calls, records, zeroed
 from cudnn_srelu.dispatch.prepared import Prepared, given_layouts, plan, validate
 from cudnn_srelu.dispatch.spellings import FREED_BELOW
 from cudnn_srelu.dispatch.streams import current_handle, switched_to
@@ -43,8 +43,8 @@ def run(call: Call) -> dict[str, Any]:
     tensors = {role: tensor for role, tensor in given.items() if tensor is not None}
     present = tuple(tensors.values())
     try:
-        addresses = list(map(_address_of, present))
-        misaligned = functools.reduce(operator.or_, addresses) % 16 and tuple(each % 16 for each in addresses)
+        addresses = [*map(_address_of, present)]
+        misaligned = gcd(16, *addresses) < 16 and tuple(each % 16 for each in addresses)
         shape = tensors["a"].shape
         m = shape[0]
         weights = tensors["b" if "b" in tensors else "b_ptrs"]
@@ -55,14 +55,16 @@ def run(call: Call) -> dict[str, Any]:
         raise
 
     for prepared in variants:
-        if prepared.matches(*present) and all(
-            tensors[role].shape[axis] == -(-m // step) for role, axis, step in prepared.row_axes
-        ):
-            break
+        if prepared.matches(*present):
+            for role, axis, step in prepared.row_axes:
+                if tensors[role].shape[axis] != -(-m // step):
+                    break
+            else:
+                break
     else:
         prepared = _find_or_plan(call, present, _variants(key, shape), variants)
         m = m if len(prepared.row_counts) > 1 else prepared.row_counts[0]
-    _, _, _, allocated, lay_out, check_overlap, torch_device, planned = prepared
+    _, _, _, lay_out, check_overlap, torch_device, index, planned, pick = prepared
 
     if min(addresses) < FREED_BELOW:
         names = entry.names(options)
@@ -70,15 +72,22 @@ def run(call: Call) -> dict[str, Any]:
             check_memory(names[role], tensor)
     if check_overlap is not None:
         check_overlap(addresses)
-    index = planned.device.index
     handle = current_handle(index, torch_device, stream)
     if handle is None:
         with switched_to(torch_device, stream):
             return run(call._replace(stream=None))
-    allocate = compat.allocator(torch_device, index)
-    for (role, dtype), (size, strides) in zip(allocated, lay_out(m), strict=False):
-        tensors[role] = allocate(size, strides, dtype)
-    planned.launch(tensors, {"m": m, **scalars}, allocate, handle)
+    allocate, scalars = compat.allocator(torch_device, index), {"m": m, **scalars}
+    made = []
+    for role, size, strides in lay_out(m):
+        tensors[role] = output = allocate(size, strides, outputs[role])  # type: ignore[arg-type]
+        made.append(_address_of(output))
+    if pick is None or records:
+        planned.launch(tensors, scalars, allocate, handle)
+        return tensors
+    kernels: Any = planned.selection.plan
+    if workspace_size := kernels.workspace_size:
+        workspace = allocate((workspace_size,), (1,), torch.uint8)
+    kernels.launch_at(pick([*addresses, *made, workspace_size and _address_of(workspace)]), scalars, handle)
     return tensors
 
 

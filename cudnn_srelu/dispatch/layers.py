@@ -5,7 +5,6 @@ The modules have validated the call. Whatever has no such plan is left to them, 
 
 import functools
 import math
-import operator
 from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -15,8 +14,10 @@ import torch
 from cudnn_srelu import compat
 from cudnn_srelu.dispatch import observers
 from cudnn_srelu.dispatch.call import CACHE_SIZE, rows_key
+from cudnn_srelu.dispatch.prepared import Pick, address_picker
 from cudnn_srelu.dispatch.spellings import FREED_BELOW, check_memory, check_tensor
-from cudnn_srelu.formats import ELEMENTS, FP32, INT32, INT64, block_format, ceil_div
+from cudnn_srelu.errors import refuse
+from cudnn_srelu.formats import ELEMENTS, FLOATS, FP32, INT32, INT64, Element, block_format, ceil_div
 from cudnn_srelu.formats.scale_layout import stored_shape
 from cudnn_srelu.planning import Selection, settings
 from cudnn_srelu.planning.active import Settings
@@ -41,8 +42,10 @@ class _Prepared(NamedTuple):
     matches: Callable[..., bool]
     layer: Layer | None  # None if the tensors are not laid out as a module stores them
     device: Device
+    torch_device: torch.device
     selections: tuple[Selection, Selection] | None
-    pick: Callable[[list[int]], tuple[int, ...]]  # the plan's addresses, from the call's, y's and the workspace's
+    pick: Pick | None  # from the call's addresses, y's and the workspace's
+    by_token: tuple[str, ...]  # the tensors beside x whose first axis counts the tokens
 
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
@@ -54,29 +57,31 @@ def run_layer(tensors: dict[str, torch.Tensor], options: LayerOptions) -> torch.
     """`(tokens, hidden)` outputs, or None.
 
     `tensors` has "x", then "prob" or "ids" and "weights" if any, and for "up" and "down" the packed bytes "up.b" and
-    "up.sfb", "up.b_scale" and perhaps "up.bias". Those that are indexed by token agree about the count.
+    "up.sfb", "up.b_scale" and perhaps "up.bias".
     """
-    present = tuple(tensors.values())
-    x = present[0]
-    tokens, hidden = x.shape
-    try:
-        addresses = list(map(_address_of, present))
-    except RuntimeError:
-        return None  # a tensor with no memory of its own, which the first GEMM will name
-    misaligned = functools.reduce(operator.or_, addresses) % 16 and tuple(each % 16 for each in addresses)
-    in_force = settings()
-    key = options, in_force, misaligned, hidden, *tensors
     if (collected := observers.dry_calls.get()) is not None:
         return _run_dry(tensors, options, collected)
+    present = tuple(tensors.values())
+    tokens, hidden = present[0].shape
+    try:
+        addresses = [*map(_address_of, present)]
+    except RuntimeError:
+        return None  # a tensor with no memory of its own, which the first GEMM will name
+    misaligned = math.gcd(16, *addresses) < 16 and tuple(each % 16 for each in addresses)
+    in_force = settings()
+    key = options, in_force, misaligned, tensors["up.b"].shape, *tensors
     for prepared in _variants(key, rows_key(tokens)):
         if prepared.matches(*present):
             break
     else:
         prepared = _find_or_plan(tensors, options, in_force, key)
-    _, layer, device, selections, pick = prepared
-    if selections is None:
+    _, layer, device, torch_device, selections, pick, by_token = prepared
+    if selections is None or pick is None:
         return None
 
+    for name in by_token:
+        if tensors[name].shape[0] != tokens:
+            refuse(name, f"of shape {tuple(tensors[name].shape)}", f"of {tokens} rows, as x is")
     if min(addresses) < FREED_BELOW:
         for name, tensor in tensors.items():
             check_memory(name, tensor)
@@ -85,7 +90,7 @@ def run_layer(tensors: dict[str, torch.Tensor], options: LayerOptions) -> torch.
         with torch.cuda.device(index):
             return run_layer(tensors, options)
     plan: Any = selections[0].plan
-    allocate = compat.allocator(x.device, index)
+    allocate = compat.allocator(torch_device, index)
     y = allocate((tokens, hidden), (hidden, 1), options.out_dtype)
     workspace = allocate((plan.workspace_size,), (1,), torch.uint8)
     addresses += _address_of(y), _address_of(workspace)
@@ -107,7 +112,7 @@ def _run_dry(tensors: dict[str, torch.Tensor], options: LayerOptions, collected:
     layer = _describe(tensors, options, device, settings())
     if layer is None or not device.is_gpu:
         return None
-    collected += [(layer.up, device), (layer.down, device)]
+    collected += [(problem, device) for problem in _gemms(layer, len(x))]
     return x.new_zeros(x.shape, dtype=options.out_dtype)
 
 
@@ -123,11 +128,11 @@ def _find_or_plan(tensors: dict[str, torch.Tensor], options: LayerOptions, in_fo
     if layer is not None and device.is_gpu:
         with torch.cuda.device(device.index):
             selections = select_layer(layer, device, in_force)
-    order = [*tensors, "y"]
-    wanted = selections[0].plan.tensor_names if selections else []  # type: ignore[attr-defined]
     shapes = [each.shape if "." in name else (None, *each.shape[1:]) for name, each in tensors.items()]
     matcher = compat.layout_matcher(present, shapes, [each.stride() for each in present])
-    prepared = _Prepared(matcher, layer, device, selections, operator.itemgetter(*map(order.index, wanted), -1))
+    pick = address_picker(selections[0].plan, [*tensors, "y"]) if selections else None
+    by_token = tuple(name for name in ("prob", "ids", "weights") if name in tensors)
+    prepared = _Prepared(matcher, layer, device, x.device, selections, pick, by_token)
     is_shared = layer is None or layer.token_counts == row_range(len(x))
     variants = _variants(key, rows_key(len(x)) if is_shared else x.shape)
     variants[:] = [prepared, *variants[: _VARIANTS - 1]]
@@ -159,7 +164,7 @@ def _describe(
     )
     down = replace(
         down,
-        d=Matrix.compact(ELEMENTS[options.out_dtype], down.m, down.n),
+        d=_by_row(ELEMENTS[options.out_dtype], down.n),
         prob=Vector(FP32, 1) if routes else None,
         activation="none",
         allow_fp8=options.allow_fp8,
@@ -186,7 +191,7 @@ def _projection(
     ]
     if found != stored or not all(each.is_contiguous() for each in (data, scales, global_scale)):
         return None
-    if bias is not None and not (bias.is_contiguous() and bias.numel() == l * n and bias.dtype in ELEMENTS):
+    if bias is not None and not (bias.is_contiguous() and bias.numel() == l * n and bias.dtype in FLOATS):
         return None
     element = ELEMENTS[tensors["x"].dtype]
     return Problem(
@@ -194,9 +199,9 @@ def _projection(
         n,
         k,
         l,
-        a=Matrix.compact(element, m, k),
+        a=_by_row(element, k),
         b=replace(Matrix.compact(format.element, n, k), alignment=_alignment(data)),
-        d=Matrix.compact(element, m, n),
+        d=_by_row(element, n),
         sfb=replace(Scales.swizzled(format, n, k), alignment=_alignment(scales)),
         b_scale=Vector(FP32, 0, 1),
         bias=None if bias is None else Vector(ELEMENTS[bias.dtype], 1, n),
@@ -205,10 +210,18 @@ def _projection(
     )
 
 
+def _by_row(element: Element, columns: int) -> Matrix:
+    """Compact. It has one batch, and a stride for that would belong to one count."""
+    return Matrix(element, (columns, 1, 0))
+
+
 def token_matrix(tensor: torch.Tensor) -> Matrix:
     """Of `(tokens, columns)` values or expert ids."""
     element = INT64 if tensor.dtype == torch.int64 else ELEMENTS[tensor.dtype]
-    return Matrix(element, (tensor.stride(0), tensor.stride(1), 0), alignment=_alignment(tensor))
+    (rows, columns), (row_stride, column_stride) = tensor.shape, tensor.stride()
+    # The stride of an axis of size 1 is arbitrary, and must not ask for another plan.
+    strides = row_stride if rows > 1 else columns, column_stride if columns > 1 else 1, 0
+    return Matrix(element, strides, alignment=_alignment(tensor))
 
 
 def _alignment(tensor: torch.Tensor) -> int:

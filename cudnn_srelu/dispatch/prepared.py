@@ -1,6 +1,7 @@
 """The cold path: `validate` makes a call's Problem, and `plan` adds all that a warm call needs."""
 
 import contextlib
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
@@ -21,6 +22,9 @@ from cudnn_srelu.problem import CPU, ROLES, Device, Problem, Scalars, Tensors, d
 from cudnn_srelu.problem.counts import as_function, count_over
 
 _accepts_meta = ContextVar("accepts_meta", default=False)
+
+
+Pick = Callable[[Sequence[int]], Sequence[int]]
 
 
 class Validated(NamedTuple):
@@ -99,11 +103,18 @@ class Prepared(NamedTuple):
     row_counts: range
     # If there are several counts: each other tensor that has an axis of rows, that axis, and the rows in one step.
     row_axes: tuple[tuple[str, int, int], ...]
-    outputs: tuple[tuple[str, torch.dtype], ...]
-    lay_out_outputs: Callable[[int], Any]  # each one's shape and strides, for a row count
+    lay_out_outputs: Callable[[int], Any]  # each one's role, shape and strides, for a row count
     check_overlap: Callable[[Sequence[int]], None] | None
     torch_device: torch.device
+    index: int | None
     planned: Planned
+    pick: Pick | None  # from the addresses of the given tensors, the outputs and the workspace
+
+
+def address_picker(plan: Any, names: Sequence[str]) -> Pick | None:
+    """For a plan of our own kernels, which needs only addresses: from those of `names` and the workspace, its own."""
+    wanted = getattr(plan, "tensor_names", None)
+    return operator.itemgetter(*map(names.index, wanted), -1) if wanted else None
 
 
 def plan(call: Call) -> Prepared:
@@ -120,16 +131,17 @@ def plan(call: Call) -> Prepared:
         shapes.append([None if axis == free else size for axis, size in enumerate(layout.shape)])
         strides.append([None if size == 1 else step for size, step in zip(layout.shape, layout.strides, strict=True)])
     sizes = {**geometry.sizes, "M": count_over(row_counts)}
-    allocated = [geometry.output(role, layout, sizes) for role, layout in outputs.items()]
+    allocated = {role: geometry.output(role, layout, sizes) for role, layout in outputs.items()}
     return Prepared(
         compat.layout_matcher([call.tensors[role] for role in given], shapes, strides),
         row_counts,
         tuple((role, *axis) for role, axis in axes.items() if role != "a"),
-        tuple((role, layout.dtype) for role, layout in outputs.items()),
-        as_function(tuple((layout.shape, layout.strides) for layout in allocated)),
+        as_function(tuple((role, layout.shape, layout.strides) for role, layout in allocated.items())),
         check_overlap,
         given["a"].device,
+        device.index,
         Planned(problem, device, selection),
+        address_picker(selection.plan, [*given, *outputs]),
     )
 
 

@@ -9,7 +9,7 @@ import functools
 import hashlib
 import re
 from collections import namedtuple
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn
@@ -66,6 +66,14 @@ class Launch:
     arguments: tuple[Any, ...]
     options: dict[str, Any] = field(default_factory=dict)
 
+    @functools.cached_property
+    def _parts(self) -> tuple[tuple[Any, ...], list[Any]]:
+        """All that is compiled in, and what is passed."""
+        compiled: list[Any] = [self.kernel, *self.options.items()]
+        passed: list[Any] = []
+        _take_apart(self.arguments, compiled, passed)
+        return tuple(compiled), passed
+
 
 Argument = Pointer | TensorMap | Scalar | Multiple | Count | int | object
 
@@ -79,8 +87,32 @@ def integer_type(value: int) -> str:
     return "i32" if abs(value) < 2**31 else "i64"
 
 
+# What a binary knows of each kind of argument that is passed. These are tuples, so no constant equals one.
+_COMPILED_IN: dict[type, Callable[[Any], tuple[Any, ...]]] = {
+    Pointer: lambda leaf: ("*", leaf.dtype, leaf.alignment),
+    TensorMap: lambda leaf: (_signature(leaf),),
+    Scalar: lambda leaf: ("fp32",),
+    Multiple: lambda leaf: (integer_type(leaf.value), leaf.of),
+    Count: lambda leaf: (integer_type(leaf.most),),
+    int: lambda leaf: (integer_type(leaf),),
+}
+
+
 def _is_passed(leaf: object) -> bool:
-    return type(leaf) in (Pointer, TensorMap, Scalar, Multiple, Count, int)
+    return type(leaf) in _COMPILED_IN
+
+
+def _take_apart(tree: tuple[Any, ...], compiled: list[Any], passed: list[Any]) -> None:
+    """Every new plan waits for this, so it is one pass that builds nothing on its way."""
+    compiled += type(tree), len(tree)
+    for leaf in tree:
+        if (describe := _COMPILED_IN.get(type(leaf))) is not None:
+            compiled.append(describe(leaf))
+            passed.append(leaf)
+        elif isinstance(leaf, tuple):
+            _take_apart(leaf, compiled, passed)
+        else:
+            compiled.append(leaf.value if type(leaf) is tl.constexpr else leaf)
 
 
 def _leaves(tree: Any, path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, ...], Any]]:
@@ -105,7 +137,7 @@ def sealed(tree: Any) -> Any:
 
 
 def passed_arguments(launch: Launch) -> list[Argument]:
-    return [leaf for _, leaf in _leaves(launch.arguments) if _is_passed(leaf)]
+    return launch._parts[1]
 
 
 def _signature(tree: Any) -> Any:
@@ -135,35 +167,36 @@ def compilations() -> int:
 
 def compile_kernel(launch: Launch, arch: int) -> Any:
     """Raises `Unsupported` if this Triton cannot compile it for this architecture, and `Postponed` for a backlog."""
+    key = arch, launch._parts[0]
+    if (binary := _binaries.get(key)) is None:
+        with _compiling:
+            if (binary := _binaries.get(key)) is None:
+                binary = _binaries[key] = _compile(key, launch, arch)
+    return binary
+
+
+def _source(key: Hashable, launch: Launch) -> Any:
     arguments = tuple(map(sealed, launch.arguments))
-    signature = _signature(arguments)
     constants, hints = {}, {}
     for path, leaf in _leaves(arguments):
         if not _is_passed(leaf):
             constants[path] = leaf.value if isinstance(leaf, tl.constexpr) else leaf
         elif isinstance(leaf, Pointer | Multiple):
-            hints[path] = leaf.alignment if isinstance(leaf, Pointer) else leaf.of
-    key = (launch.kernel, arch, signature, *constants.items(), None, *hints.items(), *launch.options.items())
-    if key not in _binaries:
-        with _compiling:
-            if key not in _binaries:
-                source = _source_type(launch.kernel)(
-                    launch.kernel,
-                    dict(zip(launch.kernel.arg_names, signature, strict=True)),
-                    constants,
-                    {path: [["tt.divisibility", of]] for path, of in hints.items()},
-                )
-                # Triton's own key depends on what the process has compiled before, so later ones would miss.
-                source.hash = lambda: hashlib.sha256(f"{_kernel_sources()}{key!r}".encode()).hexdigest()
-                _binaries[key] = _compile(key, source, arch, launch.options)
-    return _binaries[key]
+            hints[path] = [["tt.divisibility", leaf.alignment if isinstance(leaf, Pointer) else leaf.of]]
+    signature = dict(zip(launch.kernel.arg_names, _signature(arguments), strict=True))
+    source = _source_type(launch.kernel)(launch.kernel, signature, constants, hints)
+    # Triton's own key depends on what the process has compiled before, so later ones would miss.
+    source.hash = lambda: hashlib.sha256(f"{_kernel_sources()}{key!r}".encode()).hexdigest()
+    return source
 
 
-def _compile(key: Hashable, source: Any, arch: int, options: dict[str, Any]) -> Any:
-    run = functools.partial(triton.compile, target=GPUTarget("cuda", arch, 32), options=options)
-    if (later := backlog.current.get()) is not None and key not in later.tried:
-        if key in later.waiting:
-            raise backlog.Postponed
+def _compile(key: Hashable, launch: Launch, arch: int) -> Any:
+    later = backlog.current.get()
+    if later is not None and key in later.waiting:
+        raise backlog.Postponed
+    source = _source(key, launch)
+    run = functools.partial(triton.compile, target=GPUTarget("cuda", arch, 32), options=launch.options)
+    if later is not None and key not in later.tried:
         compilation = backlog.Compilation(source.name, functools.partial(run, copy.copy(source)), source.fn.is_gluon())
 
         def postpone(*_: object) -> NoReturn:

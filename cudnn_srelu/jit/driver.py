@@ -40,9 +40,7 @@ def launch_config(blocks: int, threads: int, shared_memory: int, uses_pdl: bool)
 
 @functools.cache
 def library() -> ctypes.CDLL:
-    cuda = ctypes.CDLL("libcuda.so.1")
-    cuda.cuTensorMapReplaceAddress.argtypes = [c_void_p] * 2
-    return cuda
+    return ctypes.CDLL("libcuda.so.1")
 
 
 def check(status: int, action: str) -> None:

@@ -6,9 +6,11 @@ and a warm launch overwrites only the words that have changed.
 
 import contextlib
 import ctypes
+import functools
 import struct
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from operator import add, itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -23,7 +25,6 @@ from cudnn_srelu.jit.compiler import (
     Scalar,
     TensorMap,
     compile_kernel,
-    integer_type,
     parameter_count,
     passed_arguments,
 )
@@ -101,11 +102,12 @@ class KernelPlan:
             frame = self._thread.frame
         except AttributeError:
             frame = self._thread.frame = _Frame(self)
-        m = scalars.get("m")
-        if m != frame.m:
+        if (m := scalars.get("m")) != frame.m:
             frame.count(m)
-        if addresses != frame.addresses or stream != frame.stream:
-            frame.bind(addresses, stream)
+        if addresses != frame.addresses:
+            frame.bind(addresses)
+        if stream != frame.stream:
+            frame.switch_to(stream)
         for name, cell in frame.scalars:
             cell.value = scalars[name]
         for name, arguments in frame.launches:
@@ -114,7 +116,10 @@ class KernelPlan:
 
 
 class _Frame:
-    """One thread's memory for a plan. The driver takes a pointer to each parameter, so the launches share theirs."""
+    """One thread's memory for a plan. The driver takes a pointer to each parameter, so the launches share theirs.
+
+    Every address and integer has a cell of 64 bits. An int32 parameter is its low half, which comes first in memory.
+    """
 
     def __init__(self, plan: KernelPlan) -> None:
         assert plan.device.index is not None
@@ -122,58 +127,74 @@ class _Frame:
         self.launch, self._retarget = driver.library().cuLaunchKernelEx, driver.library().cuTensorMapReplaceAddress
         # As last set.
         self.m: int | None = None
-        self.addresses: Sequence[int] = []
+        self.addresses: Sequence[int] | None = None  # None until the maps are encoded for the present shapes
         self.stream: int | None = None
 
         arguments = [each for kernel in plan.launches for each in kernel.arguments]
+        matrices = [each for each in arguments if isinstance(each, TensorMap)]
         self._index_of = [*plan.tensor_names, WORKSPACE].index
-        self._places = list(dict.fromkeys(self._place(each) for each in arguments if isinstance(each, Pointer)))
-        self._pointers = (ctypes.c_uint64 * len(self._places))()
-        self._pack_pointers = struct.Struct(f"{len(self._places)}Q").pack_into
+        pointers = [each for each in arguments if isinstance(each, Pointer)] + [each.base for each in matrices]
+        self._pointers = _Cells(map(self._place, pointers))
+        self._pick = _picker([index for index, _ in self._pointers.places])
+        self._offsets = [offset for _, offset in self._pointers.places]
+
+        sizes = [size for each in matrices for size in (*each.shape, each.pitch)]
+        numbers = [0, 1, *sizes, *(each.value if isinstance(each, Multiple) else each for each in arguments)]
+        self._integers = _Cells(each for each in numbers if isinstance(each, int))
+        self._integers.write(*self._integers.places)
+        self._counts = _Cells(each.formula for each in numbers if isinstance(each, Count))
         self._floats = {each.name: ctypes.c_float() for each in arguments if isinstance(each, Scalar)}
         self.scalars = list(self._floats.items())
 
-        self._kept: list[Any] = []  # all else that the driver is given the address of
+        self._tables: list[Any] = []  # of each launch's parameters
         self._maps: list[_Map] = []
         self._configs: list[driver.LaunchConfig] = []
-        self._counted: list[tuple[Any, Count]] = []  # each cell that follows the row count
         uses_pdl = plan.device.arch >= 90
         self.launches = [(each.binary.metadata.name, self._add_launch(each, uses_pdl)) for each in plan.launches]
-        self._cells = [cell for cell, _ in self._counted]
-        self._evaluate = as_function(tuple(count for _, count in self._counted))
+        self._targets = [(each.index, each.handle, each.target) for each in self._maps]
+        self._maps_vary = any(isinstance(each.shape[0], Count) for each in matrices)
+        # A config's first field is its grid.
+        grids = zip(
+            map(ctypes.c_uint32.from_buffer, self._configs), (each.blocks for each in plan.launches), strict=True
+        )
+        varying = [(grid, blocks) for grid, blocks in grids if isinstance(blocks, Count)]
+        self._grids = [grid for grid, _ in varying]
+        counts = tuple(Count(formula, 0) for formula in self._counts.places)
+        self._evaluate = as_function((counts, tuple(blocks for _, blocks in varying)))
 
     def count(self, m: int) -> None:
-        for cell, value in zip(self._cells, self._evaluate(m), strict=False):
-            cell.value = value
-        for each in self._maps:
-            if each.rows_vary:
-                each.target, self.addresses = None, []
+        counts, blocks = self._evaluate(m)
+        self._counts.write(*counts)
+        for grid, value in zip(self._grids, blocks):  # noqa: B905  (a keyword takes longer than the loop)
+            grid.value = value
+        if self._maps_vary:
+            self.addresses = None
         self.m = m
 
-    def bind(self, addresses: Sequence[int], stream: int) -> None:
-        self.addresses = []  # an error leaves nothing bound
-        self._pack_pointers(self._pointers, 0, *[addresses[index] + offset for index, offset in self._places])
-        for each in self._maps:
-            target = addresses[each.index] + each.offset
-            if each.target is None:
-                each.encode(target)
-            elif target != each.target and (status := self._retarget(each.address, target)):
-                driver.check(status, "point a tensor map at an operand")
-            each.target = target
-        if stream != self.stream:
-            for config in self._configs:
-                config.stream = stream
-        self.addresses, self.stream = addresses, stream
+    def bind(self, addresses: Sequence[int]) -> None:
+        before, self.addresses = self.addresses, None  # an error leaves nothing bound
+        self._pointers.write(*map(add, self._pick(addresses), self._offsets))
+        if before is None:
+            for each in self._maps:
+                each.encode()
+        else:
+            retarget = self._retarget
+            for index, handle, target in self._targets:
+                if addresses[index] != before[index] and (status := retarget(handle, target)):
+                    driver.check(status, "point a tensor map at an operand")
+        self.addresses = addresses
+
+    def switch_to(self, stream: int) -> None:
+        for config in self._configs:
+            config.stream = stream
+        self.stream = stream
 
     def _place(self, pointer: Pointer) -> tuple[int, int]:
         return self._index_of(pointer.tensor), pointer.offset
 
-    def _integer(self, value: Count | int, kind: Any = None) -> Any:
-        cell = (kind or (ctypes.c_int32 if integer_type(most(value)) == "i32" else ctypes.c_int64))(most(value))
-        self._kept.append(cell)
-        if isinstance(value, Count):
-            self._counted.append((cell, value))
-        return cell
+    def _integer(self, value: Count | int) -> int:
+        """The address of its cell."""
+        return self._counts.places[value.formula] if isinstance(value, Count) else self._integers.places[value]
 
     def _add_launch(self, kernel: LoadedKernel, uses_pdl: bool) -> tuple[ctypes.c_void_p, ...]:
         """The arguments of `cuLaunchKernelEx`."""
@@ -181,43 +202,55 @@ class _Frame:
         layouts = iter(metadata.tensordesc_meta or ())
         for argument in kernel.arguments:
             if isinstance(argument, Pointer):
-                parameters.append(ctypes.addressof(self._pointers) + 8 * self._places.index(self._place(argument)))
+                parameters.append(self._pointers.places[self._place(argument)])
             elif isinstance(argument, TensorMap):
                 parameters += self._add_map(argument, next(layouts))
             elif isinstance(argument, Scalar):
                 parameters.append(ctypes.addressof(self._floats[argument.name]))
             else:
                 value: Any = argument.value if isinstance(argument, Multiple) else argument
-                parameters.append(ctypes.addressof(self._integer(value)))
-        parameters += [ctypes.addressof(self._integer(0, ctypes.c_uint64))] * _SCRATCH_POINTERS
+                parameters.append(self._integer(value))
+        parameters += [self._integer(0)] * _SCRATCH_POINTERS
         table = (ctypes.c_uint64 * len(parameters))(*parameters)
         config = driver.launch_config(most(kernel.blocks), 32 * metadata.num_warps, metadata.shared, uses_pdl)
-        if isinstance(kernel.blocks, Count):
-            self._counted.append((ctypes.c_uint32.from_buffer(config), kernel.blocks))  # its first field
         self._configs.append(config)
-        self._kept.append(table)
+        self._tables.append(table)
         return tuple(map(ctypes.c_void_p, (ctypes.addressof(config), kernel.function, ctypes.addressof(table), None)))
 
     def _add_map(self, matrix: TensorMap, layout: dict[str, Any]) -> Iterable[int]:
         """Triton passes a descriptor as the map itself, then its shape and strides."""
-        shape = [self._integer(each, ctypes.c_int32) for each in matrix.shape]
-        strides = [self._integer(each, ctypes.c_int64) for each in (matrix.pitch, 1)]
-        self._maps.append(_Map(matrix, layout, shape, *self._place(matrix.base)))
-        return self._maps[-1].address, *map(ctypes.addressof, shape + strides)
+        place, cells = self._place(matrix.base), [*map(self._integer, (*matrix.shape, matrix.pitch, 1))]
+        self._maps.append(_Map(layout, place[0], self._pointers.places[place], cells[:3]))
+        return self._maps[-1].address, *cells
+
+
+class _Cells:
+    """An int64 for each distinct key, at the address in `places`. `write` sets them all, in that order."""
+
+    def __init__(self, keys: Iterable[Hashable]) -> None:
+        distinct = dict.fromkeys(keys)
+        memory = (ctypes.c_int64 * len(distinct))()
+        self.places: dict[Any, int] = {key: ctypes.addressof(memory) + 8 * index for index, key in enumerate(distinct)}
+        self.write = functools.partial(struct.Struct(f"{len(distinct)}q").pack_into, memory, 0)
+
+
+def _picker(indices: Sequence[int]) -> Callable[[Sequence[int]], Sequence[int]]:
+    """With two spare items at the end, since `itemgetter` gives a tuple only for several."""
+    return itemgetter(*indices, 0, 0)
 
 
 class _Map:
-    """A CUtensorMap, and what it points at: None until it is encoded for the present shape."""
+    """A CUtensorMap. What it points at, its shape and its pitch are in the cells at these addresses."""
 
-    def __init__(self, matrix: TensorMap, layout: dict[str, Any], shape: list[Any], index: int, offset: int) -> None:
+    def __init__(self, layout: dict[str, Any], index: int, target: int, sizes: Sequence[int]) -> None:
         self._memory = ctypes.create_string_buffer(2 * driver.TENSOR_MAP_SIZE)
         start = ctypes.addressof(self._memory)
         self.address = start + -start % driver.TENSOR_MAP_SIZE
-        self.index, self.offset, self.rows_vary = index, offset, isinstance(matrix.shape[0], Count)
-        self.target: int | None = None
-        self._pitch, self._layout, self._shape = matrix.pitch, layout, shape
+        # ctypes passes these two as they are, and would have to convert ints.
+        self.handle, self.target = ctypes.c_void_p(self.address), ctypes.c_void_p.from_address(target)
+        self.index, self._layout, self._sizes = index, layout, [*map(ctypes.c_int64.from_address, sizes)]
 
-    def encode(self, target: int) -> None:
+    def encode(self) -> None:
         size, box, swizzle = (self._layout[key] for key in ("elem_size", "block_size", "swizzle"))
-        rows, columns = (cell.value for cell in self._shape)
-        driver.encode_tensor_map(self.address, target, size, (rows, columns), self._pitch, box, swizzle)
+        rows, columns, pitch = (cell.value for cell in self._sizes)
+        driver.encode_tensor_map(self.address, self.target.value or 0, size, (rows, columns), pitch, box, swizzle)

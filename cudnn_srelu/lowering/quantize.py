@@ -14,25 +14,28 @@ from cudnn_srelu.kernels.memory import Vector
 from cudnn_srelu.lowering.arguments import is_in_words, matrix_argument, pointee, scales_argument
 from cudnn_srelu.lowering.launches import job, run_together
 from cudnn_srelu.problem import Device, Matrix, Scales
+from cudnn_srelu.problem.counts import count_over, most
 
 
 @functools.lru_cache(maxsize=1024)
 def quantize_plan(
-    shape: tuple[int, int, int],
+    shape: tuple[int, range, int],
     layout: Matrix,
     format: BlockFormat,
     given_scales: int,
     device: Device,
     best: bool = False,
 ) -> KernelPlan:
-    """`shape` is `(L, rows, K)`, not empty. The caller gives 0, 1 or L global scales.
+    """`shape` is `(L, rows, K)`, not empty; one batch may have a range of rows.
 
-    The plan reads the tensors "values" and "given_scale", and writes "data", "scales" and "global_scale".
+    The caller gives 0, 1 or L global scales. The plan reads the tensors "values" and "given_scale", and writes "data",
+    "scales" and "global_scale".
     """
-    batches, rows, k = shape
+    batches, counts, k = shape
+    rows = count_over(counts)
     source = matrix_argument(Pointer("values", pointee(layout.element), layout.alignment), layout, batches)
-    scales = scales_argument(Pointer("scales", "u8"), Scales.swizzled(format, rows, k), batches)
-    target = matrix_argument(Pointer("data", "u8"), Matrix.compact(format.element, rows, k), batches, scales)
+    scales = scales_argument(Pointer("scales", "u8"), Scales.swizzled(format, most(rows), k), batches)
+    target = matrix_argument(Pointer("data", "u8"), Matrix.compact(format.element, most(rows), k), batches, scales)
     extent, padded = Extent(rows, hinted(k), None), (round_up(rows, 128), round_up(k, 4 * format.block))
 
     tiles = functools.partial(_tiles, batches)
@@ -41,14 +44,14 @@ def quantize_plan(
     if given_scales:
         given = Vector(Pointer("given_scale", "fp32", 4), None, scale_stride)
     elif format.scale == E4M3:
-        peaks, peak_count = Pointer(WORKSPACE, "fp32"), min(tiles(rows, k), int(kernels.PEAKS))
+        peaks, peak_count = Pointer(WORKSPACE, "fp32"), min(most(tiles(rows, k)), int(kernels.PEAKS))
         launches.append(run_together([job(kernels.find_peaks, peak_count, source, extent, tiles(rows, k), peaks)], 8))
     written = Vector(Pointer("global_scale", "fp32", 4), None, scale_stride)
     arguments = source, extent, target, Extent(padded[0], hinted(padded[1]), None), given, peaks, peak_count, written
     steps = format.searched_steps if best else range(0)
     searched = constexpr(steps.start), constexpr(steps.stop)
     launches.append(run_together([job(kernels.quantize, tiles(*padded), *arguments, *searched)], 8))
-    return KernelPlan(launches, 4 * peak_count, device)
+    return KernelPlan(launches, 4 * peak_count, device, counts)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -38,6 +38,7 @@ def select_layer(layer: Layer, device: Device, settings: Settings) -> tuple[Sele
     return Selection(*up, plan, layer.token_counts), Selection(*down, plan, layer.token_counts)
 
 
+@functools.lru_cache(maxsize=CACHE_SIZE)
 def _best_of_our_own(problem: Problem, device: Device, settings: Settings) -> tuple[str, Knobs] | None:
     """The first candidate, if its engine can lower a GEMM into a larger plan."""
     for choice in choices(problem, device, settings):

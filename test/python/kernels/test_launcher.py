@@ -54,7 +54,10 @@ def test_every_launch_gets_its_own_addresses_stream_alpha_and_row_count(monkeypa
         seen.append((stream, dict(received(launch, parameters.value))))
         return 0
 
-    library = SimpleNamespace(cuLaunchKernelEx=record, cuTensorMapReplaceAddress=write_address)
+    def retarget(target, address):
+        return write_address(target.value, address.value)
+
+    library = SimpleNamespace(cuLaunchKernelEx=record, cuTensorMapReplaceAddress=retarget)
     monkeypatch.setattr(driver, "library", lambda: library)
     monkeypatch.setattr(driver, "encode_tensor_map", write_address)
     monkeypatch.setattr(driver, "ensure_context", lambda index: None)
