@@ -38,18 +38,18 @@ def check_global_scale(scale: torch.Tensor, name: str) -> None:
 def as_rows(x: torch.Tensor, width: int, weights_device: torch.device) -> tuple[torch.Tensor, torch.dtype]:
     """A layer's input as 16-bit `(M, width)`, and the dtype of its result."""
     check_floats("x", x)
-    if x.ndim == 0 or x.shape[-1] != width:
-        raise ValueError(f"x has shape {tuple(x.shape)}; its last axis must be {width}")
-    device = x.device
-    if device != weights_device or x.is_meta:
+    shape, device, given, on_gpu = x.shape, x.device, x.dtype, x.is_cuda
+    if not shape or shape[-1] != width:
+        raise ValueError(f"x has shape {tuple(shape)}; its last axis must be {width}")
+    if device != weights_device or (not on_gpu and x.is_meta):
         if weights_device.type == "meta":
             raise ValueError("the weights are on the meta device; load some with load_state_dict(..., assign=True)")
         raise ValueError(f"x is on {device}; it must be on {weights_device}, with the weights")
-    kind = "cuda" if x.is_cuda else device.type
-    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
+    kind = "cuda" if on_gpu else device.type
+    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else given
     narrow = torch.bfloat16 if dtype == torch.float32 else dtype
-    rows = x if x.ndim == 2 else x.reshape(-1, width)
-    return rows if x.dtype == narrow else rows.to(narrow), dtype
+    rows = x if len(shape) == 2 else x.reshape(-1, width)
+    return rows if given == narrow else rows.to(narrow), dtype
 
 
 @contextmanager

@@ -80,7 +80,7 @@ class SquaredReluExperts(FeedForward):
         y = self._infer({"x": rows, "ids": ids, "weights": weights}, dtype)
         if y is None:
             y = self._run(rows, weights, ids, dtype)
-        return y if hidden_states.ndim == 2 else y.view(hidden_states.shape)
+        return y if hidden_states.ndim == 2 else y.view_as(hidden_states)
 
 
 def _check_routing(x: torch.Tensor, index: torch.Tensor, weights: torch.Tensor) -> None:
@@ -88,9 +88,10 @@ def _check_routing(x: torch.Tensor, index: torch.Tensor, weights: torch.Tensor) 
         raise ValueError(f"top_k_index is a {type(index).__name__}; it must be a torch tensor")
     if index.dtype not in (torch.int32, torch.int64):
         raise ValueError(f"top_k_index is {index.dtype}; it must be int32 or int64")
-    if index.ndim != x.ndim or index.shape[:-1] != x.shape[:-1] or index.shape[-1] == 0:
-        raise ValueError(f"top_k_index has shape {tuple(index.shape)}; it must be {tuple(x.shape[:-1])} + (top_k,)")
+    shape, device = tuple(index.shape), x.device  # slicing a torch.Size is slow
+    if not shape or shape[:-1] != tuple(x.shape)[:-1] or shape[-1] == 0:
+        raise ValueError(f"top_k_index has shape {shape}; it must be {tuple(x.shape[:-1])} + (top_k,)")
     check_floats("top_k_weights", weights)
-    check_shape("top_k_weights", weights, tuple(index.shape))
-    if index.device != x.device or weights.device != x.device:
+    check_shape("top_k_weights", weights, shape)
+    if index.device != device or weights.device != device:
         raise ValueError(f"the routing is on {index.device} and {weights.device}; it must be on {x.device}")

@@ -85,7 +85,7 @@ class SquaredReluMLP(FeedForward):
             y = self._infer({"x": rows} if prob is None else {"x": rows, "prob": prob}, dtype)
         if y is None:
             y = self._run(rows, prob, None, dtype)
-        return y if x.ndim == 2 else y.view(x.shape)
+        return y if x.ndim == 2 else y.view_as(x)
 
     def _is_fused(self) -> bool:
         """Not with an adapter, which adds to a projection's output, nor once one has been merged."""

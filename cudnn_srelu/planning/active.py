@@ -60,7 +60,7 @@ _last_read: tuple[Any, Config] = (None, _NO_CONFIG)  # the file's identity, its 
 def settings() -> Settings:
     """Equal for two calls only if the same config and forced engine are in force."""
     forced = _environment.get(_ENGINE_KEY)
-    if innermost := _blocks.open[-1:] or _main_blocks[-1:]:
+    if (blocks := _blocks.open or _main_blocks) and (innermost := blocks[-1:]):  # another thread may empty the list
         block = innermost[0]
         return _settings(block.config, None if block.overrides_engine else forced)
     path = _environment.get(_CONFIG_KEY)

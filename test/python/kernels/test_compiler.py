@@ -92,7 +92,9 @@ def test_the_next_candidate_runs_when_a_pass_fails(monkeypatch, new_gpu):
 def test_kernels_still_compile_after_the_interpreter_has_run_them(cache):
     with interpreted() as ran:
         quantize(torch.ones(4, 32), "mxfp8")
-    plan = quantize_plan.__wrapped__((1, 4, 32), Matrix.compact(BF16, 4, 32), FORMATS["mxfp8"], 0, KNOWN_GPUS[90])
+    plan = quantize_plan.__wrapped__(
+        (1, range(2, 9), 32), Matrix.compact(BF16, 4, 32), FORMATS["mxfp8"], 0, KNOWN_GPUS[90]
+    )
     assert "quantize" in ran
     assert "cvt.rn.satfinite.e4m3x2" in plan.launches[0].binary.asm["ptx"]
 

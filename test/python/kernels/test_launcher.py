@@ -41,6 +41,9 @@ def received(launch, parameters):
             yield argument.name, read("f", cell)[0]
         elif isinstance(argument, Count):
             yield argument, read("i", cell)[0]
+        else:
+            assert read("i", cell)[0] == getattr(argument, "value", argument)
+    assert [read("Q", cell)[0] for cell in cells] == [0, 0]  # Triton's scratch memory
 
 
 def test_every_launch_gets_its_own_addresses_stream_alpha_and_row_count(monkeypatch):

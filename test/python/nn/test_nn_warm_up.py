@@ -45,12 +45,11 @@ def disk(monkeypatch, tmp_path):
 
 @contextlib.contextmanager
 def plans_made():
-    """Collects the plans that are built for a range of counts."""
     made, build = [], launcher.KernelPlan.__init__
 
     def counted(plan, *arguments):
         build(plan, *arguments)
-        made.extend([plan.row_counts] if plan.row_counts else [])
+        made.append(plan.row_counts)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(launcher.KernelPlan, "__init__", counted)

@@ -7,6 +7,7 @@ import oracle
 import pytest
 import torch
 from interpreter import interpreted
+from torch.nn.utils import prune
 
 from cudnn_srelu.api.routing import combine, route
 from cudnn_srelu.dispatch.observers import record
@@ -117,3 +118,23 @@ def test_routing_is_a_stable_sort_and_combining_undoes_it(device, tokens, top_k,
     is_routed = torch.tensor(named) < experts
     assert torch.equal(routed.gathered.cpu(), (x.repeat_interleave(top_k, 0) * is_routed[:, None])[slots])
     assert torch.equal(y.cpu(), (x.double() * is_routed.view(tokens, top_k).sum(1, keepdim=True)).bfloat16())
+
+
+def test_a_warm_layer_still_refuses_a_freed_weight_and_tensors_that_disagree():
+    mlp = SquaredReluMLP.from_weights(**judge.mlp_weights())
+    x, prob = judge.sample(7, judge.HIDDEN, seed=0), judge.probabilities(7)
+    with on("interpreter"):
+        mlp(x, prob)
+        with pytest.raises(ValueError, match=r"prob is of shape \(5,\)"):
+            mlp._infer({"x": x, "prob": prob[:5]}, x.dtype)  # as the operator of a compiled model could be called
+        mlp.down_proj.data.untyped_storage().resize_(0)
+        with pytest.raises(ValueError, match=r"down\.b has a storage of 0 bytes"):
+            mlp(x, prob)
+
+
+def test_a_pruned_bias_is_used_as_pruned():
+    mlp = SquaredReluMLP.from_weights(**judge.mlp_weights())
+    prune.l1_unstructured(mlp.down_proj, "bias", 0.5)
+    x = judge.sample(3, judge.HIDDEN, seed=0)
+    with torch.no_grad():
+        judge.assert_close(mlp(x), judge.mlp(x.double(), *judge.layers_of(mlp)))
