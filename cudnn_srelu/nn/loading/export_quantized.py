@@ -29,6 +29,7 @@ _OTHER_WEIGHTS = ("*.bin", "*.pt", "*.pth", "*.gguf", "*.h5", "*.msgpack", "*.on
 _NOT_COPIED = (*_OTHER_WEIGHTS, "*.safetensors", "*.index.json", "config.json", ".*")
 _CHAT_TEMPLATES = "additional_chat_templates"
 _ROUTERS = ("gate", "router", "shared_expert_gate")  # which servers never quantize
+_ROWS_COMPARED = 256
 
 
 class _Layer(NamedTuple):
@@ -188,11 +189,11 @@ def _quantize(
     weight = read(layer).to(device)
     weights = Weights(quantize(weight, format, global_scale=global_scale, scales="best"))
     writer.add_quantized([layer.name], weights, algorithm_of(weights))
-    return _norm(weights.matrix.dequantize().sub_(weight)), _norm(weight.float())
-
-
-def _norm(matrix: torch.Tensor) -> float:
-    return float(matrix.norm(dim=1).double().norm())
+    values = weights.matrix.dequantize()
+    slabs = zip(values.split(_ROWS_COMPARED), weight.split(_ROWS_COMPARED), strict=True)
+    by_row = [torch.stack([(got - wanted).norm(dim=1), wanted.float().norm(dim=1)]) for got, wanted in slabs]
+    error, norm = torch.cat(by_row, dim=1).double().norm(dim=1).tolist()
+    return error, norm
 
 
 def _copy_other_files(source: Path, target: Path) -> None:

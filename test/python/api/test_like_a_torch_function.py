@@ -8,7 +8,7 @@ from oracle import bits, normal, uniform
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from cudnn_srelu import gemm_srelu, quantize
-from cudnn_srelu.nn import SquaredReluMLP
+from cudnn_srelu.nn import BlockScaledLinear, SquaredReluExperts, SquaredReluMLP
 
 N, K = 64, 32
 W = quantize(normal(N, K, seed=0), "nvfp4")
@@ -102,5 +102,7 @@ def test_nothing_warns_where_no_gradient_is_lost(compiled):
         gemm_srelu(x.detach(), W)
         with torch.no_grad():
             gemm_srelu(x, W)
+        ids = torch.tensor([[0], [1], [1], [0]])
+        SquaredReluExperts(2, K, N)(BlockScaledLinear(K, K)(x), ids, torch.ones(4, 1)).sum().backward()
         (torch.compile(mlp, fullgraph=True, backend="aot_eager") if compiled else mlp)(x).sum().backward()
     assert x.grad.any()
