@@ -76,7 +76,7 @@ def warm_up(
                 counts = _counts_left(key, settings(), int(max_tokens), choices)
                 calls[key] = functools.partial(_rehearse, _alone(layer), device, form, counts)
 
-    with torch.no_grad(), postponing() as backlog, warnings.catch_warnings():
+    with postponing() as backlog, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Running all_reduce on .* which does not belong")
         while True:
             for rehearse in calls.values():
@@ -133,12 +133,19 @@ def _alone(layer: Any) -> torch.nn.Module:
 
 def _rehearse(layer: torch.nn.Module, device: torch.device, form: Sequence[Input], counts: list[int]) -> None:
     """Runs a layer on zeros. It goes round the layer's hooks, which would take the calls for real ones."""
-    most = max(counts, default=0)
-    inputs = [torch.zeros((most, *shape), dtype=dtype, device=device) for shape, dtype in form]
-    for tokens in tuple(counts):
-        with contextlib.suppress(Postponed):
-            layer.forward(*(each[:tokens] for each in inputs))
-            counts.remove(tokens)
+    if not counts:
+        return
+    left: set[int] = set()
+    # A warm call is recognized by its tensors, and those of inference mode are of another kind. They share the plans.
+    for is_inference in (False, True):
+        with torch.inference_mode(is_inference), torch.no_grad():
+            inputs = [torch.zeros((counts[0], *shape), dtype=dtype, device=device) for shape, dtype in form]
+            for tokens in [each for each in counts if each not in left]:
+                try:
+                    layer.forward(*(each[:tokens] for each in inputs))
+                except Postponed:
+                    left.add(tokens)
+    counts[:] = sorted(left, reverse=True)
 
 
 def _compile(backlog: Backlog) -> None:
