@@ -106,7 +106,7 @@ class Prepared(NamedTuple):
     lay_out_outputs: Callable[[int], Any]  # each one's role, shape and strides, for a row count
     check_overlap: Callable[[Sequence[int]], None] | None
     torch_device: torch.device
-    index: int | None
+    device_index: int | None
     planned: Planned
     pick: Pick | None  # from the addresses of the given tensors, the outputs and the workspace
 
