@@ -92,7 +92,7 @@ WRITERS = {
     "modelopt-mixed": as_mixed_precision,
     "modelopt-fp8": lambda folder: write_with_modelopt(folder, tiny_model(), "FP8_DEFAULT_CFG"),
     "compressed-nvfp4": lambda folder: write_with_compressed_tensors(folder, tiny_model(464, use_bias=True), "NVFP4"),
-    "compressed-mxfp4": lambda folder: write_with_compressed_tensors(folder, tiny_model(), "MXFP4"),
+    "compressed-mxfp4": lambda folder: write_with_compressed_tensors(folder, tiny_model(32), "MXFP4"),
     "compressed-mxfp8": lambda folder: write_with_compressed_tensors(folder, tiny_model(), "MXFP8"),
     # The CUDA wheel cannot run attention or Mamba here, so this is the one that runs whole.
     "feed-forward": lambda folder: write_with_compressed_tensors(folder, tiny_model(layers=(MLP, MOE)), "NVFP4A16"),
@@ -150,7 +150,7 @@ def test_parts_share_a_gemm_if_they_share_a_global_scale(folder, load):
 
 
 def test_two_ranks_with_tensor_and_expert_parallelism(folder, tmp_path):
-    arguments = tmp_path, folder("compressed-nvfp4"), folder("modelopt-mxfp4")
+    arguments = tmp_path, folder("compressed-nvfp4"), folder("modelopt-mxfp4"), folder("compressed-mxfp4")
     configure(arguments[1])  # fills vLLM's cache of model classes, which each rank would do otherwise
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     ranks = [
@@ -268,6 +268,7 @@ def test_a_model_with_nothing_for_us_is_refused(folder, name, message):
         ("0.mixer.up_proj.weight_scale", None, r"0\.mixer\.up_proj\.weight_scale is missing"),
         ("1.mixer.experts.2.down_proj.weight_global_scale", None, r"experts\.w2_weight_global_scale is missing"),
         ("0.mixer.down_proj.weight_packed", torch.ones(HIDDEN, 96), r"down_proj\.weight_packed is torch\.float32"),
+        ("0.mixer.down_proj.pre_quant_scale", torch.ones(96), "pre_quant_scale"),
     ],
 )
 def test_a_damaged_folder_is_refused(folder, load, tmp_path, tensor, value, message):

@@ -75,14 +75,18 @@ def check_model(config, model, path):
     return set(ours)
 
 
-def run_rank(rank, scratch, nvfp4, mxfp4):
+def run_rank(rank, scratch, nvfp4, mxfp4, narrow):
     assert configure(nvfp4).model_config.quantization == "compressed-tensors"
     imported = [name for name in sys.modules if name.startswith("cudnn_srelu")]
     assert imported == ["cudnn_srelu_vllm"], f"without the flag, vLLM imported {imported}"
 
-    # Even shards would have 232 and 240 columns, which is half a block too many.
-    runs = (nvfp4, (), (EXPERTS, (256, 208)[rank])), (mxfp4, (), (EXPERTS, (256, 224)[rank]))
-    for index, (path, flags, shape) in enumerate((*runs, (nvfp4, ("--enable-expert-parallel",), (EXPERTS // 2, 464)))):
+    runs = (
+        (nvfp4, (), (EXPERTS, (256, 208)[rank])),  # even shards would have 232 columns: 14.5 blocks
+        (mxfp4, (), (EXPERTS, (256, 224)[rank])),  # and here 240: 7.5 blocks
+        (narrow, (), (EXPERTS, 32)),  # the second rank's experts are all padding
+        (nvfp4, ("--enable-expert-parallel",), (EXPERTS // 2, 464)),
+    )
+    for index, (path, flags, shape) in enumerate(runs):
         config = configure(path, *FLAG, "--tensor-parallel-size", "2", *flags)
         with loaded(config, scratch / f"rendezvous{index}", rank) as model:
             assert len(check_model(config, model, path)) >= 9
