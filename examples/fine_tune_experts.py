@@ -65,7 +65,7 @@ def parse(argv):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--output", type=user_path, default=Path("adapter"), help="the folder for the adapter")
     parser.add_argument("--format", choices=("nvfp4", "mxfp4", "mxfp8"), default="nvfp4")
-    for name, default in (("steps", 100), ("batch", 16), ("context", 64), ("width", 128), ("rank", 8)):
+    for name, default in (("steps", 60), ("batch", 8), ("context", 64), ("width", 128), ("rank", 8)):
         parser.add_argument(f"--{name}", type=int, default=default)
     args = parser.parse_args(argv)
     if args.width < 1 or args.width % HEAD_SIZE:
