@@ -146,7 +146,7 @@ def test_options_reach_every_layer_and_transformers(folder):
         attn_implementation="eager",
         output_loading_info=True,
     )
-    packed = [each for each in model.modules() if hasattr(each, "allow_fp8")]
+    packed = [each for each in model.modules() if hasattr(each, "from_weights")]
     assert len(packed) == 9 and all(each.allow_fp8 and each.quantize_activations for each in packed)
     assert model.config._attn_implementation == "eager" and not any(info.values())
     layer = model.get_submodule(in_model(f"{MAMBA}.in_proj"))
