@@ -54,7 +54,7 @@ def _variants(*key: Hashable) -> list[_Prepared]:
 
 
 def run_layer(tensors: dict[str, torch.Tensor], options: LayerOptions) -> torch.Tensor | None:
-    """`(tokens, hidden)` outputs, or None.
+    """The outputs, in the shape of "x", or None. "x" is `(tokens, hidden)`, or contiguous with two axes of tokens.
 
     `tensors` has "x", then "prob" or "ids" and "weights" if any, and for "up" and "down" the packed bytes "up.b" and
     "up.sfb", "up.b_scale" and perhaps "up.bias".
@@ -62,7 +62,11 @@ def run_layer(tensors: dict[str, torch.Tensor], options: LayerOptions) -> torch.
     if (collected := observers.dry_calls.get()) is not None:
         return _run_dry(tensors, options, collected)
     present = tuple(tensors.values())
-    tokens, hidden = present[0].shape
+    shape = tuple(present[0].shape)
+    tokens, hidden = shape[-2:]
+    strides: tuple[int, ...] = hidden, 1
+    if len(shape) == 3:
+        tokens, strides = shape[0] * tokens, (tokens * hidden, hidden, 1)
     try:
         addresses = [*map(_address_of, present)]
     except RuntimeError:
@@ -91,7 +95,7 @@ def run_layer(tensors: dict[str, torch.Tensor], options: LayerOptions) -> torch.
             return run_layer(tensors, options)
     plan: Any = selections[0].plan
     allocate = compat.allocator(torch_device, index)
-    y = allocate((tokens, hidden), (hidden, 1), options.out_dtype)
+    y = allocate(shape, strides, options.out_dtype)
     workspace = allocate((plan.workspace_size,), (1,), torch.uint8)
     addresses += _address_of(y), _address_of(workspace)
     plan.launch_at(pick(addresses), {"m": tokens, "alpha": 1.0}, 0 if index is None else compat.current_stream(index))
@@ -112,7 +116,7 @@ def _run_dry(tensors: dict[str, torch.Tensor], options: LayerOptions, collected:
     layer = _describe(tensors, options, device, settings())
     if layer is None or not device.is_gpu:
         return None
-    collected += [(problem, device) for problem in _gemms(layer, len(x))]
+    collected += [(problem, device) for problem in _gemms(layer, x.shape[:-1].numel())]
     return x.new_zeros(x.shape, dtype=options.out_dtype)
 
 
@@ -129,12 +133,15 @@ def _find_or_plan(tensors: dict[str, torch.Tensor], options: LayerOptions, in_fo
         with torch.cuda.device(device.index):
             selections = select_layer(layer, device, in_force)
     shapes = [each.shape if "." in name else (None, *each.shape[1:]) for name, each in tensors.items()]
-    matcher = compat.layout_matcher(present, shapes, [each.stride() for each in present])
+    strides: list[compat.Pattern] = [each.stride() for each in present]
+    if x.ndim == 3:
+        shapes[0], strides[0] = (None, None, x.shape[2]), (None, None, None)
+    matcher, tokens = compat.layout_matcher(present, shapes, strides), x.shape[:-1].numel()
     pick = address_picker(selections[0].plan, [*tensors, "y"]) if selections else None
     by_token = tuple(name for name in ("prob", "ids", "weights") if name in tensors)
     prepared = _Prepared(matcher, layer, device, x.device, selections, pick, by_token)
-    is_shared = layer is None or layer.token_counts == row_range(len(x))
-    variants = _variants(key, rows_key(len(x)) if is_shared else x.shape)
+    is_shared = layer is None or layer.token_counts == row_range(tokens)
+    variants = _variants(key, rows_key(tokens) if is_shared else x.shape)
     variants[:] = [prepared, *variants[: _VARIANTS - 1]]
     return prepared
 
@@ -142,7 +149,7 @@ def _find_or_plan(tensors: dict[str, torch.Tensor], options: LayerOptions, in_fo
 def _describe(
     tensors: dict[str, torch.Tensor], options: LayerOptions, device: Device, in_force: Settings
 ) -> Layer | None:
-    x = tensors["x"]
+    x = tensors["x"].flatten(0, -2)
     tokens, counts = len(x), row_range(len(x))
     if not tokens or any(each.device != x.device for each in tensors.values()):
         return None

@@ -1,6 +1,7 @@
 """The cold path: `validate` makes a call's Problem, and `plan` adds all that a warm call needs."""
 
 import contextlib
+import functools
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
@@ -17,6 +18,7 @@ from cudnn_srelu.dispatch.overlap import overlap_check
 from cudnn_srelu.dispatch.spellings import check_tensor
 from cudnn_srelu.dispatch.validation import describe, row_axis
 from cudnn_srelu.errors import RefusedAtLaunch
+from cudnn_srelu.formats import ceil_div
 from cudnn_srelu.planning import Selection
 from cudnn_srelu.problem import CPU, ROLES, Device, Problem, Scalars, Tensors, describe_device
 from cudnn_srelu.problem.counts import as_function, count_over
@@ -124,6 +126,9 @@ def plan(call: Call) -> Prepared:
     # A warm call finds its count on A's first axis, and the overlap check is made for one count.
     shares = check_overlap is None and axes["a"] == (0, 1) and len(selection.row_counts) > 1
     row_counts, axes = (selection.row_counts, axes) if shares else (range(problem.m, problem.m + 1), {})
+    # Scales grow by whole panels, and most ranges lie within one.
+    first, last = row_counts[0], row_counts[-1]
+    axes = {role: (axis, step) for role, (axis, step) in axes.items() if ceil_div(first, step) != ceil_div(last, step)}
 
     shapes, strides = [], []
     for role, layout in given.items():
@@ -132,11 +137,12 @@ def plan(call: Call) -> Prepared:
         strides.append([None if size == 1 else step for size, step in zip(layout.shape, layout.strides, strict=True)])
     sizes = {**geometry.sizes, "M": count_over(row_counts)}
     allocated = {role: geometry.output(role, layout, sizes) for role, layout in outputs.items()}
+    lay_out = as_function(tuple((role, layout.shape, layout.strides) for role, layout in allocated.items()))
     return Prepared(
         compat.layout_matcher([call.tensors[role] for role in given], shapes, strides),
         row_counts,
         tuple((role, *axis) for role, axis in axes.items() if role != "a"),
-        as_function(tuple((role, layout.shape, layout.strides) for role, layout in allocated.items())),
+        functools.lru_cache(maxsize=8)(lay_out),
         check_overlap,
         given["a"].device,
         device.index,

@@ -35,8 +35,13 @@ def check_global_scale(scale: torch.Tensor, name: str) -> None:
         raise ValueError(f"{name} holds {scale[bad][0].item()}; a scale must be positive and finite")
 
 
-def as_rows(x: torch.Tensor, width: int, weights_device: torch.device) -> tuple[torch.Tensor, torch.dtype]:
-    """A layer's input as 16-bit `(M, width)`, and the dtype of its result."""
+def as_rows(
+    x: torch.Tensor, width: int, weights_device: torch.device, keeps_batches: bool = False
+) -> tuple[torch.Tensor, torch.dtype]:
+    """A layer's input as 16-bit `(M, width)`, and the dtype of its result.
+
+    With `keeps_batches` a contiguous `(batch, sequence, width)` stays so, since views cost the host microseconds.
+    """
     check_floats("x", x)
     shape, device, given, on_gpu = x.shape, x.device, x.dtype, x.is_cuda
     if not shape or shape[-1] != width:
@@ -48,7 +53,8 @@ def as_rows(x: torch.Tensor, width: int, weights_device: torch.device) -> tuple[
     kind = "cuda" if on_gpu else device.type
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else given
     narrow = torch.bfloat16 if dtype == torch.float32 else dtype
-    rows = x if len(shape) == 2 else x.reshape(-1, width)
+    is_kept = len(shape) == 2 or (keeps_batches and len(shape) == 3 and x.is_contiguous())
+    rows = x if is_kept else x.reshape(-1, width)
     return rows if given == narrow else rows.to(narrow), dtype
 
 

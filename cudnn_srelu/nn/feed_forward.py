@@ -94,8 +94,8 @@ class FeedForward(torch.nn.Module):
         up, down = read(prefix, device, quantize_activations)
         return cls._assemble(up, down, up.bias, down.bias, up.matrix.format, quantize_activations)
 
-    def _rows(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.dtype]:
-        return as_rows(x, self.hidden_size, self._modules["up_proj"].device)  # type: ignore[union-attr,arg-type]
+    def _rows(self, x: torch.Tensor, keeps_batches: bool = False) -> tuple[torch.Tensor, torch.dtype]:
+        return as_rows(x, self.hidden_size, self._modules["up_proj"].device, keeps_batches)  # type: ignore[union-attr,arg-type]
 
     def _infer(self, tensors: dict[str, torch.Tensor], dtype: torch.dtype) -> torch.Tensor | None:
         """The layer as one plan, given its inputs. None if it has more to do than two GEMMs, or a gradient to give.

@@ -24,7 +24,8 @@ def _gemm_by_gemm(tensors: dict[str, torch.Tensor], options: LayerOptions) -> to
     how = False, options.out_dtype, options.allow_fp8
     if "ids" in tensors:
         return project_experts(tensors["x"], tensors["ids"], tensors["weights"], up, down, *how)[1]
-    return project(tensors["x"], up, down, *how, tensors.get("prob"))[1]
+    x = tensors["x"]
+    return project(x.flatten(0, -2), up, down, *how, tensors.get("prob"))[1].view(x.shape)
 
 
 @torch.library.custom_op("cudnn_srelu::layer", mutates_args=())

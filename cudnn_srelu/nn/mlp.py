@@ -77,15 +77,15 @@ class SquaredReluMLP(FeedForward):
             if prob is not None:
                 hidden = (hidden * _by_row(prob, x).view(*x.shape[:-1], 1)).to(hidden.dtype)
             return _through(self.down_proj, hidden)
-        rows, dtype = self._rows(x)
+        rows, dtype = self._rows(x, not torch.compiler.is_compiling())
         if prob is not None:
             prob = _by_row(prob, x)
         y = None
         if self._shard is None:
             y = self._infer({"x": rows} if prob is None else {"x": rows, "prob": prob}, dtype)
         if y is None:
-            y = self._run(rows, prob, None, dtype)
-        return y if x.ndim == 2 else y.view_as(x)
+            y = self._run(rows.flatten(0, -2), prob, None, dtype)
+        return y if y.ndim == x.ndim else y.view_as(x)
 
     def _is_fused(self) -> bool:
         """Not with an adapter, which adds to a projection's output, nor once one has been merged."""

@@ -138,3 +138,15 @@ def test_a_pruned_bias_is_used_as_pruned():
     x = judge.sample(3, judge.HIDDEN, seed=0)
     with torch.no_grad():
         judge.assert_close(mlp(x), judge.mlp(x.double(), *judge.layers_of(mlp)))
+
+
+def test_batches_of_sequences_give_the_bits_of_their_rows():
+    mlp = SquaredReluMLP.from_weights(**judge.mlp_weights())
+    x, prob = judge.sample(6, judge.HIDDEN, seed=0), judge.probabilities(6)
+    with on("interpreter"):
+        wanted = mlp(x, prob)
+        for batch, sequence in ((2, 3), (1, 5), (4, 1)):
+            y = mlp(*(each[: batch * sequence].unflatten(0, (batch, sequence)) for each in (x, prob)))
+            assert torch.equal(y, wanted[: batch * sequence].unflatten(0, (batch, sequence)))
+        crosswise = mlp(*(each.unflatten(0, (2, 3)).transpose(0, 1) for each in (x, prob)))
+    assert torch.equal(crosswise.transpose(0, 1).flatten(0, 1), wanted)
