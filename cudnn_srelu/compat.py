@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.utils import _pytree
 
 Allocator = Callable[[Sequence[int], Sequence[int], torch.dtype], torch.Tensor]
 Pattern = Sequence[int | None]  # sizes or strides; None matches any
@@ -74,6 +75,23 @@ def scaled_mm(*arguments: Any, **options: Any) -> torch.Tensor:
 def grouped_mm(a: torch.Tensor, b: torch.Tensor, offs: torch.Tensor) -> torch.Tensor:
     function = getattr(torch.nn.functional, "grouped_mm", None) or torch._grouped_mm
     return function(a, b, offs=offs)
+
+
+def without_memory(kind: Any, like: torch.Tensor, device: torch.device) -> Any:
+    """An instance of a tensor subclass that answers every operation itself."""
+    return kind._make_wrapper_subclass(kind, like.shape, like.stride(), dtype=like.dtype, device=device)
+
+
+def writes_to(kind: type, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """Whether a call of an ATen operator changes an instance of `kind`."""
+    arguments = op._schema.arguments
+    given = dict(zip((each.name for each in arguments), args, strict=False)) | kwargs
+    written = [given.get(each.name) for each in arguments if each.alias_info is not None and each.alias_info.is_write]
+    return any(isinstance(each, kind) for each in _pytree.tree_leaves(written))
+
+
+def map_instances(kind: type, function: Callable[[Any], Any], nest: Any) -> Any:
+    return _pytree.tree_map_only(kind, function, nest)
 
 
 def is_managed_by_fsdp(module: torch.nn.Module) -> bool:

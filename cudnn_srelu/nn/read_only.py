@@ -4,7 +4,8 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
-from torch.utils import _pytree as pytree
+
+from cudnn_srelu import compat
 
 
 def refuse_write() -> NoReturn:
@@ -24,7 +25,7 @@ class ReadOnlyWeight(torch.Tensor):
     def __new__(cls, compute: Callable[[], torch.Tensor], like: torch.Tensor, device: torch.device) -> "ReadOnlyWeight":
         """`like` is the values' counterpart on the meta device."""
         with torch.inference_mode(False):  # an inference tensor cannot be the view of an ordinary one
-            weight = cls._make_wrapper_subclass(cls, like.shape, like.stride(), dtype=like.dtype, device=device)
+            weight = compat.without_memory(cls, like, device)
         weight._compute = compute
         return weight
 
@@ -42,14 +43,11 @@ class ReadOnlyWeight(torch.Tensor):
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
-        given = dict(zip((each.name for each in op._schema.arguments), args, strict=False)) | kwargs
-        for argument in op._schema.arguments:
-            is_written = argument.alias_info is not None and argument.alias_info.is_write
-            if is_written and pytree.tree_any_only(cls, lambda _: True, given.get(argument.name)):
-                refuse_write()
+        if compat.writes_to(cls, op, args, kwargs):
+            refuse_write()
 
         def run(convert: Callable[["ReadOnlyWeight"], torch.Tensor] = lambda each: each._compute()) -> Any:
-            positional, named = pytree.tree_map_only(cls, convert, (args, kwargs))
+            positional, named = compat.map_instances(cls, convert, (args, kwargs))
             return op(*positional, **named)
 
         # In inference mode `to`, `reshape` and their like arrive whole, and only their parts say if they copy.

@@ -14,6 +14,7 @@ import torch
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from cudnn_srelu.nn.checks import check_shape
 from cudnn_srelu.nn.loading.checkpoint import CACHE_SCALES, Checkpoint
 from cudnn_srelu.nn.loading.conversion import Keep, build, survey, swap
 from cudnn_srelu.nn.loading.declaration import OWN_METHOD, Declaration
@@ -126,6 +127,7 @@ class _Loading:
 
         swap(model, {name: _Placeholder(self.origin.packed_bytes(name, each)) for name, each in self.matches.items()})
         _untie(model, self.matches)
+        self.shapes = {name: tuple(each.shape) for name, each in model.state_dict().items()}
         ours = "|".join(re.escape(names.renamed[prefix]) for prefix in sorted(prefixes))
         expected = {rf"^(?:{ours})\.", rf"\.(?:{'|'.join(CACHE_SCALES)})$"}
         model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), *expected}
@@ -142,6 +144,9 @@ class _Loading:
                 raise ValueError(f"device_map offloads {name} to {place!r}; a packed layer must stay where it runs")
 
     def fill(self, model: Any) -> None:
+        # With a quantizer at work, transformers 5.17 takes a tensor of any shape.
+        for name, tensor in model.state_dict().items():
+            check_shape(name, tensor, self.shapes.get(name, tensor.shape), ", by the model's config")
         modules = {}
         for name, match in self.matches.items():
             placeholder = model.get_submodule(name)

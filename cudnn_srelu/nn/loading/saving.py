@@ -30,7 +30,7 @@ _NOT_TAKEN = {"push_to_hub": "; call model.push_to_hub", "variant": "", "distrib
 
 
 class SavedConfig(NamedTuple):
-    modules: dict[str, dict[str, bool]]  # each packed one's switches
+    modules: dict[str, dict[str, Any]]  # each packed one's switches
     buffer_dtypes: dict[str, str]  # of those that a model computes, such as rotary frequencies, and `.to` then rounds
 
     @classmethod

@@ -228,7 +228,7 @@ FP8 = torch.zeros(64, 64).to(torch.float8_e4m3fn)
     ("added", "without", "message"),
     [
         (None, "backbone.norm_f", "model.norm_f.weight, which would stay random"),
-        ({"backbone.norm_f.weight": torch.ones(3)}, (), "model.norm_f.weight, which would stay random"),
+        ({"backbone.norm_f.weight": torch.ones(3)}, (), "shape for model.norm_f.weight|norm_f.weight has shape"),
         (None, f"{MAMBA}.in_proj", "in_proj.weight, which would stay random"),
         (None, f"{MAMBA}.in_proj.weight_scale", "in_proj.weight_scale is missing"),
         (None, f"{MOE}.experts.11", r"has shape \(11, 160, 64\); the model's has \(12"),
