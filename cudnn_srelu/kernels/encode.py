@@ -7,7 +7,7 @@ import triton.language as tl
 
 from cudnn_srelu.kernels.decode import decode_byte
 from cudnn_srelu.kernels.memory import Matrix, Scales, element_pointers, scale_pointers
-from cudnn_srelu.kernels.tiles import arch_at_least, indices
+from cudnn_srelu.kernels.tiles import arch_at_least, coalesced, indices
 
 
 @triton.constexpr_function
@@ -145,7 +145,7 @@ def store_values(
     elif matrix.element == "e4m3" or matrix.element == "e5m2":
         stored = encode(values, matrix.element)
     else:
-        stored = values.to(matrix.pointer.dtype.element_ty)
+        stored = coalesced(values.to(matrix.pointer.dtype.element_ty))
     rows, columns = (first_row + indices(stored, 0))[:, None], (first_column + indices(stored, 1))[None, :]
     tl.store(element_pointers(matrix, batch, rows, columns), stored, (rows < row_end) & (columns < column_end))
 

@@ -14,8 +14,6 @@ from cudnn_srelu.kernels.jobs import ROWS, WIDTH, Extent, corner, row_end_of
 from cudnn_srelu.kernels.memory import Matrix, wide
 from cudnn_srelu.kernels.tiles import given, in_runs, indices
 
-_MOST_PADDING = tl.constexpr(256)  # the longest chunk
-
 
 class Feed(NamedTuple):
     """K-major rows in the workspace, zero from K up to `pitch`."""
@@ -59,33 +57,31 @@ def store_terms(feed: Feed, values: tl.tensor, rows: tl.tensor, columns: tl.tens
 
 
 @triton.jit
-def _store_piece(feed: Feed, values: tl.tensor, first_row: tl.tensor, row_end: tl.tensor, first_k: tl.tensor) -> None:
-    rows, place = (first_row + indices(values, 0))[:, None], indices(values, 1)[None, :]
-    if given(feed.chunk):
-        PIECE: tl.constexpr = values.shape[1]
-        RUN: tl.constexpr = 8 * PIECE // feed.chunk
-        start = first_k // feed.chunk * feed.chunk + first_k % feed.chunk // PIECE * RUN
-        store_terms(feed, values, rows, start + (place // RUN * 8 + place % RUN), rows < row_end)
-    else:
-        store_terms(feed, values, rows, first_k + place, (rows < row_end) & (first_k + place < feed.pitch))
-
-
-@triton.jit
 def store_chained(
     feed: Feed, d: tl.tensor, first_row: tl.tensor, row_end: tl.tensor, first_column: tl.tensor, n: tl.tensor
 ) -> None:
-    """A piece of one GEMM's D, zero past N, as the next one's A. The last piece of a row also writes the padding."""
+    """A piece of one GEMM's D, zero past N, as the next one's A. `clear_tail` has done what no piece reaches."""
     PIECE: tl.constexpr = d.shape[1]
     values = _in_register_order(feed, d.to(tl.float16 if feed.terms == 2 else tl.bfloat16))
     if given(feed.chunk):
         # Each eight places hold a pair from each thread of a quad, and this piece has only some of those threads.
-        values = in_runs(values, 8 * PIECE // feed.chunk)
-    _store_piece(feed, values, first_row, tl.where(first_column < n, row_end, 0), first_column)
-    if first_column < n and first_column + PIECE >= n:
-        for further in tl.static_range(PIECE, _MOST_PADDING, PIECE):
-            if first_column + further < feed.pitch:
-                zeros = tl.where(False, values, 0.0).to(values.dtype)  # in its layout, under Triton and Gluon alike
-                _store_piece(feed, zeros, first_row, row_end, first_column + further)
+        RUN: tl.constexpr = 8 * PIECE // feed.chunk
+        values = in_runs(values, RUN)
+        place = indices(values, 1)[None, :]
+        start = first_column // feed.chunk * feed.chunk + first_column % feed.chunk // PIECE * RUN
+        columns = start + (place // RUN * 8 + place % RUN)
+    else:
+        columns = first_column + indices(values, 1)[None, :]
+    rows = (first_row + indices(values, 0))[:, None]
+    inside = rows < tl.where(first_column < n, row_end, 0)
+    store_terms(feed, values, rows, columns, inside if given(feed.chunk) else inside & (columns < feed.pitch))
+
+
+@triton.jit
+def clear_tail(program: tl.tensor, feed: Feed, m: tl.tensor, first_column: tl.tensor) -> None:
+    """A job that zeroes each row from `first_column` on, which is at most `WIDTH` before its end."""
+    rows, columns = program * ROWS + tl.arange(0, ROWS)[:, None], first_column + tl.arange(0, WIDTH)[None, :]
+    store_terms(feed, tl.zeros((ROWS, WIDTH), tl.bfloat16), rows, columns, (rows < m) & (columns < feed.pitch))
 
 
 @triton.jit

@@ -1,7 +1,7 @@
 """Top-k routing around the experts' two GEMMs: sorting and gathering before them, and combining after.
 
 A slot is one choice of one token. Rows are the slots in a stable order by expert, with those that name none last.
-Nothing is sorted, though: a slot's row is the number of slots that come before it, and each token's program counts
+Nothing is sorted, though: a slot's row is the number of slots that come before it, and each program counts
 those for itself, within its own segment of the tokens. If there are several segments, `count_segment` has first
 summed up the others. No atomic is involved, so the rows are the same on every run.
 """
@@ -12,14 +12,13 @@ import triton
 import triton.language as tl
 
 from cudnn_srelu.kernels.feed import Feed, load_row, store_row
-from cudnn_srelu.kernels.memory import Matrix, element_pointers, wide
+from cudnn_srelu.kernels.memory import Matrix, element_pointers
 from cudnn_srelu.kernels.schedule import fill_tile_table
 from cudnn_srelu.kernels.tiles import given
 
-SPAN = tl.constexpr(512)  # slots that are read at a time
+SPAN = tl.constexpr(128)  # slots that are read at a time
 SEGMENTS = tl.constexpr(128)  # the most that there can be
-CHOICES = tl.constexpr(8)  # of one token, that are placed at a time
-COMBINED = tl.constexpr(1024)  # columns for each program of `combine`
+CHOICES = tl.constexpr(8)  # of one token, that one program places
 
 
 class Routing(NamedTuple):
@@ -135,7 +134,7 @@ def _rows_of_slots(routing: Routing, token: tl.tensor, slots: tl.tensor, experts
 
 @triton.jit
 def gather(
-    token: tl.tensor,
+    program: tl.tensor,
     routing: Routing,
     source: Matrix,
     k: tl.tensor,
@@ -150,30 +149,36 @@ def gather(
 
     With `row_experts` the rows go on to other kernels than our GEMM, so those that have no expert are cleared.
     """
+    PARTS: tl.constexpr = (routing.top_k + CHOICES - 1) // CHOICES
+    token = program // PARTS
+    slots, end = token * routing.top_k + program % PARTS * CHOICES + tl.arange(0, CHOICES), (token + 1) * routing.top_k
+    experts = _experts_of(routing, slots, end)
+    weight = _of_slots(weights, slots, slots < end, routing.top_k)
     pieces, unit = load_row(source, k, feed, 0, token, PIECES, PIECE)
-    end = (token + 1) * routing.top_k
-    for first in range(token * routing.top_k, end, CHOICES):
-        slots = first + tl.arange(0, CHOICES)
-        experts = _experts_of(routing, slots, end)
-        weight = _of_slots(weights, slots, slots < end, routing.top_k)
-        rows = _rows_of_slots(routing, token, slots, experts)
-        tl.store(routing.rows + slots, rows, slots < end)
-        tl.store(row_weights + rows, weight, slots < end)
-        store_row(feed, pieces, unit, rows, experts < routing.experts)
-        if given(row_experts):
-            tl.store(row_experts + rows, experts, slots < end)
-            store_row(feed, [tl.zeros_like(each) for each in pieces], unit, rows, experts == routing.experts)
+    rows = _rows_of_slots(routing, token, slots, experts)
+    tl.store(routing.rows + slots, rows, slots < end)
+    tl.store(row_weights + rows, weight, slots < end)
+    store_row(feed, pieces, unit, rows, experts < routing.experts)
+    if given(row_experts):
+        tl.store(row_experts + rows, experts, slots < end)
+        store_row(feed, [tl.zeros_like(each) for each in pieces], unit, rows, experts == routing.experts)
 
 
 @triton.jit
-def combine(program: tl.tensor, routing: Routing, by_row: Matrix, target: Matrix, n: tl.tensor) -> None:
-    """A job that adds up each token's rows in fp32, in the order of its choices."""
-    across = tl.cdiv(n, COMBINED)
-    token, columns = program // across, program % across * COMBINED + tl.arange(0, COMBINED)
-    total = tl.zeros((COMBINED,), tl.float32)
-    for choice in tl.static_range(routing.top_k):
-        slot = token * routing.top_k + choice
-        is_routed = _experts_of(routing, slot, slot + 1) < routing.experts
-        pointers = element_pointers(by_row, 0, tl.load(routing.rows + slot), columns)
-        total += tl.load(pointers, is_routed & (columns < n), other=0.0).to(tl.float32)
-    tl.store(element_pointers(target, 0, wide(token), columns), total, columns < n)
+def combine(
+    program: tl.tensor,
+    routing: Routing,
+    by_row: Matrix,
+    target: Matrix,
+    n: tl.tensor,
+    SLOTS: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    """A job that adds up each token's rows in fp32, always in the same order. `SLOTS` holds a token's."""
+    across = tl.cdiv(n, WIDTH)
+    token, columns = program // across, program % across * WIDTH + tl.arange(0, WIDTH)
+    slots, end = token * routing.top_k + tl.arange(0, SLOTS)[:, None], (token + 1) * routing.top_k
+    inside = (_experts_of(routing, slots, end) < routing.experts) & (columns[None, :] < n)
+    rows = tl.load(routing.rows + slots, slots < end, other=0)
+    values = tl.load(element_pointers(by_row, 0, rows, columns[None, :]), inside, other=0.0)
+    tl.store(element_pointers(target, 0, token, columns), tl.sum(values.to(tl.float32), 0), columns < n)

@@ -37,6 +37,10 @@ class Tile(NamedTuple):
     first_column: tl.tensor
 
 
+def table_bytes(row_tiles: int) -> int:
+    return 16 * (row_tiles + 1)
+
+
 @triton.jit
 def ceil_div(value: tl.tensor, divisor: tl.tensor) -> tl.tensor:
     return (value + divisor - 1) // divisor

@@ -30,7 +30,7 @@ def indices(tile: tl.tensor, axis: tl.constexpr, _semantic=None) -> tl.tensor:
 def in_runs(tile: tl.tensor, run: tl.constexpr, _semantic=None) -> tl.tensor:
     """A `(rows, 64)` tile with `run` consecutive columns in each thread, and the next ones in the next thread.
 
-    Each warp keeps its four rows in sixteen, so only shuffles are needed. Triton chooses its own layouts.
+    Each warp has four rows in sixteen. Triton chooses its own layouts.
     """
     if not isinstance(tile.type, gl.distributed_type):
         return tile
@@ -42,6 +42,19 @@ def in_runs(tile: tl.tensor, run: tl.constexpr, _semantic=None) -> tl.tensor:
     warps = [[4, 0], [8 % height, 0]]
     layout = gl.DistributedLinearLayout(registers, in_warp[in_thread : in_thread + 5], warps, [], [height, 64])
     return gl.convert_layout(tile, layout, _semantic=_semantic)
+
+
+@tl.core.builtin
+def coalesced(tile: tl.tensor, _semantic=None) -> tl.tensor:
+    """16-bit outputs that are still in wgmma's layout, turned around so that a thread stores 16 bytes.
+
+    In one trip through shared memory, where `convert_layout` would make four, with two barriers each.
+    """
+    if not isinstance(getattr(tile.type, "layout", None), gl.DistributedLinearLayout) or tile.dtype.itemsize != 2:
+        return tile
+    shape, swizzled = list(map(int, tile.shape)), gl.SwizzledSharedLayout(8, 1, 8, [1, 0])
+    staged = gl.allocate_shared_memory(tile.dtype, shape, swizzled, tile, _semantic=_semantic)
+    return staged.load(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]), _semantic=_semantic)
 
 
 @triton.jit

@@ -11,7 +11,7 @@ from cudnn_srelu.jit.launcher import Fitting, KernelPlan
 from cudnn_srelu.kernels import activations, jobs, memory
 from cudnn_srelu.kernels.epilogue import Epilogue, sum_rows
 from cudnn_srelu.kernels.feed import Feed, expand, round_rows
-from cudnn_srelu.kernels.schedule import LISTERS, Tiling, list_row_tiles
+from cudnn_srelu.kernels.schedule import LISTERS, Tiling, list_row_tiles, table_bytes
 from cudnn_srelu.lowering.arguments import Arguments, matrix_argument, scales_argument
 from cudnn_srelu.lowering.groups import order_by_expert, stack_weights, sum_dbias
 from cudnn_srelu.lowering.launches import Workspace, job, row_pieces, run_together
@@ -165,20 +165,19 @@ class Lowering:
         row_tiles = ceil_div(problem.m, tile_m) * problem.row_batches
         if contiguous:
             row_tiles = min(row_tiles + problem.l - 1, problem.m) if problem.l else 0
-        table = None if problem.grouping == "dense" else self.workspace.reserve(16 * (row_tiles + 1), "i32")
+        table = None if problem.grouping == "dense" else self._tile_table(row_tiles, tile_m)
         # M has no hint where none helps, so that serving compiles nothing as it changes.
         is_vectorized = (problem.d.column_major or problem.d_col is not None) and problem.m % 8 == 0
         sizes = Multiple(problem.m, 8) if is_vectorized else self.m, hinted(problem.n), problem.l
         tiling = Tiling(*sizes, table, contiguous, constexpr(tile_m), constexpr(tile_n), self.leads, self.follows)
-        if table is not None:
-            self._list_tiles(table, tile_m)
         return tiling, row_tiles * ceil_div(problem.n, tile_n)
 
-    def _list_tiles(self, table: Pointer, tile_m: int) -> None:
-        problem = self.problem
+    def _tile_table(self, row_tiles: int, tile_m: int) -> Pointer:
+        problem, table = self.problem, self.workspace.reserve(table_bytes(row_tiles), "i32")
         arguments = self.arguments.vector("group_rows"), self.m, problem.l, table, tile_m
         constants = problem.grouping == "contiguous", constexpr(max(triton.next_power_of_2(problem.l), 128))
         self.before.append(job(list_row_tiles, int(LISTERS), *arguments, *constants))
+        return table
 
     def epilogue(self, tile_m: int, piece: tuple[int, int], a_units: Pointer | None = None) -> Epilogue:
         """For a kernel that hands it tiles of `tile_m` rows, in pieces of that many rows and columns."""

@@ -9,19 +9,21 @@ does a job run in between, since a row's scale needs the whole row.
 
 from collections.abc import Callable
 
-from cudnn_srelu.formats import round_up
-from cudnn_srelu.jit.compiler import Pointer
+from cudnn_srelu.formats import ceil_div, round_up
+from cudnn_srelu.jit.compiler import Pointer, hinted
 from cudnn_srelu.jit.launcher import KernelPlan
-from cudnn_srelu.kernels.feed import Feed
+from cudnn_srelu.kernels import jobs
+from cudnn_srelu.kernels.feed import Feed, clear_tail
 from cudnn_srelu.lowering.arguments import Arguments, matrix_argument, pointee
 from cudnn_srelu.lowering.gemm import Gemm, Lowering
-from cudnn_srelu.lowering.launches import Workspace, run_together
+from cudnn_srelu.lowering.launches import Workspace, job, run_together
 from cudnn_srelu.lowering.routing import Router
 from cudnn_srelu.problem import Device, Problem
 from cudnn_srelu.problem.layer import Layer
 
 Lower = Callable[[Lowering], Gemm]  # an engine's `lower`, with its knobs
 
+_PIECE = 64  # columns that either engine's epilogue writes at a time
 _LONGEST_CHUNK = 256
 _TALLEST_TILE = 320
 
@@ -35,9 +37,9 @@ class _Projection(Lowering):
         self.m = self.m * layer.routes.top_k if layer.routes else self.m
         self.router: Router | None = None
 
-    def _list_tiles(self, table: Pointer, tile_m: int) -> None:
+    def _tile_table(self, row_tiles: int, tile_m: int) -> Pointer:
         assert self.router is not None
-        self.before.append(self.router.list_tiles(table, tile_m))
+        return self.router.tile_table(row_tiles, tile_m)
 
 
 class _Down(_Projection):
@@ -47,6 +49,9 @@ class _Down(_Projection):
     def _fill(self, operand: str, feed: Feed, pitch: int) -> None:
         if operand == "a" and feed.units is None:
             self.hidden = feed
+            if pitch > round_up(self.problem.k, _PIECE):
+                tail = hinted(max(pitch - _LONGEST_CHUNK, 0) if feed.chunk is None else pitch - int(feed.chunk))
+                self.before.append(job(clear_tail, ceil_div(self.m, int(jobs.ROWS)), feed, self.m, tail))
             return
         if operand == "a":
             self.arguments.places["a"] = self.workspace.reserve(2 * self.problem.m * self.problem.k, "u8")
@@ -97,7 +102,8 @@ def layer_plan(layer: Layer, device: Device, lower_up: Lower, lower_down: Lower)
         assert up.gathered is not None
         gather, warps = router.gather(layer.x, layer.up.k, *up.gathered, down.arguments.places["prob"])
         outputs = matrix_argument(down.arguments.pointer("d", pointee(layer.down.d.element)), layer.down.d, 1)
-        first, feeding, last = first + router.first, [gather], [router.combine(outputs, layer.down.d, layer.down.n)]
+        first, feeding = first + router.first, [*router.listing, gather]
+        last = [router.combine(outputs, layer.down.d, layer.down.n)]
     launches = [
         run_together(first),
         run_together(up.before + down.before + feeding, warps),

@@ -12,15 +12,16 @@ from cudnn_srelu.jit.launcher import KernelPlan
 from cudnn_srelu.kernels import memory, routing
 from cudnn_srelu.kernels.feed import Feed
 from cudnn_srelu.kernels.jobs import Job
-from cudnn_srelu.kernels.schedule import LISTERS
+from cudnn_srelu.kernels.schedule import LISTERS, table_bytes
 from cudnn_srelu.lowering.arguments import matrix_argument, pointee
 from cudnn_srelu.lowering.launches import Workspace, job, row_pieces, run_together
 from cudnn_srelu.problem import Device, Matrix
 from cudnn_srelu.problem.counts import count_over
 from cudnn_srelu.problem.layer import Routes
 
-# Up to here every token's program looks at all slots, which is quicker than one more launch.
-_SLOTS_IN_A_SINGLE_SEGMENT = 2048
+# Counting takes time for each slot and each expert. Up to this product one segment is quicker than one more launch.
+_SINGLE_SEGMENT = 1 << 16
+_COMBINED = 8192  # values for each program
 
 
 def named_matrix(name: str, layout: Matrix) -> memory.Matrix:
@@ -31,12 +32,13 @@ class Router:
     """Jobs on the tensors "ids", "weights" and "x". `rows` is where each slot's row is kept."""
 
     def __init__(self, routes: Routes, token_counts: range, workspace: Workspace, rows: Pointer) -> None:
-        self._routes, self._tokens = routes, count_over(token_counts)
-        segment, below = token_counts[-1], None
-        if segment * routes.top_k > _SLOTS_IN_A_SINGLE_SEGMENT:
+        self._routes, self._tokens, self._workspace = routes, count_over(token_counts), workspace
+        self._tables: dict[int, Pointer] = {}
+        self.listing: list[Job] = []
+        segment, below, bins = token_counts[-1], None, max(triton.next_power_of_2(routes.experts), 32)
+        if segment * routes.top_k * max(bins, 128) > _SINGLE_SEGMENT:
             segment = max(int(routing.SPAN) // routes.top_k, ceil_div(segment, int(routing.SEGMENTS)))
             below = workspace.reserve(4 * (routes.experts + 2) * int(routing.SEGMENTS), "i32")
-        bins = max(triton.next_power_of_2(routes.experts), 32)
         sizes = self._tokens, routes.experts, constexpr(routes.top_k), constexpr(bins), segment
         self._routing = routing.Routing(self._by_slot("ids", routes.ids), *sizes, below, rows)
         # A launch of their own, before `gather` and the other jobs.
@@ -54,19 +56,26 @@ class Router:
         sources = named_matrix("x", x), hinted(k), self._by_slot("weights", self._routes.weights)
         *pieces, warps = row_pieces(pitch)
         arguments = self._routing, *sources, feed, row_weights, row_experts, *pieces
-        return job(routing.gather, self._tokens, *arguments), warps
+        programs = self._tokens * ceil_div(self._routes.top_k, int(routing.CHOICES))
+        return job(routing.gather, programs, *arguments), warps
 
-    def list_tiles(self, table: Pointer, tile_m: int) -> Job:
-        return job(routing.list_routed_tiles, int(LISTERS), self._routing, table, tile_m)
+    def tile_table(self, row_tiles: int, tile_m: int) -> Pointer:
+        """GEMMs whose tiles are equally tall share one. `listing` gets the job that fills it in."""
+        if tile_m not in self._tables:
+            table = self._tables[tile_m] = self._workspace.reserve(table_bytes(row_tiles), "i32")
+            self.listing.append(job(routing.list_routed_tiles, int(LISTERS), self._routing, table, tile_m))
+        return self._tables[tile_m]
 
     def store_ends(self, ends: Pointer) -> Job:
         return job(routing.store_ends, 1, self._routing, ends)
 
     def combine(self, by_row: memory.Matrix, target: Matrix, n: int) -> Job:
         """Into the tensor "y"."""
-        programs = self._tokens * ceil_div(n, int(routing.COMBINED))
+        slots = triton.next_power_of_2(self._routes.top_k)
+        width = min(max(_COMBINED // slots, 8), 1024)
         unsegmented: Any = self._routing._replace(below=None, bins=None)  # one binary for all token counts
-        return job(routing.combine, programs, unsegmented, by_row, named_matrix("y", target), hinted(n))
+        arguments = unsegmented, by_row, named_matrix("y", target), hinted(n), constexpr(slots), constexpr(width)
+        return job(routing.combine, self._tokens * ceil_div(n, width), *arguments)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -5,7 +5,14 @@ from dataclasses import replace
 import triton
 from triton.experimental.gluon.language import NVMMASharedLayout, constexpr
 
-from cudnn_srelu.engines.hopper.tactics import Tactic, piece, registers, shared_memory, stage_count
+from cudnn_srelu.engines.hopper.tactics import (
+    Tactic,
+    finishes_in_registers,
+    piece,
+    registers,
+    shared_memory,
+    stage_count,
+)
 from cudnn_srelu.formats import E4M3, E5M2, E8M0, Element, ceil_div, round_up
 from cudnn_srelu.formats.scale_layout import PANEL_ROWS
 from cudnn_srelu.jit.compiler import Launch, Pointer, TensorMap, hinted
@@ -51,7 +58,15 @@ def lower_tactic(lowering: Lowering, tactic: Tactic) -> Gemm:
     each, consumer, producer = registers(tactic)
 
     def launch(stages: int) -> Launch:
-        team = (tactic.consumers, stages, piece(problem, tactic), tactic.takes_turns, consumer, producer)
+        team = (
+            tactic.consumers,
+            stages,
+            piece(problem, tactic),
+            finishes_in_registers(problem),
+            tactic.takes_turns,
+            consumer,
+            producer,
+        )
         pace = _pace(lowering, tactic, blocks, stages)
         arguments = tokens, weights, folding, tiling, split, epilogue, Team(*map(constexpr, team)), pace
         return Launch(hopper_gemm, blocks, arguments, {"num_warps": 4, "maxnreg": each})

@@ -7,11 +7,11 @@ from triton import next_power_of_2
 
 from cudnn_srelu.formats import E2M1, FORMATS, FP16, ceil_div
 from cudnn_srelu.lowering.arguments import is_in_words
-from cudnn_srelu.problem import Device, Problem, format_of
+from cudnn_srelu.problem import ROLES, Device, Matrix, Problem, format_of
 
 _SPLITS = (1, 2, 3, 4, 6, 8)
 # Each is the sum of at most three powers of two.
-HEIGHTS = (8, 16, 24, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 256, 288, 320)
+HEIGHTS = (8, 16, 32, 48, 64, 72, 80, 96, 128, 136, 144, 152, 160, 192, 200, 208, 224, 256, 320)
 KNOBS = {
     "method": ("decode", "fold", "fold_in_registers", "fp8", "round"),
     "tile_m": HEIGHTS,
@@ -75,8 +75,18 @@ class Tactic:
         return self.decodes_in_steps and self.tile_m >= 128 and self.tile_n < 256 and not reads_ahead
 
 
+def finishes_in_registers(problem: Problem) -> bool:
+    """Whether the epilogue is short enough to unroll, and stores nothing but rows of 16-bit numbers and amax."""
+    matrices = [getattr(problem, role) for role in problem.roles if ROLES[role].written and role != "amax"]
+    is_plain = all(isinstance(each, Matrix) and each.element.bits == 16 and not each.column_major for each in matrices)
+    is_vectorized = is_plain and all(each.alignment == 16 and each.strides[0] % 8 == 0 for each in matrices)
+    return is_vectorized and problem.n % 8 == 0 and not problem.backward and problem.activation in ("srelu", "none")
+
+
 def piece(problem: Problem, tactic: Tactic) -> int:
     """The tokens that the epilogue takes at a time. Twice as many hide the wait for a gradient."""
+    if finishes_in_registers(problem):
+        return min(tactic.strips[0], 64)  # which takes as much shared memory as 32 in fp32
     has_registers = tactic.tile_n != 192 and problem.d_col is None
     most = 64 if tactic.method == "fp8" or (problem.backward and has_registers) else 32
     # Only the last strip may be shorter than a piece.
@@ -106,7 +116,8 @@ def shared_memory(device: Device, tactic: Tactic) -> int:
 
 
 def stage_count(problem: Problem, device: Device, tactic: Tactic) -> int:
-    epilogue = tactic.consumers * 4 * (64 * piece(problem, tactic) + 2 * next_power_of_2(tactic.tile_m))
+    staged = 64 * piece(problem, tactic) * (2 if finishes_in_registers(problem) else 4)
+    epilogue = tactic.consumers * (staged + 8 * next_power_of_2(tactic.tile_m))
     # With FP8 weights, a tall tile needs the fourth stage more.
     spare = _TWO_JOBS if tactic.leaves_room and (tactic.tile_m <= 64 or problem.b.element == E2M1) else 0
     return min((shared_memory(device, tactic) - epilogue - spare - 512) // stage_bytes(problem, tactic), 6)

@@ -1,4 +1,4 @@
-"""Turns a warpgroup's transposed slabs around in shared memory, and feeds them to the common epilogue."""
+"""Two ways to feed a warpgroup's transposed sums to the common epilogue. Both turn them around in shared memory."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -6,7 +6,9 @@ from triton.experimental.gluon import language as gl
 from cudnn_srelu.kernels.epilogue import Epilogue, Factors, finish_piece, load_factors, load_gradient, record_amax
 from cudnn_srelu.kernels.hopper.compat import reinterpret
 from cudnn_srelu.kernels.schedule import Tile
-from cudnn_srelu.kernels.tiles import split_columns
+from cudnn_srelu.kernels.tiles import given, split_columns
+
+_PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 
 @gluon.constexpr_function
@@ -36,7 +38,61 @@ def load_tile_factors(out: Epilogue, tile: Tile, TOKENS: gl.constexpr) -> Factor
 
 
 @gluon.jit
-def finish(
+def _share_factors(factors: Factors, GAIN: gl.constexpr) -> gl.shared_memory_descriptor:
+    """Alpha and `prob`, a row each."""
+    by_row = gl.allocate_shared_memory(gl.float32, [2, factors.alpha.shape[0]], _PLAIN)
+    by_row.index(0).store(factors.alpha * GAIN)
+    by_row.index(1).store(factors.prob)
+    return by_row
+
+
+@gluon.jit
+def finish_in_registers(
+    sums: gl.tuple,
+    factors: Factors,
+    out: Epilogue,
+    tile: Tile,
+    first_column: gl.tensor,
+    GAIN: gl.constexpr,
+    SLABS: gl.constexpr,
+    PIECE: gl.constexpr,
+) -> None:
+    """For a short epilogue with 16-bit outputs: it is unrolled, and only what it stores is turned around."""
+    STRIPS: gl.constexpr = len(sums) // SLABS
+    by_row = _share_factors(factors, GAIN)
+    peaks = gl.zeros((64,), gl.float32, gl.SliceLayout(1, sums[0].type.layout))
+    for slab in gl.static_range(SLABS):
+        column, pieces = first_column + 64 * slab, ()
+        for strip in gl.static_range(STRIPS):
+            pieces += split_columns(sums[slab * STRIPS + strip], PIECE)
+        for piece in gl.static_range(len(pieces)):
+            row = tile.first_row + _first_token(pieces, piece)
+            if row < tile.row_end and column < out.n:
+                product = gl.permute(pieces[piece], (1, 0))
+                own = Factors(
+                    _of_piece(by_row, 0, pieces, piece, product), _of_piece(by_row, 1, pieces, piece, product), 1.0
+                )
+                sizes = finish_piece(product, own, 0, out, tile, row, column)
+                if given(out.amax):
+                    peaks = gl.maximum(peaks, gl.convert_layout(gl.max(sizes, 0), peaks.type.layout))
+    record_amax(out, tile, peaks)
+
+
+@gl._core.builtin
+def _first_token(pieces: gl.tuple, index: gl.constexpr, _semantic=None) -> gl.constexpr:
+    return gl.constexpr(sum(int(each.shape[1]) for each in list(pieces)[: index.value]))
+
+
+@gluon.jit
+def _of_piece(
+    by_row: gl.shared_memory_descriptor, WHICH: gl.constexpr, pieces: gl.tuple, INDEX: gl.constexpr, product: gl.tensor
+) -> gl.tensor:
+    factors = by_row.index(WHICH).slice(_first_token(pieces, INDEX), product.shape[0])
+    return factors.load(gl.SliceLayout(1, product.type.layout))
+
+
+@gluon.jit
+def finish_through_staging(
     sums: gl.tuple,
     factors: Factors,
     out: Epilogue,
@@ -57,11 +113,8 @@ def finish(
         LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
     BY_ROW: gl.constexpr = gl.SliceLayout(1, LAYOUT)
     ACROSS: gl.constexpr = (TOKENS + PIECE - 1) // PIECE
-    PLAIN: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
-    by_row = gl.allocate_shared_memory(gl.float32, [2, _power_of_two(TOKENS)], PLAIN)
-    by_row.index(0).store(factors.alpha * GAIN)
-    by_row.index(1).store(factors.prob)
-    by_piece = reinterpret(by_row, gl.float32, [2 * _power_of_two(ACROSS), PIECE], PLAIN)
+    by_row = _share_factors(factors, GAIN)
+    by_piece = reinterpret(by_row, gl.float32, [2 * _power_of_two(ACROSS), PIECE], _PLAIN)
     staging = gl.allocate_shared_memory(gl.float32, [PIECE, 64], _staging_layout(PIECE))
     pieces = ()
     for each in gl.static_range(len(sums)):

@@ -4,7 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from cudnn_srelu.kernels.epilogue import Epilogue
-from cudnn_srelu.kernels.hopper.finish import finish, load_tile_factors
+from cudnn_srelu.kernels.hopper.finish import finish_in_registers, finish_through_staging, load_tile_factors
 from cudnn_srelu.kernels.hopper.fragments import load_largest_scales, missing_gain, restore_largest_scales
 from cudnn_srelu.kernels.hopper.multiply import multiply_from_registers, multiply_with_promotion, zero_sums
 from cudnn_srelu.kernels.hopper.pipeline import (
@@ -83,7 +83,10 @@ def _consume(
                     sums, work, split, index, 64 * SLABS * tiling.tile_m, GROUP, team.consumers
                 )
         if complete:
-            finish(sums, factors, out, tile, first_column, GAIN, tiling.tile_m, team.piece)
+            if team.finishes_in_registers:
+                finish_in_registers(sums, factors, out, tile, first_column, GAIN, SLABS, team.piece)
+            else:
+                finish_through_staging(sums, factors, out, tile, first_column, GAIN, tiling.tile_m, team.piece)
     if GROUP == 0:
         await_turn(team, GROUP)  # leaves no barrier half reached
 

@@ -12,6 +12,7 @@ class Team(NamedTuple):
     consumers: gl.constexpr
     stages: gl.constexpr
     piece: gl.constexpr
+    finishes_in_registers: gl.constexpr
     # Left alone, consumers fall into step: they all decode, and then they all queue for the tensor cores.
     takes_turns: gl.constexpr
     consumer_registers: gl.constexpr

@@ -43,7 +43,7 @@ def gpu(*values):
         gpu("triton", "nvfp4", torch.bfloat16, {}),
         gpu("triton", "mxfp4", torch.float16, {"operands": "expanded"}),
         gpu("hopper", "nvfp4", torch.bfloat16, {"tile_m": 8, "chunk": 256, "splits": 2}),
-        gpu("hopper", "mxfp4", torch.float16, {"tile_m": 24, "chunk": 128}),
+        gpu("hopper", "mxfp4", torch.float16, {"tile_m": 72, "chunk": 128}),
         gpu("hopper", "nvfp4", torch.bfloat16, {"tile_m": 224, "chunk": 64}),
         gpu("hopper", "mxfp8", torch.bfloat16, {"tile_m": 144, "chunk": 64, "tile_n": 256}),
         gpu("hopper", "mxfp8", torch.bfloat16, {"tile_m": 48, "chunk": 128}),
