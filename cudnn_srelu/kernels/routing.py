@@ -22,14 +22,15 @@ CHOICES = tl.constexpr(8)  # of one token, that one program places
 
 
 class Routing(NamedTuple):
-    ids: Matrix  # (tokens, top_k)
+    ids: Matrix | None  # (tokens, top_k)
     tokens: tl.tensor
     experts: tl.tensor
     top_k: tl.constexpr
     bins: tl.constexpr  # a power of two that holds the experts
     segment: tl.tensor  # tokens in each
     below: tl.tensor | None  # int32 (experts + 2, SEGMENTS): a segment's slots whose expert is below each number
-    rows: tl.tensor  # int32: each slot's row
+    counts: tl.tensor | None  # int32 (SEGMENTS, bins): its slots for each expert
+    rows: tl.tensor  # int32: each slot's row; within a layer, -1 if it has no expert
 
 
 @triton.jit
@@ -68,9 +69,10 @@ def _count(routing: Routing, segment: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def count_segment(segment: tl.tensor, routing: Routing) -> None:
-    """A job that fills a column of `below`."""
-    expert, column = tl.arange(0, routing.bins), routing.below + segment
-    tl.store(column + (expert + 1) * SEGMENTS, tl.cumsum(_count(routing, segment), 0), expert < routing.experts)
+    """A job that fills a row of `counts` and a column of `below`."""
+    expert, column, counts = tl.arange(0, routing.bins), routing.below + segment, _count(routing, segment)
+    tl.store(routing.counts + segment * routing.bins + expert, counts)
+    tl.store(column + (expert + 1) * SEGMENTS, tl.cumsum(counts, 0), expert < routing.experts)
     first, end = _slots_of(routing, segment)
     tl.store(column, 0)
     tl.store(column + (routing.experts + 1) * SEGMENTS, end - first)
@@ -79,24 +81,18 @@ def count_segment(segment: tl.tensor, routing: Routing) -> None:
 @triton.jit
 def _rows_of_experts(routing: Routing) -> tl.tuple:
     """Each expert's first row and end row."""
-    if given(routing.below):
+    if given(routing.counts):
         STEP: tl.constexpr = 8
-        expert, segments = tl.arange(0, routing.bins)[:, None], tl.cdiv(routing.tokens, routing.segment)
-        starts, ends = tl.zeros((routing.bins, STEP), tl.int32), tl.zeros((routing.bins, STEP), tl.int32)
+        segments, sums = tl.cdiv(routing.tokens, routing.segment), tl.zeros((STEP, routing.bins), tl.int32)
         for first in range(0, segments, STEP):
-            segment = first + tl.arange(0, STEP)[None, :]
-            pointers, inside = (
-                routing.below + expert * SEGMENTS + segment,
-                (expert < routing.experts) & (segment < segments),
-            )
-            starts += tl.load(pointers, inside, other=0)
-            ends += tl.load(pointers + SEGMENTS, inside, other=0)
-        start, end = tl.sum(starts, 1), tl.sum(ends, 1)
+            segment = first + tl.arange(0, STEP)[:, None]
+            pointers = routing.counts + segment * routing.bins + tl.arange(0, routing.bins)[None, :]
+            sums += tl.load(pointers, segment < segments, other=0)
+        counts = tl.sum(sums, 0)
     else:
         counts = _count(routing, 0)
-        end = tl.cumsum(counts, 0)
-        start = end - counts
-    return start, end
+    end = tl.cumsum(counts, 0)
+    return end - counts, end
 
 
 @triton.jit
@@ -156,7 +152,9 @@ def gather(
     weight = _of_slots(weights, slots, slots < end, routing.top_k)
     pieces, unit = load_row(source, k, feed, 0, token, PIECES, PIECE)
     rows = _rows_of_slots(routing, token, slots, experts)
-    tl.store(routing.rows + slots, rows, slots < end)
+    tl.store(
+        routing.rows + slots, rows if given(row_experts) else tl.where(experts < routing.experts, rows, -1), slots < end
+    )
     tl.store(row_weights + rows, weight, slots < end)
     store_row(feed, pieces, unit, rows, experts < routing.experts)
     if given(row_experts):
@@ -178,7 +176,8 @@ def combine(
     across = tl.cdiv(n, WIDTH)
     token, columns = program // across, program % across * WIDTH + tl.arange(0, WIDTH)
     slots, end = token * routing.top_k + tl.arange(0, SLOTS)[:, None], (token + 1) * routing.top_k
-    inside = (_experts_of(routing, slots, end) < routing.experts) & (columns[None, :] < n)
-    rows = tl.load(routing.rows + slots, slots < end, other=0)
+    rows = tl.load(routing.rows + slots, slots < end, other=-1)
+    is_routed = _experts_of(routing, slots, end) < routing.experts if given(routing.ids) else rows >= 0
+    inside = is_routed & (columns[None, :] < n)
     values = tl.load(element_pointers(by_row, 0, rows, columns[None, :]), inside, other=0.0)
     tl.store(element_pointers(target, 0, token, columns), tl.sum(values.to(tl.float32), 0), columns < n)

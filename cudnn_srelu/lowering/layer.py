@@ -25,7 +25,7 @@ Lower = Callable[[Lowering], Gemm]  # an engine's `lower`, with its knobs
 
 _PIECE = 64  # columns that either engine's epilogue writes at a time
 _LONGEST_CHUNK = 256
-_TALLEST_TILE = 320
+_TALLEST_TILE = 256
 
 
 class _Projection(Lowering):

@@ -8,7 +8,7 @@ from triton.language import constexpr
 
 from cudnn_srelu.formats import FP32, ceil_div
 from cudnn_srelu.jit.compiler import Pointer, hinted
-from cudnn_srelu.jit.launcher import KernelPlan
+from cudnn_srelu.jit.launcher import WORKSPACE, KernelPlan
 from cudnn_srelu.kernels import memory, routing
 from cudnn_srelu.kernels.feed import Feed
 from cudnn_srelu.kernels.jobs import Job
@@ -35,12 +35,14 @@ class Router:
         self._routes, self._tokens, self._workspace = routes, count_over(token_counts), workspace
         self._tables: dict[int, Pointer] = {}
         self.listing: list[Job] = []
-        segment, below, bins = token_counts[-1], None, max(triton.next_power_of_2(routes.experts), 32)
+        segment, below, counts = token_counts[-1], None, None
+        bins = max(triton.next_power_of_2(routes.experts), 32)
         if segment * routes.top_k * max(bins, 128) > _SINGLE_SEGMENT:
             segment = max(int(routing.SPAN) // routes.top_k, ceil_div(segment, int(routing.SEGMENTS)))
             below = workspace.reserve(4 * (routes.experts + 2) * int(routing.SEGMENTS), "i32")
+            counts = workspace.reserve(4 * bins * int(routing.SEGMENTS), "i32")
         sizes = self._tokens, routes.experts, constexpr(routes.top_k), constexpr(bins), segment
-        self._routing = routing.Routing(self._by_slot("ids", routes.ids), *sizes, below, rows)
+        self._routing = routing.Routing(self._by_slot("ids", routes.ids), *sizes, below, counts, rows)
         # A launch of their own, before `gather` and the other jobs.
         self.first = [job(routing.count_segment, ceil_div(self._tokens, segment), self._routing)] if below else []
 
@@ -73,8 +75,10 @@ class Router:
         """Into the tensor "y"."""
         slots = triton.next_power_of_2(self._routes.top_k)
         width = min(max(_COMBINED // slots, 8), 1024)
-        unsegmented: Any = self._routing._replace(below=None, bins=None)  # one binary for all token counts
-        arguments = unsegmented, by_row, named_matrix("y", target), hinted(n), constexpr(slots), constexpr(width)
+        needed: Any = self._routing._replace(below=None, counts=None, bins=None)  # one binary for all token counts
+        if needed.rows.tensor == WORKSPACE:  # a layer's own rows tell the slots that have no expert
+            needed = needed._replace(ids=None)
+        arguments = needed, by_row, named_matrix("y", target), hinted(n), constexpr(slots), constexpr(width)
         return job(routing.combine, self._tokens * ceil_div(n, width), *arguments)
 
 

@@ -1,24 +1,64 @@
-"""A model of the kernel's time, good enough to rank its tactics. The constants are fitted to an H100."""
+"""A model of the kernel's time, good enough to rank its tactics.
+
+The constants are fitted to sweeps of all tactics on an H100 and an H200. Bandwidth and clock come from the device.
+"""
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from cudnn_srelu.engines.hopper.tactics import HEIGHTS, Tactic, possible_tactics, stage_bytes, stage_count
+from cudnn_srelu.engines.hopper.tactics import (
+    HEIGHTS,
+    SPLITS,
+    Tactic,
+    finishes_in_registers,
+    possible_shapes,
+    stage_bytes,
+    stage_count,
+)
 from cudnn_srelu.engines.protocol import Knobs
-from cudnn_srelu.formats import FP16, ceil_div
+from cudnn_srelu.formats import E8M0, FP16, ceil_div
 from cudnn_srelu.problem import Device, Problem
 
-# In a microsecond.
-_CLOCKS = 1750
-_MEMORY_BYTES = 2.9e6
-_L2_BYTES = 12e6
-_UNSHARED_L2_BYTES = 5.3e6  # small groups: no two SMs want the same tokens at once
+# Shares of what the device promises.
+_CLOCK_SHARE = 0.88
+_BANDWIDTH_SHARE = 0.9
+_L2_BYTES_A_CLOCK = 46.0  # for each SM
+_IDLE_SMS_BOOST = 0.2  # with SMs idle, the clock is higher
 
-# Clocks of one SM, by the weights' bits. A step is 64 weight rows by 64 of K.
-_DECODING = {4: 125, 8: 150}
-_UNHIDDEN_DECODING = {4: 35, 8: 73}  # even where the tensor cores set the pace
-_LONE_DECODING = {4: 257, 8: 293}  # a warpgroup cannot hide its own latencies
-_BARRIERS, _LONE_BARRIERS = 100, 150  # for each chunk
+# Clocks of one SM. A step is 64 weight rows by 64 of K in bf16, or by 128 in FP8; each token costs it two clocks.
+# By method and weights: to decode a step, and the part of that which shows even where the tensor cores set the pace.
+_DECODING = {
+    ("decode", "nvfp4"): (125.0, 35.0),
+    ("decode", "mxfp4"): (140.0, 35.0),
+    ("decode", "fp8"): (150.0, 60.0),
+    ("round", "nvfp4"): (200.0, 60.0),
+    ("round", "mxfp4"): (180.0, 50.0),
+    ("round", "fp8"): (280.0, 100.0),
+}
+_SHARED_ISSUE = 1.2  # for each token, while decoding sets the pace
+_FURTHER_STRIP = 25.0
+_LONE_LATENCY = 2.0  # a warpgroup cannot hide its own: this times the decoding
+_BARRIERS = 100.0  # for each chunk
+_LONE_BARRIERS = 150.0
+_SHALLOW_RING = 0.5  # over the square of the stages
+
+# Microseconds, some for each 128 × 256 of a tile's area.
+_LAUNCHES = 3.0
+_FINISH, _FINISH_AREA, _STAGED_FINISH_AREA = 0.4, 2.0, 3.0
+_COMBINE, _COMBINE_AREA, _PART_AREA, _STRADDLE_AREA = 0.8, 0.8, 1.6, 8.0
+_NO_ROOM = 0.5  # the next kernel cannot start beside this one
+_SCATTERED_CHAIN = 2.0  # the GEMM before it stores pairs of values, for each 2^22 of those
+
+_SKEWED_SHARE = 0.5  # of routings
+
+
+class _Tiles(NamedTuple):
+    """Of all groups together, along M. A short one multiplies only its first strip."""
+
+    count: float
+    short: float
+    busy_groups: float
 
 
 class _Waves(NamedTuple):
@@ -33,101 +73,124 @@ class _Waves(NamedTuple):
 
 def ranked_tactics(problem: Problem, device: Device, pinned: Knobs | None = None) -> list[Tactic]:
     heights = HEIGHTS if pinned and "tile_m" in pinned else _likely_heights(problem)
-    tactics = possible_tactics(problem, device, heights)
-    return sorted(tactics, key=lambda tactic: (microseconds(problem, device, tactic), tactic.splits))
+    timed = [
+        (time, splits, *vars(shape).values())
+        for shape in possible_shapes(problem, device, heights)
+        for splits, time in zip(SPLITS, _times(problem, device, shape), strict=True)
+    ]
+    return [Tactic(*shape, splits) for _, splits, *shape, _ in sorted(timed)]  # type: ignore[call-arg]
+
+
+def microseconds(problem: Problem, device: Device, tactic: Tactic) -> float:
+    return list(_times(problem, device, tactic))[SPLITS.index(tactic.splits)]
 
 
 def _likely_heights(problem: Problem) -> set[int]:
     """Each height is another kernel to compile, so the uncommon ones must save rows that are worth it."""
     m = problem.typical_m
-    if problem.grouping != "dense":
+    if m < problem.m:
         m += round(2 * m**0.5)  # nearly every group is within this
     snug = {min(height for height in HEIGHTS if height * tiles >= m) for tiles in (1, 2, 3) if m <= tiles * HEIGHTS[-1]}
-    return {8, 16, 32, 64, 128, 192, 256} | snug
+    return snug | {8, 16, 32, 64, 128, 192, 256}
 
 
-def microseconds(problem: Problem, device: Device, tactic: Tactic) -> float:
-    groups = _busy_groups(problem)
-    tiles = math.ceil(groups * _row_tiles(problem, tactic)) * ceil_div(problem.n, tactic.tile_n)
-    chunks, slots = max(ceil_div(problem.k, tactic.chunk), 1), device.sm_count * tactic.blocks_per_sm
-    waves = _waves(tactic, tiles, chunks, slots)
+def _times(problem: Problem, device: Device, shape: Tactic) -> Iterator[float]:
+    """For each of `SPLITS`."""
+    clocks, bandwidth = _CLOCK_SHARE * device.clock_mhz, _BANDWIDTH_SHARE * 1e3 * device.memory_gb_per_s
+    rows = _row_tiles(problem, shape)
+    tiles = math.ceil(rows.count) * ceil_div(problem.n, shape.tile_n)
+    chunks, slots = max(ceil_div(problem.k, shape.chunk), 1), device.sm_count * shape.blocks_per_sm
 
-    reading = groups * problem.n * problem.k * problem.b.element.bits / 8 / _MEMORY_BYTES
-    copied = tiles * chunks * stage_bytes(problem, tactic)
-    multiplying = _multiplying(problem, device, tactic, waves, chunks)
-    streaming = (multiplying**4 + reading**4 + (copied / _L2_BYTES) ** 4) ** 0.25  # none quite hides behind another
-    if problem.grouping != "dense" and tactic.tile_m <= 64:
-        streaming = max(streaming, copied / _UNSHARED_L2_BYTES)
+    bytes_a_weight = problem.b.element.bits / 8 + (1 / problem.sfb.block if problem.sfb else 0)
+    reading = rows.busy_groups * problem.n * problem.k * bytes_a_weight / bandwidth
+    copying = tiles * chunks * stage_bytes(problem, shape) / (_L2_BYTES_A_CLOCK * device.sm_count * clocks)
+    short = rows.short / rows.count if rows.count else 0.0
+    shared, alone = _chunk_clocks(problem, shape, short)
+    shallowness = 1 + _SHALLOW_RING / (stage_count(problem, device, shape) * shape.blocks_per_sm) ** 2
 
-    area = tactic.tile_m * tactic.tile_n / (128 * 256)
-    finishing = (waves.whole + bool(waves.left)) * (0.45 + 3.5 * area)
-    combining = 0.8 + (0.8 + 1.6 * waves.parts + 8 * waves.straddles) * area if waves.parts > 1 else 0.0
-    is_full = waves.whole or waves.left * waves.parts > 0.9 * slots
-    delays = (
-        (0.4, tactic.splits > 1),  # the counters are cleared first
-        (0.7, stage_count(problem, device, tactic) < 3),
-        (0.6, tactic.blocks_per_sm == 1 and tactic.tile_m <= 32),  # nothing hides a short tile's start and end
-        (0.5, is_full and tactic.method == "decode" and not tactic.leaves_room),
-    )
-    fixed = sum(delay for delay, applies in delays if applies)
-    return _preparing(problem, tactic) + streaming + finishing + combining + fixed
+    def chunk_time(resident: float) -> float:
+        return _longest(resident * shared + _BARRIERS, alone) * shallowness / clocks
 
-
-def _busy_groups(problem: Problem) -> float:
-    """Experts that get a row, if routing is random."""
-    if problem.grouping == "contiguous" and problem.l:
-        return problem.l * (1 - (1 - 1 / problem.l) ** problem.m)
-    return problem.l
-
-
-def _row_tiles(problem: Problem, tactic: Tactic) -> float:
-    """For one group. One whose size varies leaves half a tile empty on average."""
-    if problem.typical_m < problem.m:
-        return max(problem.typical_m / tactic.tile_m + 0.5, 1)
-    return ceil_div(problem.m, tactic.tile_m)
+    area = shape.tile_m * shape.tile_n / (128 * 256)
+    finish = _FINISH + (_FINISH_AREA if finishes_in_registers(problem) else _STAGED_FINISH_AREA) * area
+    fixed = _preparing(problem, shape, bandwidth) + _NO_ROOM * (shape.blocks_per_sm == 1 and not shape.leaves_room)
+    for splits in SPLITS:
+        waves = _waves(shape, splits, tiles, chunks, slots)
+        load = waves.left * waves.parts / device.sm_count
+        # Blocks that start beside the previous kernel's are dealt out unevenly.
+        resident = 1 if load <= 1 else min(0.3 * math.ceil(load) + 0.7 * shape.blocks_per_sm, shape.blocks_per_sm)
+        multiplying = waves.whole * chunks * chunk_time(shape.blocks_per_sm)
+        multiplying *= 1.01 if splits > 1 else 1  # a kernel that can split has fewer registers to spare
+        multiplying += waves.share * chunk_time(resident) * (1 - _IDLE_SMS_BOOST * max(1 - load, 0))
+        multiplying += waves.whole * finish
+        ending = finish * bool(waves.left)
+        if waves.parts > 1:
+            ending += _COMBINE + (_COMBINE_AREA + _PART_AREA * waves.parts + _STRADDLE_AREA * waves.straddles) * area
+        yield fixed + _longest(multiplying, reading, copying) + ending
 
 
-def _waves(tactic: Tactic, tiles: int, chunks: int, slots: int) -> _Waves:
+def _longest(*times: float) -> float:
+    """Of things that overlap, though none quite hides behind another."""
+    return sum(time**6 for time in times) ** (1 / 6)
+
+
+def _row_tiles(problem: Problem, shape: Tactic) -> _Tiles:
+    if problem.typical_m >= problem.m:
+        return _Tiles(problem.l * ceil_div(problem.m, shape.tile_m), 0.0, problem.l)
+    mean = problem.m / problem.l if problem.grouping == "contiguous" else max(problem.typical_m, 1)
+    # Beyond the last of these, no group is likely to reach.
+    firsts = range(0, min(problem.m, round(8 * mean) + 1), shape.tile_m)
+    count = sum(_share_above(first, mean) for first in firsts)
+    tall = sum(_share_above(first + shape.strips[0], mean) for first in firsts) if len(shape.strips) > 1 else count
+    return _Tiles(problem.l * count, problem.l * (count - tall), problem.l * _share_above(0, mean))
+
+
+def _share_above(rows: int, mean: float) -> float:
+    """Of the groups. Even routing gives Poisson's sizes, which are nearly normal, and skewed routing geometric ones."""
+    even = 1 - math.exp(-mean) if rows == 0 else math.erfc((rows + 0.5 - mean) / math.sqrt(2 * mean)) / 2
+    return (1 - _SKEWED_SHARE) * even + _SKEWED_SHARE * (mean / (1 + mean)) ** (rows + 1)
+
+
+def _waves(shape: Tactic, splits: int, tiles: int, chunks: int, slots: int) -> _Waves:
     whole, left = divmod(tiles, slots)
     if not left:
         return _Waves(whole, 0, 0, 0, False)
-    share = max(ceil_div(left * chunks, slots), ceil_div(chunks, tactic.splits))
+    share = max(ceil_div(left * chunks, slots), ceil_div(chunks, splits))
     even_share = max(ceil_div(chunks, slots // left), share)
-    straddles = even_share > share + tactic.slack
+    straddles = even_share > share + shape.slack
     share = share if straddles else even_share
     return _Waves(whole, left, share, ceil_div(chunks, share), straddles)
 
 
-def _multiplying(problem: Problem, device: Device, tactic: Tactic, waves: _Waves, chunks: int) -> float:
-    """On the busiest SM: whole tiles, then its shares of the last wave's."""
-    load = waves.left * waves.parts / device.sm_count
-    # Blocks that start beside the previous kernel's are dealt out unevenly.
-    resident = 1 if load <= 1 else 0.3 * math.ceil(load) + 0.7 * tactic.blocks_per_sm
-    slowness = 0.7 + 0.3 * min(load, 1)  # with SMs idle, the clock and L2 are faster
-    clocks = waves.whole * chunks * _chunk_clocks(problem, tactic, tactic.blocks_per_sm)
-    clocks *= 1.02 if tactic.splits > 1 else 1  # a kernel that can split has fewer registers to spare
-    clocks += waves.share * _chunk_clocks(problem, tactic, min(resident, tactic.blocks_per_sm)) * slowness
-    return clocks / _CLOCKS
+def _chunk_clocks(problem: Problem, shape: Tactic, short: float) -> tuple[float, float]:
+    """What a chunk takes of its SM, and how long it takes even with the SM to itself."""
+    slabs = shape.tile_n // 64
+    if not shape.decodes_in_steps:
+        step = max((3.8 if shape.method == "fold_in_registers" else 2.5) * shape.tile_m, 130)
+        return slabs * shape.steps * step, 0.0
+    weights = (
+        "fp8" if problem.b.element.bits == 8 else "mxfp4" if problem.sfb and problem.sfb.element == E8M0 else "nvfp4"
+    )
+    decoding, unhidden = _DECODING[shape.method, weights]
+    terms = 2 if problem.a.element == FP16 and shape.method == "decode" else 1
+    tokens = terms * (short * shape.strips[0] + (1 - short) * shape.tile_m)
+    strips = _FURTHER_STRIP * (1 - short) * (len(shape.strips) - 1)
+    step = max(2 * tokens + unhidden, decoding + _SHARED_ISSUE * tokens) + strips
+    alone = slabs / shape.consumers * shape.steps * (_LONE_LATENCY * decoding + 2 * tokens + strips) + _LONE_BARRIERS
+    return slabs * shape.steps * step, alone
 
 
-def _chunk_clocks(problem: Problem, tactic: Tactic, resident: float) -> float:
-    """For each of the blocks that share an SM to get through a chunk."""
-    steps, bits = tactic.tile_n * tactic.chunk // (64 * 64), problem.b.element.bits
-    if tactic.method != "decode":
-        step = max((1.9 if tactic.method == "fold_in_registers" else 1.25) * tactic.tile_m, 65)
-        return resident * steps * step + _BARRIERS
-    tokens = tactic.tile_m * (2 if problem.a.element == FP16 else 1)
-    tensor_cores = (2 if len(tactic.strips) == 1 else 2.2) * tokens
-    step = max(tensor_cores + _UNHIDDEN_DECODING[bits], _DECODING[bits] + 1.23 * tokens)
-    alone = steps / tactic.consumers * (_LONE_DECODING[bits] + 2 * tokens) + _LONE_BARRIERS
-    return max(resident * steps * step + _BARRIERS, alone)
-
-
-def _preparing(problem: Problem, tactic: Tactic) -> float:
+def _preparing(problem: Problem, shape: Tactic, bandwidth: float) -> float:
     """The launches themselves, and the jobs that rewrite operands."""
     a, b = problem.row_batches * problem.m * problem.k, problem.l * problem.n * problem.k
-    if tactic.decodes_in_steps:
-        return 3.2 + (2 + problem.a.element.bits / 8) * a / _MEMORY_BYTES
-    if tactic.method == "fp8":
-        return 2.4
-    return 7.1 + 1.8 * (a + b if tactic.method == "fold" else a) / _MEMORY_BYTES
+    if shape.method == "decode" and problem.chained:
+        return _LAUNCHES - 1.5 + _SCATTERED_CHAIN * (shape.chunk // 128) * a / 2**22
+    if shape.method == "decode":
+        return _LAUNCHES + (2 + problem.a.element.bits / 8) * a / bandwidth
+    if shape.method == "round":
+        scales = b / problem.sfb.block if problem.sfb and problem.sfb.element == E8M0 else 0
+        latency = 0.7 * (problem.k > 8192) + 1.2 * bool(scales) + 1.5 * problem.chained
+        return _LAUNCHES + latency + ((1 + problem.a.element.bits / 8) * a + scales) / bandwidth
+    if shape.method == "fp8":
+        return _LAUNCHES - 0.8
+    return _LAUNCHES + 3.9 + 1.8 * (a + b if shape.method == "fold" else a) / bandwidth

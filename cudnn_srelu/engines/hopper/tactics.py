@@ -1,5 +1,7 @@
 """The kernel's tactics, and what each takes of an SM."""
 
+import functools
+import itertools
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
@@ -7,17 +9,17 @@ from triton import next_power_of_2
 
 from cudnn_srelu.formats import E2M1, FORMATS, FP16, ceil_div
 from cudnn_srelu.lowering.arguments import is_in_words
-from cudnn_srelu.problem import ROLES, Device, Matrix, Problem, format_of
+from cudnn_srelu.problem import Device, Matrix, Problem, format_of
 
-_SPLITS = (1, 2, 3, 4, 6, 8)
+SPLITS = (1, 2, 3, 4, 6, 8)
 # Each is the sum of at most three powers of two.
-HEIGHTS = (8, 16, 32, 48, 64, 72, 80, 96, 128, 136, 144, 152, 160, 192, 200, 208, 224, 256, 320)
+HEIGHTS = (8, 16, 32, 40, 64, 72, 80, 96, 128, 136, 144, 160, 192, 208, 224, 256)
 KNOBS = {
     "method": ("decode", "fold", "fold_in_registers", "fp8", "round"),
     "tile_m": HEIGHTS,
     "tile_n": (64, 128, 192, 256),
     "chunk": (64, 128, 256),
-    "splits": _SPLITS,
+    "splits": SPLITS,
 }
 
 _LONGEST_ROUNDED_ROW = 1 << 16  # one program holds it in registers
@@ -44,9 +46,9 @@ class Tactic:
         return 3 if self.tile_n == 64 else 1
 
     @property
-    def strips(self) -> list[int]:
+    def strips(self) -> tuple[int, ...]:
         """The tokens of each wgmma, tallest first. Gluon takes only powers of two."""
-        return [height for height in (256, 128, 64, 32, 16, 8) if self.tile_m & height]
+        return _strips(self.tile_m)
 
     @property
     def steps(self) -> int:
@@ -72,15 +74,24 @@ class Tactic:
     def takes_turns(self) -> bool:
         """Turns only hold up a consumer that overlaps its own work: one with two slabs, or that reads ahead."""
         reads_ahead = self.steps == 1 and self.consumers == 2
-        return self.decodes_in_steps and self.tile_m >= 128 and self.tile_n < 256 and not reads_ahead
+        return self.decodes_in_steps and self.tile_m > 64 and self.tile_n < 256 and not reads_ahead
+
+
+@functools.cache
+def _strips(tile_m: int) -> tuple[int, ...]:
+    return tuple(height for height in (256, 128, 64, 32, 16, 8) if tile_m & height)
 
 
 def finishes_in_registers(problem: Problem) -> bool:
-    """Whether the epilogue is short enough to unroll, and stores nothing but rows of 16-bit numbers and amax."""
-    matrices = [getattr(problem, role) for role in problem.roles if ROLES[role].written and role != "amax"]
-    is_plain = all(isinstance(each, Matrix) and each.element.bits == 16 and not each.column_major for each in matrices)
-    is_vectorized = is_plain and all(each.alignment == 16 and each.strides[0] % 8 == 0 for each in matrices)
-    return is_vectorized and problem.n % 8 == 0 and not problem.backward and problem.activation in ("srelu", "none")
+    """Whether the epilogue is short enough to unroll, and stores nothing but aligned 16-bit rows and amax."""
+    if problem.backward or problem.sfd or problem.n % 8 or problem.activation not in ("srelu", "none"):
+        return False
+    return _has_aligned_16_bit_rows(problem.d) and (problem.c is None or _has_aligned_16_bit_rows(problem.c))
+
+
+def _has_aligned_16_bit_rows(matrix: Matrix) -> bool:
+    row, column, _ = matrix.strides
+    return matrix.element.bits == 16 and column == 1 and row % 8 == 0 and matrix.alignment == 16
 
 
 def piece(problem: Problem, tactic: Tactic) -> int:
@@ -123,7 +134,8 @@ def stage_count(problem: Problem, device: Device, tactic: Tactic) -> int:
     return min((shared_memory(device, tactic) - epilogue - spare - 512) // stage_bytes(problem, tactic), 6)
 
 
-def possible_tactics(problem: Problem, device: Device, heights: Collection[int] = HEIGHTS) -> Iterator[Tactic]:
+def possible_shapes(problem: Problem, device: Device, heights: Collection[int]) -> Iterator[Tactic]:
+    """Unsplit. Each of them also takes every other value of `splits`."""
     shapes = [("decode", *shape) for shape in _shapes_in_registers(problem, heights, step=64)]
     if _may_round(problem):
         shapes += [("round", *shape) for shape in _shapes_in_registers(problem, heights, step=128)]
@@ -140,22 +152,19 @@ def possible_tactics(problem: Problem, device: Device, heights: Collection[int] 
         if unsplit.tile_m % whole_rows == 0 and stage_count(problem, device, unsplit) >= (
             3 if unsplit.tile_n == 64 else 2
         ):
-            yield from (Tactic(*shape, splits) for splits in _SPLITS)
+            yield unsplit
 
 
 def _shapes_in_registers(problem: Problem, heights: Collection[int], step: int) -> Iterator[tuple[int, int, int]]:
     """Those that fit the registers, which hold a thread's sums and a whole chunk of its packed weights."""
-    for tile_m in heights:
-        for tile_n, tallest in ((64, 64), (128, 320), (192, 192), (256, 160)):
-            if tile_m > tallest:
-                continue
-            if tile_m > 128 and step == 64:
-                yield tile_m, tile_n, 64
-            if tile_m <= 160 or step == 128:
-                yield tile_m, tile_n, 128
-            is_roomy = tile_n < 256 and (tile_m <= 64 or (tile_n == 128 and tile_m <= 128) or step == 128)
-            if problem.b.element == E2M1 and problem.k > 128 and is_roomy:
-                yield tile_m, tile_n, 256
+    has_long_chunks = problem.b.element == E2M1 and problem.k > 128
+    for tile_m, (tile_n, tallest) in itertools.product(heights, {64: 64, 128: 256, 192: 224, 256: 128}.items()):
+        if tile_m > tallest:
+            continue
+        # Tall tiles of bf16 would leave room for too few stages.
+        yield tile_m, tile_n, 64 if step == 64 and tile_m > 160 else 128
+        if has_long_chunks and tile_n < 256 and tile_m <= (96 if tile_n == 192 else 128) * step // 64:
+            yield tile_m, tile_n, 256
 
 
 def _may_round(problem: Problem) -> bool:

@@ -6,7 +6,12 @@ from triton.experimental.gluon import language as gl
 from cudnn_srelu.kernels.epilogue import Epilogue
 from cudnn_srelu.kernels.hopper.finish import finish_in_registers, finish_through_staging, load_tile_factors
 from cudnn_srelu.kernels.hopper.fragments import load_largest_scales, missing_gain, restore_largest_scales
-from cudnn_srelu.kernels.hopper.multiply import multiply_from_registers, multiply_with_promotion, zero_sums
+from cudnn_srelu.kernels.hopper.multiply import (
+    multiply_first_strips,
+    multiply_from_registers,
+    multiply_with_promotion,
+    zero_sums,
+)
 from cudnn_srelu.kernels.hopper.pipeline import (
     Pace,
     Ring,
@@ -66,6 +71,8 @@ def _consume(
                 sums += (zero_sums(ring.tokens[strip].shape[1], BITS),)
         if PROMOTES:
             sums = multiply_with_promotion(sums, weights, ring, position, tile, first, last, GROUP)
+        elif tokens.strips > 1 and given(tiling.table) and row_end - tile.first_row <= ring.tokens[0].shape[1]:
+            sums = multiply_first_strips(sums, tokens, weights, largest, ring, position, tile, first, last, team, GROUP)
         else:
             sums = multiply_from_registers(
                 sums, tokens, weights, largest, ring, position, tile, first, last, team, GROUP

@@ -60,6 +60,7 @@ def multiply_from_registers(
     """
     SLABS: gl.constexpr = weights.slabs // team.consumers
     BITS: gl.constexpr = ring.tokens[0].dtype.primitive_bitwidth
+    STRIPS: gl.constexpr = len(sums) // SLABS
     STEPS: gl.constexpr = ring.tokens[0].shape[2] // step_of(BITS)
     # With a single long step, the next chunk is read during it.
     EARLY: gl.constexpr = STEPS == 1 and team.consumers == 2
@@ -80,12 +81,12 @@ def multiply_from_registers(
                 if step == 0 and slab == 0:
                     await_turn(team, GROUP)
                 started = ()
-                for strip in gl.static_range(tokens.strips):
-                    total = sums[slab * tokens.strips + strip]
+                for strip in gl.static_range(STRIPS):
+                    total = sums[slab * STRIPS + strip]
                     started += (_start_step(total, left, ring.tokens[strip], stage, tokens.terms, step),)
                 if step == STEPS - 1 and slab == SLABS - 1:
                     pass_turn(team, GROUP)
-                advanced += [warpgroup_mma_wait(tokens.terms * tokens.strips, deps=[each]) for each in started]
+                advanced += [warpgroup_mma_wait(tokens.terms * STRIPS, deps=[each]) for each in started]
             sums = advanced
         if EARLY:  # after the last chunk this reads whatever the stage holds, and nothing uses it
             stage = wait_filled(ring, position + 1, chunk + 1 < last)
@@ -94,6 +95,31 @@ def multiply_from_registers(
         release(ring, position)
         position += 1
     return sums
+
+
+@gluon.jit
+def multiply_first_strips(
+    sums: gl.tuple,
+    tokens: Tokens,
+    weights: Weights,
+    largest: gl.tuple,
+    ring: Ring,
+    position: gl.tensor,
+    tile: Tile,
+    first: gl.tensor,
+    last: gl.tensor,
+    team: Team,
+    GROUP: gl.constexpr,
+) -> gl.tuple:
+    """`multiply_from_registers` for a tile whose rows end within its first strip, as a group's last one often does."""
+    firsts = ()
+    for each in gl.static_range(0, len(sums), tokens.strips):
+        firsts += (sums[each],)
+    firsts = multiply_from_registers(firsts, tokens, weights, largest, ring, position, tile, first, last, team, GROUP)
+    merged = ()
+    for each in gl.static_range(len(sums)):
+        merged += (sums[each] if each % tokens.strips else firsts[each // tokens.strips],)
+    return merged
 
 
 @gluon.jit

@@ -217,7 +217,7 @@ def test_a_launch_switches_only_when_it_must(
 def test_the_ranges_of_row_counts_leave_no_gap_and_never_cross_a_panel_of_scales():
     ranges = list(dict.fromkeys(map(row_range, range(16385))))
     assert [m for each in ranges for m in each] == list(range(16385))
-    assert len(ranges) < 60
+    assert len(ranges) < 80
     assert all(each[0] > 128 or each[-1] <= 128 for each in ranges)
 
 

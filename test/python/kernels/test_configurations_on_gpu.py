@@ -74,14 +74,14 @@ def test_hopper_epilogues(case, tile_m, tile_n, splits):
 @pytest.mark.parametrize(
     ("tile_m", "tile_n", "splits", "case"),
     [
-        (24, 64, 8, Case("nvfp4", RAGGED, backward=True)),
-        (48, 256, 3, Case("mxfp8", RAGGED, majors="kkm")),
+        (40, 64, 8, Case("nvfp4", RAGGED, backward=True)),
+        (72, 256, 3, Case("mxfp8", RAGGED, majors="kkm")),
         (80, 192, 2, Case("mxfp8", RAGGED, d_dtype=E4M3)),
-        (112, 128, 4, Case("mxfp4", (152, 424, 1184, 2), backward=True, majors="kkm")),
-        (144, 256, 1, Case("nvfp4", TALL, masked_m=(699, 137))),
+        (96, 128, 4, Case("mxfp4", (152, 424, 1184, 2), backward=True, majors="kkm")),
+        (144, 192, 1, Case("nvfp4", TALL, masked_m=(699, 137))),
         (208, 128, 2, Case("nvfp4", TALL, backward=True)),
-        (288, 128, 1, Case("mxfp8", (704, 424, 416, 4), d_dtype=E4M3, offsets=(32, 32, 352, 672))),
-        (320, 128, 6, Case("mxfp4", TALL, majors="kkm")),
+        (224, 192, 1, Case("mxfp8", (704, 424, 416, 4), d_dtype=E4M3, offsets=(32, 32, 352, 672))),
+        (136, 128, 6, Case("mxfp4", TALL, majors="kkm")),
     ],
     ids=label,
 )

@@ -73,8 +73,8 @@ def test_so_it_does_beside_every_output_of_the_grouped_backward(tmp_path):
     ("format", "knobs"),
     [
         ("nvfp4", {"method": "decode", "tile_m": 208}),
-        ("nvfp4", {"method": "round", "tile_m": 144, "tile_n": 256}),
-        ("mxfp8", {"method": "round", "tile_m": 320, "splits": 2}),
+        ("nvfp4", {"method": "round", "tile_m": 144, "tile_n": 192}),
+        ("mxfp8", {"method": "round", "tile_m": 224, "splits": 2}),
     ],
     ids=str,
 )

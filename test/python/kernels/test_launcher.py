@@ -67,11 +67,11 @@ def test_every_launch_gets_its_own_addresses_stream_alpha_and_row_count(monkeypa
     monkeypatch.setattr(driver, "load_kernel", lambda *_: 1)
     problem, device = problem_of(Workload("nvfp4", 300, 4096, 7168)), replace(KNOWN_GPUS[90], index=0)
     plan = hopper.build(problem, device, hopper.candidates(problem, device)[0])
-    assert plan.row_counts == range(289, 321)
+    assert plan.row_counts == range(289, 305)
 
     addresses = {name: number << 32 for number, name in enumerate([*plan.tensor_names, "workspace"], 1)}
-    calls = [(None, 0, 1.0, 300), (None, 0, 0.5, 300), (None, 7, 0.5, 320), (None, 7, 0.5, 289)]
-    for moved, stream, alpha, m in [*calls, *((name, 7, 2.0, 289) for name in addresses), (None, 0, 2.0, 305)]:
+    calls = [(None, 0, 1.0, 300), (None, 0, 0.5, 300), (None, 7, 0.5, 304), (None, 7, 0.5, 289)]
+    for moved, stream, alpha, m in [*calls, *((name, 7, 2.0, 289) for name in addresses), (None, 0, 2.0, 297)]:
         if moved is not None:
             addresses[moved] += 4096
         seen.clear()

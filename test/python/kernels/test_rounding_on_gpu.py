@@ -65,7 +65,7 @@ def test_forward(case, tile):
             assert same_bits(call.d, call.run().d)
 
 
-@pytest.mark.parametrize(("format", "tile_m", "chunk"), [("mxfp4_16", 48, 256), ("mxfp8_e5m2", 208, 128)])
+@pytest.mark.parametrize(("format", "tile_m", "chunk"), [("mxfp4_16", 40, 256), ("mxfp8_e5m2", 208, 128)])
 def test_backward(format, tile_m, chunk):
     case = PlainCase(BF16, format, RAGGED, bias=True)
     (m, n, _, l), grad = RAGGED, oracle.normal(2, *RAGGED[:2], seed=3).bfloat16()

@@ -45,8 +45,8 @@ def gpu(*values):
         gpu("hopper", "nvfp4", torch.bfloat16, {"tile_m": 8, "chunk": 256, "splits": 2}),
         gpu("hopper", "mxfp4", torch.float16, {"tile_m": 72, "chunk": 128}),
         gpu("hopper", "nvfp4", torch.bfloat16, {"tile_m": 224, "chunk": 64}),
-        gpu("hopper", "mxfp8", torch.bfloat16, {"tile_m": 144, "chunk": 64, "tile_n": 256}),
-        gpu("hopper", "mxfp8", torch.bfloat16, {"tile_m": 48, "chunk": 128}),
+        gpu("hopper", "mxfp8", torch.bfloat16, {"tile_m": 256, "chunk": 64}),
+        gpu("hopper", "mxfp8", torch.bfloat16, {"tile_m": 40, "chunk": 128}),
     ],
     ids=str,
 )
