@@ -6,6 +6,9 @@ FP8 cannot span every scale, so a constant or the row's largest scale is taken o
     NVFP4               E4M3 of code * scale / 8                  the product has more than four bits
     FP4, E8M0 scales    E5M2 of code * scale / largest * 2^13     a block lies 2^28 below the row's largest
     FP8, E8M0 scales    itself: code * scale / largest            the result is subnormal
+
+Further down than that, FP4 is truncated, and an FP8 block 2^25 below its row's largest is dropped. The largest scale
+may be that of a block of zeros, since only the scales are read to find it.
 """
 
 import triton

@@ -56,7 +56,7 @@ _SKEWED_SHARE = 0.5  # of routings
 class _Tiles(NamedTuple):
     """Of all groups together, along M. A short one multiplies only its first strip."""
 
-    count: float
+    total: float
     short: float
     busy_groups: float
 
@@ -74,11 +74,11 @@ class _Waves(NamedTuple):
 def ranked_tactics(problem: Problem, device: Device, pinned: Knobs | None = None) -> list[Tactic]:
     heights = HEIGHTS if pinned and "tile_m" in pinned else _likely_heights(problem)
     timed = [
-        (time, splits, *vars(shape).values())
+        (time, splits, shape.method, shape.tile_m, shape.tile_n, shape.chunk)
         for shape in possible_shapes(problem, device, heights)
         for splits, time in zip(SPLITS, _times(problem, device, shape), strict=True)
     ]
-    return [Tactic(*shape, splits) for _, splits, *shape, _ in sorted(timed)]  # type: ignore[call-arg]
+    return [Tactic(method, m, n, chunk, splits) for _, splits, method, m, n, chunk in sorted(timed)]
 
 
 def microseconds(problem: Problem, device: Device, tactic: Tactic) -> float:
@@ -98,13 +98,13 @@ def _times(problem: Problem, device: Device, shape: Tactic) -> Iterator[float]:
     """For each of `SPLITS`."""
     clocks, bandwidth = _CLOCK_SHARE * device.clock_mhz, _BANDWIDTH_SHARE * 1e3 * device.memory_gb_per_s
     rows = _row_tiles(problem, shape)
-    tiles = math.ceil(rows.count) * ceil_div(problem.n, shape.tile_n)
+    tiles = math.ceil(rows.total) * ceil_div(problem.n, shape.tile_n)
     chunks, slots = max(ceil_div(problem.k, shape.chunk), 1), device.sm_count * shape.blocks_per_sm
 
     bytes_a_weight = problem.b.element.bits / 8 + (1 / problem.sfb.block if problem.sfb else 0)
     reading = rows.busy_groups * problem.n * problem.k * bytes_a_weight / bandwidth
     copying = tiles * chunks * stage_bytes(problem, shape) / (_L2_BYTES_A_CLOCK * device.sm_count * clocks)
-    short = rows.short / rows.count if rows.count else 0.0
+    short = rows.short / rows.total if rows.total else 0.0
     shared, alone = _chunk_clocks(problem, shape, short)
     shallowness = 1 + _SHALLOW_RING / (stage_count(problem, device, shape) * shape.blocks_per_sm) ** 2
 

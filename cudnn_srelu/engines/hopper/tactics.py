@@ -5,8 +5,6 @@ import itertools
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
-from triton import next_power_of_2
-
 from cudnn_srelu.formats import E2M1, FORMATS, FP16, ceil_div
 from cudnn_srelu.lowering.arguments import is_in_words
 from cudnn_srelu.problem import Device, Matrix, Problem, format_of
@@ -128,7 +126,7 @@ def shared_memory(device: Device, tactic: Tactic) -> int:
 
 def stage_count(problem: Problem, device: Device, tactic: Tactic) -> int:
     staged = 64 * piece(problem, tactic) * (2 if finishes_in_registers(problem) else 4)
-    epilogue = tactic.consumers * (staged + 8 * next_power_of_2(tactic.tile_m))
+    epilogue = tactic.consumers * (staged + (8 << (tactic.tile_m - 1).bit_length()))
     # With FP8 weights, a tall tile needs the fourth stage more.
     spare = _TWO_JOBS if tactic.leaves_room and (tactic.tile_m <= 64 or problem.b.element == E2M1) else 0
     return min((shared_memory(device, tactic) - epilogue - spare - 512) // stage_bytes(problem, tactic), 6)

@@ -88,7 +88,9 @@ def test_the_workspace_is_at_most_the_operands_in_bf16():
 def test_quantize_is_one_launch_and_a_reduction_for_a_global_scale(format, arch):
     from cudnn_srelu.lowering.quantize import quantize_plan
 
-    plan = quantize_plan((1, range(449, 513), 512), Matrix.compact(BF16, 512, 512), FORMATS[format], 0, KNOWN_GPUS[arch])
+    plan = quantize_plan(
+        (1, range(449, 513), 512), Matrix.compact(BF16, 512, 512), FORMATS[format], 0, KNOWN_GPUS[arch]
+    )
     assert len(plan.launches) == (2 if format == "nvfp4" else 1)
 
 
