@@ -80,3 +80,25 @@ def dequantized(state):
         )
         plain[f"{layer}.weight"] = (values * state.get(f"{layer}.pre_quant_scale", 1)).float()
     return plain
+
+
+def in_model(prefix):
+    return prefix.replace("backbone.", "model.")
+
+
+def reference(folder):
+    """In float32, but with inputs rounded to bf16 where ours are: that rounding alone can send a token elsewhere."""
+    transformers = pytest.importorskip("transformers", minversion="5")
+    config, state = transformers.AutoConfig.from_pretrained(folder), tensors_of(folder)
+    vars(config).pop("quantization_config", None)
+    kind = getattr(transformers, config.architectures[0])
+    model = kind.from_pretrained(None, config=config, state_dict=dequantized(state), dtype=torch.float32)
+    state = {in_model(name): each for name, each in state.items()}
+    for name, module in model.named_modules():
+        if name.endswith(".experts"):
+            module.register_forward_pre_hook(lambda _, inputs: (inputs[0].bfloat16().float(), *inputs[1:]))
+            module.act_fn.register_forward_hook(lambda _, inputs, hidden: hidden.bfloat16().float())
+        elif f"{name}.weight_scale" in state:
+            factors = state.get(f"{name}.pre_quant_scale", 1)  # which the dequantized weight holds
+            module.register_forward_pre_hook(lambda _, x, f=factors: (x[0].bfloat16() * f).bfloat16().float() / f)
+    return model

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 import torch
-from exporters import dequantized, export_with_compressed_tensors, export_with_modelopt, tensors_of
+from exporters import dequantized, export_with_compressed_tensors, export_with_modelopt, in_model, reference, tensors_of
 from mlp_oracle import assert_close
 from safetensors.torch import save_file
 from tiny_models import TOKENS, WITH_MAMBA, tiny_model
@@ -45,27 +45,6 @@ def edit_json(file, change):
     content = json.loads(file.read_text())
     change(content)
     file.write_text(json.dumps(content))
-
-
-def in_model(prefix):
-    return prefix.replace("backbone.", "model.")
-
-
-def reference(folder):
-    """In float32, but with inputs rounded to bf16 where ours are: that rounding alone can send a token elsewhere."""
-    config, state = transformers.AutoConfig.from_pretrained(folder), tensors_of(folder)
-    vars(config).pop("quantization_config", None)
-    kind = getattr(transformers, config.architectures[0])
-    model = kind.from_pretrained(None, config=config, state_dict=dequantized(state), dtype=torch.float32)
-    state = {in_model(name): each for name, each in state.items()}
-    for name, module in model.named_modules():
-        if name.endswith(".experts"):
-            module.register_forward_pre_hook(lambda _, inputs: (inputs[0].bfloat16().float(), *inputs[1:]))
-            module.act_fn.register_forward_hook(lambda _, inputs, hidden: hidden.bfloat16().float())
-        elif f"{name}.weight_scale" in state:
-            factors = state.get(f"{name}.pre_quant_scale", 1)  # which the dequantized weight holds
-            module.register_forward_pre_hook(lambda _, x, f=factors: (x[0].bfloat16() * f).bfloat16().float() / f)
-    return model
 
 
 @torch.no_grad()
