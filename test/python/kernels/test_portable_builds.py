@@ -99,6 +99,6 @@ def test_dequantize_is_one_launch_that_moves_16_bytes_at_a_time(format, arch):
     from cudnn_srelu.lowering.quantize import dequantize_plan
 
     layouts = Matrix.compact(FORMATS[format].element, 512, 512), Scales.swizzled(FORMATS[format], 512, 512)
-    (launch,) = dequantize_plan((1, range(449, 513), 512), *layouts, 0, BF16.dtype, KNOWN_GPUS[arch]).launches
+    (launch,) = dequantize_plan((1, 512, 512), *layouts, 0, BF16.dtype, KNOWN_GPUS[arch]).launches
     assert "ld.global.v4.b32" in launch.binary.asm["ptx"]
     assert set(re.findall(r"st\.global\S*", launch.binary.asm["ptx"])) == {"st.global.v4.b32"}
