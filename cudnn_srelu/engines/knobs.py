@@ -12,7 +12,7 @@ def agreeing(configs: Sequence[Any], pinned: Knobs | None) -> list[Knobs]:
     for name, value in (pinned or {}).items():
         kept = [each for each in settings if each.get(name) == value]
         if not kept:
-            possible = ", ".join(sorted({str(each[name]) for each in settings if name in each})) or "nothing"
+            possible = ", ".join(map(str, sorted({each[name] for each in settings if name in each}))) or "nothing"
             raise Unsupported(f"{name} is pinned to {value}; for this problem and the other knobs it can be {possible}")
         settings = kept
     return settings

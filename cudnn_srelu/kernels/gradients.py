@@ -61,6 +61,8 @@ def input_gradient_gemm(
             codes = load_scale_codes(weights.scales, tile.batch, ahead, k, tile.first_column, tiling.n, TILE_N)
             words = load_words(weights, tile.batch, first_k + steps, k, tile.first_column, tiling.n, TILE_N)
             values = decode_words(words, scales, weights.element)
+            if not weights.in_words:  # the mask keeps Triton 3.6 from moving a reshape into shared memory, and failing
+                values = tl.where(tile.first_column + tl.arange(0, TILE_N)[None, :] < tiling.n, values, 0.0)
             if dy.element == "fp16":  # which holds the weights only with their global scale
                 values = (values.to(tl.float32) * factor).to(tl.float16)
             product = tl.dot(load_values(dy, 0, rows, tile.row_end, first_k, k, TILE_K), values, product)

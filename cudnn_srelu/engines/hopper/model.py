@@ -18,37 +18,41 @@ from cudnn_srelu.engines.hopper.tactics import (
 )
 from cudnn_srelu.engines.protocol import Knobs
 from cudnn_srelu.formats import E8M0, FP16, ceil_div
+from cudnn_srelu.kernels.schedule import BAND
 from cudnn_srelu.problem import Device, Problem
 
 # Shares of what the device promises.
 _CLOCK_SHARE = 0.88
-_BANDWIDTH_SHARE = 0.9
-_L2_BYTES_A_CLOCK = 46.0  # for each SM
-_IDLE_SMS_BOOST = 0.2  # with SMs idle, the clock is higher
+_BANDWIDTH_SHARE = 0.8
+_L2_BYTES_A_CLOCK = 50.0  # for each SM
+_IDLE_SMS_BOOST = 0.12  # with SMs idle, the clock is higher
+_UNEVEN_BLOCKS = 0.14  # blocks that share an SM drift apart over several waves, and the last one reads alone
+_L2_SHARE = 0.83  # of its size, that holds operands while blocks walk K out of step
 
 # Clocks of one SM. A step is 64 weight rows by 64 of K in bf16, or by 128 in FP8; each token costs it two clocks.
 # By method and weights: to decode a step, and the part of that which shows even where the tensor cores set the pace.
 _DECODING = {
-    ("decode", "nvfp4"): (125.0, 35.0),
+    ("decode", "nvfp4"): (125.0, 8.2),
     ("decode", "mxfp4"): (140.0, 35.0),
     ("decode", "fp8"): (150.0, 60.0),
-    ("round", "nvfp4"): (200.0, 60.0),
+    ("round", "nvfp4"): (200.0, 44.0),
     ("round", "mxfp4"): (180.0, 50.0),
     ("round", "fp8"): (280.0, 100.0),
 }
 _SHARED_ISSUE = 1.2  # for each token, while decoding sets the pace
-_FURTHER_STRIP = 25.0
-_LONE_LATENCY = 2.0  # a warpgroup cannot hide its own: this times the decoding
-_BARRIERS = 100.0  # for each chunk
-_LONE_BARRIERS = 150.0
-_SHALLOW_RING = 0.5  # over the square of the stages
+_FURTHER_STRIP = 27.0
+_LONE_LATENCY = 0.79  # a warpgroup cannot hide its own: this times the decoding
+_BARRIERS = 75.0  # for each chunk
+_LONE_BARRIERS = 170.0
+_SHALLOW_RING = 0.53  # over the square of the stages
+_ABLE_TO_SPLIT = 0.0085  # such a kernel has fewer registers to spare
 
 # Microseconds, some for each 128 × 256 of a tile's area.
 _LAUNCHES = 3.0
-_FINISH, _FINISH_AREA, _STAGED_FINISH_AREA = 0.4, 2.0, 3.0
-_COMBINE, _COMBINE_AREA, _PART_AREA, _STRADDLE_AREA = 0.8, 0.8, 1.6, 8.0
-_NO_ROOM = 0.5  # the next kernel cannot start beside this one
-_SCATTERED_CHAIN = 2.0  # the GEMM before it stores pairs of values, for each 2^22 of those
+_FINISH, _FINISH_AREA, _STAGED_FINISH_AREA = 0.16, 1.4, 3.0
+_COMBINE, _COMBINE_AREA, _PART_AREA, _STRADDLE_AREA = 1.4, 1.4, 2.5, 10.0
+_NO_ROOM = 0.29  # the next kernel cannot start beside this one
+_SCATTERED_CHAIN = 1.6  # the GEMM before it stores pairs of values, for each 2^22 of those
 
 _SKEWED_SHARE = 0.5  # of routings
 
@@ -103,7 +107,9 @@ def _times(problem: Problem, device: Device, shape: Tactic) -> Iterator[float]:
 
     bytes_a_weight = problem.b.element.bits / 8 + (1 / problem.sfb.block if problem.sfb else 0)
     reading = rows.busy_groups * problem.n * problem.k * bytes_a_weight / bandwidth
-    copying = tiles * chunks * stage_bytes(problem, shape) / (_L2_BYTES_A_CLOCK * device.sm_count * clocks)
+    reading *= 1 + _UNEVEN_BLOCKS * (shape.blocks_per_sm > 1 and tiles > slots)
+    tile_bytes = chunks * stage_bytes(problem, shape)
+    copying = tiles * tile_bytes / (_L2_BYTES_A_CLOCK * device.sm_count * clocks)
     short = rows.short / rows.total if rows.total else 0.0
     shared, alone = _chunk_clocks(problem, shape, short)
     shallowness = 1 + _SHALLOW_RING / (stage_count(problem, device, shape) * shape.blocks_per_sm) ** 2
@@ -119,14 +125,25 @@ def _times(problem: Problem, device: Device, shape: Tactic) -> Iterator[float]:
         load = waves.left * waves.parts / device.sm_count
         # Blocks that start beside the previous kernel's are dealt out unevenly.
         resident = 1 if load <= 1 else min(0.3 * math.ceil(load) + 0.7 * shape.blocks_per_sm, shape.blocks_per_sm)
-        multiplying = waves.whole * chunks * chunk_time(shape.blocks_per_sm)
-        multiplying *= 1.01 if splits > 1 else 1  # a kernel that can split has fewer registers to spare
-        multiplying += waves.share * chunk_time(resident) * (1 - _IDLE_SMS_BOOST * max(1 - load, 0))
-        multiplying += waves.whole * finish
+        last_wave = waves.share * chunk_time(resident) * (1 - _IDLE_SMS_BOOST * max(1 - load, 0))
+        if waves.straddles:  # then tiles no longer read the rows that they share at the same time
+            missed = 1 - _L2_SHARE * device.l2_size / _footprint(problem, shape, waves.left)
+            last_wave = _longest(last_wave, waves.left * tile_bytes * max(missed, 0) / bandwidth)
+        multiplying = waves.whole * (chunks * chunk_time(shape.blocks_per_sm) + finish)
+        multiplying = multiplying * (1 + _ABLE_TO_SPLIT * (splits > 1)) + last_wave
         ending = finish * bool(waves.left)
         if waves.parts > 1:
             ending += _COMBINE + (_COMBINE_AREA + _PART_AREA * waves.parts + _STRADDLE_AREA * waves.straddles) * area
         yield fixed + _longest(multiplying, reading, copying) + ending
+
+
+def _footprint(problem: Problem, shape: Tactic, tiles: int) -> float:
+    """The bytes of A and B under so many neighbouring tiles."""
+    height = min(ceil_div(problem.typical_m or 1, shape.tile_m), int(BAND), tiles)
+    token_bytes = 2 if shape.method == "decode" else 1
+    return max(problem.k, 1) * (
+        height * shape.tile_m * token_bytes + tiles / height * shape.tile_n * problem.b.element.bits / 8
+    )
 
 
 def _longest(*times: float) -> float:

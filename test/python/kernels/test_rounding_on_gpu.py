@@ -48,11 +48,11 @@ def linear(format, device, a=None, b=None, size=LINEAR.size):
 @pytest.mark.parametrize(
     ("case", "tile"),
     [
-        (PlainCase(BF16, "nvfp4", RAGGED, bias=True, return_c=True), (144, 256, 128, 1)),
-        (PlainCase(FP16, "mxfp4", (21, 9001, 1570, 1), view="offset"), (24, 64, 256, 8)),
+        (PlainCase(BF16, "nvfp4", RAGGED, bias=True, return_c=True), (96, 256, 128, 1)),
+        (PlainCase(FP16, "mxfp4", (21, 9001, 1570, 1), view="offset"), (40, 64, 256, 8)),
         (PlainCase("nvfp4", "nvfp4", RAGGED, masked_m=(131, 0)), (64, 192, 256, 2)),
-        (PlainCase("mxfp8", "mxfp8", (700, 424, 1171, 1), out_format="mxfp8"), (320, 128, 128, 4)),
-        (PlainCase("mxfp4", "mxfp4", (300, 424, 416, 4), offsets=(7, 7, 224, 291), bias=True), (112, 128, 256, 1)),
+        (PlainCase("mxfp8", "mxfp8", (700, 424, 1171, 1), out_format="mxfp8"), (256, 128, 128, 4)),
+        (PlainCase("mxfp4", "mxfp4", (300, 424, 416, 4), offsets=(7, 7, 224, 291), bias=True), (208, 128, 256, 1)),
         (PlainCase(BF16, "mxfp8", RAGGED, masked_m=(0, 149)), (8, 128, 128, 3)),
     ],
     ids=label,

@@ -235,6 +235,7 @@ def test_the_kernels_fit_and_use_the_tensor_cores(arch, format, element):
     assert quantize_columns_plan(8192, 2688, dy, FORMATS["mxfp8"], device).launches
     for plan in (
         input_gradient_plan(counts, dy, shape, FORMATS[format], 16, 128, device),
+        input_gradient_plan(counts, dy, (128, 2688, 138), FORMATS[format], 16, 128, device),  # rows of no whole words
         weight_gradient_plan(dy, x, shape, FP32, device),
     ):
         assert {86: "mma.sync", 90: "wgmma", 100: "tcgen05.mma"}[arch] in plan.launches[-1].binary.asm["ptx"]
