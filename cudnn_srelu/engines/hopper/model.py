@@ -3,6 +3,7 @@
 The constants are fitted to sweeps of all tactics on an H100 and an H200. Bandwidth and clock come from the device.
 """
 
+import functools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -120,6 +121,7 @@ def _times(problem: Problem, device: Device, shape: Tactic) -> Iterator[float]:
     area = shape.tile_m * shape.tile_n / (128 * 256)
     finish = _FINISH + (_FINISH_AREA if finishes_in_registers(problem) else _STAGED_FINISH_AREA) * area
     fixed = _preparing(problem, shape, bandwidth) + _NO_ROOM * (shape.blocks_per_sm == 1 and not shape.leaves_room)
+    whole_wave = chunks * chunk_time(shape.blocks_per_sm) + finish
     for splits in SPLITS:
         waves = _waves(shape, splits, tiles, chunks, slots)
         load = waves.left * waves.parts / device.sm_count
@@ -129,8 +131,7 @@ def _times(problem: Problem, device: Device, shape: Tactic) -> Iterator[float]:
         if waves.straddles:  # then tiles no longer read the rows that they share at the same time
             missed = 1 - _L2_SHARE * device.l2_size / _footprint(problem, shape, waves.left)
             last_wave = _longest(last_wave, waves.left * tile_bytes * max(missed, 0) / bandwidth)
-        multiplying = waves.whole * (chunks * chunk_time(shape.blocks_per_sm) + finish)
-        multiplying = multiplying * (1 + _ABLE_TO_SPLIT * (splits > 1)) + last_wave
+        multiplying = waves.whole * whole_wave * (1 + _ABLE_TO_SPLIT * (splits > 1)) + last_wave
         ending = finish * bool(waves.left)
         if waves.parts > 1:
             ending += _COMBINE + (_COMBINE_AREA + _PART_AREA * waves.parts + _STRADDLE_AREA * waves.straddles) * area
@@ -146,26 +147,30 @@ def _footprint(problem: Problem, shape: Tactic, tiles: int) -> float:
     )
 
 
-def _longest(*times: float) -> float:
+def _longest(first: float, second: float, third: float = 0.0) -> float:
     """Of things that overlap, though none quite hides behind another."""
-    return sum(time**6 for time in times) ** (1 / 6)
+    return (first**6 + second**6 + third**6) ** (1 / 6)
 
 
 def _row_tiles(problem: Problem, shape: Tactic) -> _Tiles:
     if problem.typical_m >= problem.m:
         return _Tiles(problem.l * ceil_div(problem.m, shape.tile_m), 0.0, problem.l)
     mean = problem.m / problem.l if problem.grouping == "contiguous" else max(problem.typical_m, 1)
-    # Beyond the last of these, no group is likely to reach.
-    firsts = range(0, min(problem.m, round(8 * mean) + 1), shape.tile_m)
-    count = sum(_share_above(first, mean) for first in firsts)
-    tall = sum(_share_above(first + shape.strips[0], mean) for first in firsts) if len(shape.strips) > 1 else count
-    return _Tiles(problem.l * count, problem.l * (count - tall), problem.l * _share_above(0, mean))
+    tall = _tiles_of_a_group(mean, shape.tile_m, shape.strips[0] if len(shape.strips) > 1 else 0)
+    total = _tiles_of_a_group(mean, shape.tile_m, 0)
+    return _Tiles(problem.l * total, problem.l * (total - tall), problem.l * _tiles_of_a_group(mean, problem.m, 0))
 
 
-def _share_above(rows: int, mean: float) -> float:
-    """Of the groups. Even routing gives Poisson's sizes, which are nearly normal, and skewed routing geometric ones."""
-    even = 1 - math.exp(-mean) if rows == 0 else math.erfc((rows + 0.5 - mean) / math.sqrt(2 * mean)) / 2
-    return (1 - _SKEWED_SHARE) * even + _SKEWED_SHARE * (mean / (1 + mean)) ** (rows + 1)
+@functools.lru_cache(maxsize=256)
+def _tiles_of_a_group(mean: float, tile_m: int, rows: int) -> float:
+    """How many are expected to hold more than so many rows.
+
+    Even routing gives Poisson's sizes, which are nearly normal, and skewed routing geometric ones.
+    """
+    reach = range(rows, round(mean + 5 * mean**0.5) + 1, tile_m)
+    even = sum(math.erfc((row + 0.5 - mean) / (2 * mean) ** 0.5) / 2 if row else -math.expm1(-mean) for row in reach)
+    ratio = mean / (1 + mean)
+    return (1 - _SKEWED_SHARE) * even + _SKEWED_SHARE * ratio ** (rows + 1) / (1 - ratio**tile_m)
 
 
 def _waves(shape: Tactic, splits: int, tiles: int, chunks: int, slots: int) -> _Waves:
