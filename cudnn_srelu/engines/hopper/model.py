@@ -24,38 +24,37 @@ from cudnn_srelu.problem import Device, Problem
 
 # Shares of what the device promises.
 _CLOCK_SHARE = 0.88
-_BANDWIDTH_SHARE = 0.8
-_L2_BYTES_A_CLOCK = 50.0  # for each SM
-_IDLE_SMS_BOOST = 0.12  # with SMs idle, the clock is higher
-_UNEVEN_BLOCKS = 0.14  # blocks that share an SM drift apart over several waves, and the last one reads alone
-_L2_SHARE = 0.83  # of its size, that holds operands while blocks walk K out of step
+_BANDWIDTH_SHARE = 0.83
+_L2_BYTES_A_CLOCK = 46.0  # for each SM
+_IDLE_SMS_BOOST = 0.18  # with SMs idle, the clock is higher
+_UNEVEN_BLOCKS = 0.18  # blocks that share an SM drift apart over several waves, and the last one reads alone
+_WIDE_STAGES = 0.054  # so large that pacing cannot keep the queue to memory short
+_L2_SHARE = 0.76  # of its size, that holds operands while blocks walk K out of step
 
 # Clocks of one SM. A step is 64 weight rows by 64 of K in bf16, or by 128 in FP8; each token costs it two clocks.
-# By method and weights: to decode a step, and the part of that which shows even where the tensor cores set the pace.
-_DECODING = {
-    ("decode", "nvfp4"): (125.0, 8.2),
-    ("decode", "mxfp4"): (140.0, 35.0),
-    ("decode", "fp8"): (150.0, 60.0),
-    ("round", "nvfp4"): (200.0, 44.0),
-    ("round", "mxfp4"): (180.0, 50.0),
-    ("round", "fp8"): (280.0, 100.0),
-}
-_SHARED_ISSUE = 1.2  # for each token, while decoding sets the pace
-_FURTHER_STRIP = 27.0
-_LONE_LATENCY = 0.79  # a warpgroup cannot hide its own: this times the decoding
-_BARRIERS = 75.0  # for each chunk
-_LONE_BARRIERS = 170.0
-_SHALLOW_RING = 0.53  # over the square of the stages
-_ABLE_TO_SPLIT = 0.0085  # such a kernel has fewer registers to spare
+# By method: to decode a step, and the part of that which shows even where the tensor cores set the pace.
+_DECODING = {"decode": (100.0, 2.1), "round": (175.0, 63.0)}
+_FP8_WEIGHTS = 1.25  # take so many times as long
+_PROMOTING = {"fp8": 2.5, "fold": 2.65, "fold_in_registers": 3.7}  # these methods' clocks for each token
+_SHARED_ISSUE = 1.4  # for each token, while decoding sets the pace
+_FURTHER_STRIP = 18.0  # even where a short tile skips it
+_LONE_LATENCY = 0.28  # a warpgroup cannot hide its own: this times the decoding
+_BARRIERS = 190.0  # for each chunk
+_LONE_BARRIERS = 70.0
+_SHALLOW_RING = 0.7  # over the square of the stages
+_ABLE_TO_SPLIT = 0.018  # such a kernel has fewer registers to spare
+_SPILLING = 0.048  # and with three consumers and a tall tile, too few
 
 # Microseconds, some for each 128 × 256 of a tile's area.
 _LAUNCHES = 3.0
-_FINISH, _FINISH_AREA, _STAGED_FINISH_AREA = 0.16, 1.4, 3.0
-_COMBINE, _COMBINE_AREA, _PART_AREA, _STRADDLE_AREA = 1.4, 1.4, 2.5, 10.0
-_NO_ROOM = 0.29  # the next kernel cannot start beside this one
-_SCATTERED_CHAIN = 1.6  # the GEMM before it stores pairs of values, for each 2^22 of those
+_FINISH, _FINISH_AREA, _STAGED_FINISH_AREA = 0.12, 0.55, 1.6
+_COMBINE, _COMBINE_AREA, _PART_AREA, _STRADDLE_AREA = 1.8, 1.7, 1.8, 8.7
+_NO_ROOM = 0.91  # the next kernel cannot start beside this one
+_SCATTERED_CHAIN = 3.5  # the GEMM before it stores pairs of values, for each 2^22 of those
 
 _SKEWED_SHARE = 0.5  # of routings
+_FAVOURED_SHARE = 0.6  # of the groups, that skewed routing uses
+_RARELY_SHARED = 0.1  # rows for each group: below this, nearly every row has a group to itself
 
 
 class _Tiles(NamedTuple):
@@ -64,15 +63,14 @@ class _Tiles(NamedTuple):
     total: float
     short: float
     busy_groups: float
+    varies: bool
 
 
-class _Waves(NamedTuple):
-    """What `kernels/hopper/work.py` will decide."""
+class _Cut(NamedTuple):
+    """How `kernels/hopper/work.py` will share out the tiles of the last, partial wave."""
 
-    whole: int
-    left: int  # tiles in the last, partial wave
-    share: int  # one block's chunks of those
-    parts: int  # of each
+    share: int  # one block's chunks
+    parts: int  # of each tile
     straddles: bool  # a share may lie in two tiles
 
 
@@ -106,11 +104,9 @@ def _times(problem: Problem, device: Device, shape: Tactic) -> Iterator[float]:
     tiles = math.ceil(rows.total) * ceil_div(problem.n, shape.tile_n)
     chunks, slots = max(ceil_div(problem.k, shape.chunk), 1), device.sm_count * shape.blocks_per_sm
 
-    bytes_a_weight = problem.b.element.bits / 8 + (1 / problem.sfb.block if problem.sfb else 0)
-    reading = rows.busy_groups * problem.n * problem.k * bytes_a_weight / bandwidth
-    reading *= 1 + _UNEVEN_BLOCKS * (shape.blocks_per_sm > 1 and tiles > slots)
-    tile_bytes = chunks * stage_bytes(problem, shape)
-    copying = tiles * tile_bytes / (_L2_BYTES_A_CLOCK * device.sm_count * clocks)
+    reading, tile_bytes = _reading(problem, shape, rows.busy_groups, bandwidth), chunks * stage_bytes(problem, shape)
+    reading *= (1 + _UNEVEN_BLOCKS * (shape.blocks_per_sm > 1) * min(tiles // slots / 4, 1)) / max(tiles, 1)
+    copying = tile_bytes / (_L2_BYTES_A_CLOCK * device.sm_count * clocks)
     short = rows.short / rows.total if rows.total else 0.0
     shared, alone = _chunk_clocks(problem, shape, short)
     shallowness = 1 + _SHALLOW_RING / (stage_count(problem, device, shape) * shape.blocks_per_sm) ** 2
@@ -121,21 +117,31 @@ def _times(problem: Problem, device: Device, shape: Tactic) -> Iterator[float]:
     area = shape.tile_m * shape.tile_n / (128 * 256)
     finish = _FINISH + (_FINISH_AREA if finishes_in_registers(problem) else _STAGED_FINISH_AREA) * area
     fixed = _preparing(problem, shape, bandwidth) + _NO_ROOM * (shape.blocks_per_sm == 1 and not shape.leaves_room)
-    whole_wave = chunks * chunk_time(shape.blocks_per_sm) + finish
+    whole_wave = _longest(chunks * chunk_time(shape.blocks_per_sm) + finish, slots * reading, slots * copying)
+    # Where the routing decides the number of tiles, the last wave is half full on average.
+    left = slots // 2 if rows.varies and tiles > slots else tiles % slots
+    whole_waves = (tiles - left) / slots * whole_wave
     for splits in SPLITS:
-        waves = _waves(shape, splits, tiles, chunks, slots)
-        load = waves.left * waves.parts / device.sm_count
+        cut = _cut(shape, splits, left, chunks, slots)
+        load = left * cut.parts / device.sm_count
         # Blocks that start beside the previous kernel's are dealt out unevenly.
         resident = 1 if load <= 1 else min(0.3 * math.ceil(load) + 0.7 * shape.blocks_per_sm, shape.blocks_per_sm)
-        last_wave = waves.share * chunk_time(resident) * (1 - _IDLE_SMS_BOOST * max(1 - load, 0))
-        if waves.straddles:  # then tiles no longer read the rows that they share at the same time
-            missed = 1 - _L2_SHARE * device.l2_size / _footprint(problem, shape, waves.left)
-            last_wave = _longest(last_wave, waves.left * tile_bytes * max(missed, 0) / bandwidth)
-        multiplying = waves.whole * whole_wave * (1 + _ABLE_TO_SPLIT * (splits > 1)) + last_wave
-        ending = finish * bool(waves.left)
-        if waves.parts > 1:
-            ending += _COMBINE + (_COMBINE_AREA + _PART_AREA * waves.parts + _STRADDLE_AREA * waves.straddles) * area
-        yield fixed + _longest(multiplying, reading, copying) + ending
+        multiplying = cut.share * chunk_time(resident) * (1 - _IDLE_SMS_BOOST * max(1 - load, 0))
+        missed = 0.0
+        if cut.straddles:  # then tiles no longer read the rows that they share at the same time
+            missed = max(1 - _L2_SHARE * device.l2_size / _footprint(problem, shape, left), 0)
+        memory = max(reading, missed * tile_bytes / bandwidth)
+        last_wave = _longest(multiplying, left * memory, left * copying) + finish * bool(left)
+        if cut.parts > 1:
+            last_wave += _COMBINE + area * (_COMBINE_AREA + _PART_AREA * cut.parts + _STRADDLE_AREA * cut.straddles)
+        time = whole_waves * (1 + _ABLE_TO_SPLIT * (splits > 1)) + last_wave
+        yield fixed + time * (1 + _SPILLING * (splits > 1 and shape.consumers == 3 and shape.tile_m > 128))
+
+
+def _reading(problem: Problem, shape: Tactic, groups: float, bandwidth: float) -> float:
+    """The time to read those groups' weights once."""
+    bytes_a_weight = problem.b.element.bits / 8 + (1 / problem.sfb.block if problem.sfb else 0)
+    return groups * problem.n * problem.k * bytes_a_weight * (1 + _WIDE_STAGES * (shape.tile_n > 128)) / bandwidth
 
 
 def _footprint(problem: Problem, shape: Tactic, tiles: int) -> float:
@@ -154,11 +160,12 @@ def _longest(first: float, second: float, third: float = 0.0) -> float:
 
 def _row_tiles(problem: Problem, shape: Tactic) -> _Tiles:
     if problem.typical_m >= problem.m:
-        return _Tiles(problem.l * ceil_div(problem.m, shape.tile_m), 0.0, problem.l)
+        return _Tiles(problem.l * ceil_div(problem.m, shape.tile_m), 0.0, problem.l, False)
     mean = problem.m / problem.l if problem.grouping == "contiguous" else max(problem.typical_m, 1)
     tall = _tiles_of_a_group(mean, shape.tile_m, shape.strips[0] if len(shape.strips) > 1 else 0)
     total = _tiles_of_a_group(mean, shape.tile_m, 0)
-    return _Tiles(problem.l * total, problem.l * (total - tall), problem.l * _tiles_of_a_group(mean, problem.m, 0))
+    busy = _tiles_of_a_group(mean, problem.m, 0)
+    return _Tiles(problem.l * total, problem.l * (total - tall), problem.l * busy, varies=mean > _RARELY_SHARED)
 
 
 @functools.lru_cache(maxsize=256)
@@ -169,34 +176,32 @@ def _tiles_of_a_group(mean: float, tile_m: int, rows: int) -> float:
     """
     reach = range(rows, round(mean + 5 * mean**0.5) + 1, tile_m)
     even = sum(math.erfc((row + 0.5 - mean) / (2 * mean) ** 0.5) / 2 if row else -math.expm1(-mean) for row in reach)
-    ratio = mean / (1 + mean)
-    return (1 - _SKEWED_SHARE) * even + _SKEWED_SHARE * ratio ** (rows + 1) / (1 - ratio**tile_m)
+    ratio = mean / (_FAVOURED_SHARE + mean)
+    skewed = _FAVOURED_SHARE * ratio ** (rows + 1) / (1 - ratio**tile_m)
+    return (1 - _SKEWED_SHARE) * even + _SKEWED_SHARE * skewed
 
 
-def _waves(shape: Tactic, splits: int, tiles: int, chunks: int, slots: int) -> _Waves:
-    whole, left = divmod(tiles, slots)
+def _cut(shape: Tactic, splits: int, left: int, chunks: int, slots: int) -> _Cut:
     if not left:
-        return _Waves(whole, 0, 0, 0, False)
+        return _Cut(0, 0, False)
     share = max(ceil_div(left * chunks, slots), ceil_div(chunks, splits))
     even_share = max(ceil_div(chunks, slots // left), share)
     straddles = even_share > share + shape.slack
     share = share if straddles else even_share
-    return _Waves(whole, left, share, ceil_div(chunks, share), straddles)
+    return _Cut(share, ceil_div(chunks, share), straddles)
 
 
 def _chunk_clocks(problem: Problem, shape: Tactic, short: float) -> tuple[float, float]:
     """What a chunk takes of its SM, and how long it takes even with the SM to itself."""
     slabs = shape.tile_n // 64
     if not shape.decodes_in_steps:
-        step = max((3.8 if shape.method == "fold_in_registers" else 2.5) * shape.tile_m, 130)
-        return slabs * shape.steps * step, 0.0
-    weights = (
-        "fp8" if problem.b.element.bits == 8 else "mxfp4" if problem.sfb and problem.sfb.element == E8M0 else "nvfp4"
-    )
-    decoding, unhidden = _DECODING[shape.method, weights]
+        return slabs * shape.steps * max(_PROMOTING[shape.method] * shape.tile_m, 130), 0.0
+    decoding, unhidden = _DECODING[shape.method]
+    if problem.b.element.bits == 8:
+        decoding, unhidden = _FP8_WEIGHTS * decoding, unhidden + (_FP8_WEIGHTS - 1) * decoding
     terms = 2 if problem.a.element == FP16 and shape.method == "decode" else 1
     tokens = terms * (short * shape.strips[0] + (1 - short) * shape.tile_m)
-    strips = _FURTHER_STRIP * (1 - short) * (len(shape.strips) - 1)
+    strips = _FURTHER_STRIP * (len(shape.strips) - 1)
     step = max(2 * tokens + unhidden, decoding + _SHARED_ISSUE * tokens) + strips
     alone = slabs / shape.consumers * shape.steps * (_LONE_LATENCY * decoding + 2 * tokens + strips) + _LONE_BARRIERS
     return slabs * shape.steps * step, alone

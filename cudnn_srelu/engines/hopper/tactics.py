@@ -161,7 +161,7 @@ def _shapes_in_registers(problem: Problem, heights: Collection[int], step: int) 
             continue
         # Tall tiles of bf16 would leave room for too few stages.
         yield tile_m, tile_n, 64 if step == 64 and tile_m > 160 else 128
-        if has_long_chunks and tile_n < 256 and tile_m <= (96 if tile_n == 192 else 128) * step // 64:
+        if has_long_chunks and tile_n < 256 and tile_m <= (64 if tile_n == 192 else 2 * step):
             yield tile_m, tile_n, 256
 
 
