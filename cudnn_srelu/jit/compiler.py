@@ -195,7 +195,8 @@ def _compile(key: Hashable, launch: Launch, arch: int) -> Any:
     if later is not None and key in later.waiting:
         raise backlog.Postponed
     source = _source(key, launch)
-    run = functools.partial(triton.compile, target=GPUTarget("cuda", arch, 32), options=launch.options)
+    options = {"enable_fp_fusion": True, **launch.options}  # Triton 3.9 warns that its default will change
+    run = functools.partial(triton.compile, target=GPUTarget("cuda", arch, 32), options=options)
     if later is not None and key not in later.tried:
         compilation = backlog.Compilation(source.name, functools.partial(run, copy.copy(source)), source.fn.is_gluon())
 

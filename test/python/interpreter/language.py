@@ -115,6 +115,10 @@ _CORRECTIONS = {
     "create_dot": lambda _, a, b, sums, *__: interpreter.TensorHandle(
         np.matmul(_values(a), _values(b), dtype=np.float32) + sums.data, tl.float32
     ),
+    # Triton's own makes the result of comparing two scalars an integer, which 3.9 then refuses as a mask.
+    "create_splat": lambda _, type, value: interpreter.TensorHandle(
+        np.full(type.shape, value.data.flat[0], value.data.dtype), value.dtype.scalar
+    ),
     # These two skip NaN.
     "create_maxnumf": lambda builder, a, b: builder.binary_op(a, b, np.fmax),
     "create_minnumf": lambda builder, a, b: builder.binary_op(a, b, np.fmin),
