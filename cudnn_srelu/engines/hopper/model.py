@@ -43,7 +43,7 @@ _BARRIERS = 190.0  # for each chunk
 _LONE_BARRIERS = 70.0
 _SHALLOW_RING = 0.7  # over the square of the stages
 _ABLE_TO_SPLIT = 0.018  # such a kernel has fewer registers to spare
-_SPILLING = 0.048  # and with three consumers and a tall tile, too few
+_CROWDED = (0.025, 0.06)  # three consumers of a tall tile have too few: without splitting, and with
 
 # Microseconds, some for each 128 × 256 of a tile's area.
 _LAUNCHES = 3.0
@@ -135,7 +135,7 @@ def _times(problem: Problem, device: Device, shape: Tactic) -> Iterator[float]:
         if cut.parts > 1:
             last_wave += _COMBINE + area * (_COMBINE_AREA + _PART_AREA * cut.parts + _STRADDLE_AREA * cut.straddles)
         time = whole_waves * (1 + _ABLE_TO_SPLIT * (splits > 1)) + last_wave
-        yield fixed + time * (1 + _SPILLING * (splits > 1 and shape.consumers == 3 and shape.tile_m > 128))
+        yield fixed + time * (1 + _CROWDED[splits > 1] * (shape.consumers == 3 and shape.tile_m > 128))
 
 
 def _reading(problem: Problem, shape: Tactic, groups: float, bandwidth: float) -> float:

@@ -86,7 +86,7 @@ def _pace(lowering: Lowering, tactic: Tactic, blocks: int, stages: int) -> Pace:
     if problem.typical_m > 128:
         return Pace(rehearsals, stages)
     chunk_bytes = blocks * tactic.tile_n * tactic.chunk // problem.b.element.packing
-    return Pace(rehearsals, min(max(ceil_div(_BYTES_IN_FLIGHT, chunk_bytes), 2 if is_dense else 3), stages))
+    return Pace(rehearsals, min(max(ceil_div(_BYTES_IN_FLIGHT, chunk_bytes), 2 if is_dense else 4), stages))
 
 
 def _tiles_of(base: Pointer, dtype: str, rows: int, row_bytes: int, pitch: int, box: tuple[int, int]) -> TensorMap:
