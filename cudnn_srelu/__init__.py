@@ -23,7 +23,7 @@ from cudnn_srelu.api.quantize import quantize
 from cudnn_srelu.formats import BlockScaledTensor
 from cudnn_srelu.planning import engine_config
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "BlockScaledTensor",

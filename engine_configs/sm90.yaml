@@ -1,4 +1,4 @@
-# Hopper: our tuned kernels, which docs/performance.md measures against the portable ones.
+# Hopper: our tuned kernels, which docs/performance.md measures.
 # Their tiles are left to the engine's cost model.
 version: 1
 rules:

@@ -1,6 +1,6 @@
 """A model of the kernel's time, good enough to rank its tactics.
 
-The constants are fitted to sweeps of all tactics on an H100 and an H200. Bandwidth and clock come from the device.
+The constants are fitted to sweeps of tactics in whole layers on an H100. Bandwidth and clock come from the device.
 """
 
 import functools
