@@ -11,7 +11,7 @@ from cudnn_srelu.problem import Device, Matrix, Problem, format_of
 
 SPLITS = (1, 2, 3, 4, 6, 8)
 # Each is the sum of at most three powers of two.
-HEIGHTS = (8, 16, 32, 40, 64, 72, 80, 96, 128, 136, 144, 160, 176, 192, 208, 224, 256)
+HEIGHTS = (8, 16, 32, 40, 64, 72, 80, 96, 128, 136, 144, 160, 192, 208, 224, 256)
 KNOBS = {
     "method": ("decode", "fold", "fold_in_registers", "fp8", "round"),
     "tile_m": HEIGHTS,
