@@ -38,9 +38,9 @@ _FP8_WEIGHTS = 1.25  # take so many times as long
 _PROMOTING = {"fp8": 2.5, "fold": 2.65, "fold_in_registers": 3.7}  # these methods' clocks for each token
 _SHARED_ISSUE = 1.4  # for each token, while decoding sets the pace
 _FURTHER_STRIP = 18.0  # even where a short tile skips it
-_LONE_LATENCY = 0.28  # a warpgroup cannot hide its own: this times the decoding
+_LONE_LATENCY = 2.0  # a warpgroup cannot hide its own: this times the decoding
 _BARRIERS = 190.0  # for each chunk
-_LONE_BARRIERS = 70.0
+_LONE_BARRIERS = 100.0
 _SHALLOW_RING = 0.7  # over the square of the stages
 _ABLE_TO_SPLIT = 0.018  # such a kernel has fewer registers to spare
 _CROWDED = (0.025, 0.06)  # three consumers of a tall tile have too few: without splitting, and with
@@ -112,7 +112,7 @@ def _times(problem: Problem, device: Device, shape: Tactic) -> Iterator[float]:
     shallowness = 1 + _SHALLOW_RING / (stage_count(problem, device, shape) * shape.blocks_per_sm) ** 2
 
     def chunk_time(resident: float) -> float:
-        return _longest(resident * shared + _BARRIERS, alone) * shallowness / clocks
+        return max(resident * shared + _BARRIERS, alone) * shallowness / clocks
 
     area = shape.tile_m * shape.tile_n / (128 * 256)
     finish = _FINISH + (_FINISH_AREA if finishes_in_registers(problem) else _STAGED_FINISH_AREA) * area

@@ -122,6 +122,12 @@ def test_the_model_sees_no_cliff_as_m_grows(format):
     assert all(predicted(more) < 1.55 * predicted(m) for m, more in itertools.pairwise(rows) if more == m + 1)
 
 
+@pytest.mark.parametrize("shape", [(300, 232, 2688), (16, 3712, 2688), (1, 1024, 8192)])
+def test_a_few_long_tiles_are_cut_along_k(shape):
+    """A lone warpgroup waits out every latency, while most SMs have nothing to do."""
+    assert best(Workload("nvfp4", *shape))["splits"] > 2
+
+
 def test_a_pin_that_does_not_fit_names_the_knob():
     with pytest.raises(Unsupported, match=r"method is pinned to fold.* decode"):
         hopper.candidates(problem_of(Workload("nvfp4", *CUBE)), H100, {"method": "fold"})
