@@ -1,10 +1,7 @@
 """Everything that takes a user's tensors."""
 
-import sys
-
 from cudnn_srelu.api.explanation import explain
 from cudnn_srelu.api.gemm import gemm_dsrelu, gemm_srelu
-from cudnn_srelu.api.nvidia import mirror
 from cudnn_srelu.api.nvidia.backward import GemmDsreluSm100, gemm_dsrelu_wrapper_sm100
 from cudnn_srelu.api.nvidia.forward import GemmSreluSm100, gemm_srelu_wrapper_sm100
 from cudnn_srelu.api.nvidia.grouped import GroupedGemmSreluSm100, grouped_gemm_srelu_wrapper_sm100
@@ -26,6 +23,3 @@ __all__ = [
     "install",
     "uninstall",
 ]
-
-# Where the `torch.save` files of release 0.1 look for the class of a wrapper's result.
-sys.modules[f"{__name__}.mirror"] = mirror
