@@ -19,6 +19,7 @@ from cudnn_srelu.engines.hopper.tactics import (
 )
 from cudnn_srelu.engines.protocol import Knobs
 from cudnn_srelu.formats import E8M0, FP16, ceil_div
+from cudnn_srelu.jit.failures import triton_version
 from cudnn_srelu.kernels.schedule import BAND
 from cudnn_srelu.problem import Device, Problem
 
@@ -44,6 +45,7 @@ _LONE_BARRIERS = 100.0
 _SHALLOW_RING = 0.7  # over the square of the stages
 _ABLE_TO_SPLIT = 0.018  # such a kernel has fewer registers to spare
 _CROWDED = (0.025, 0.06)  # three consumers of a tall tile have too few: without splitting, and with
+_IS_SHORT_OF_REGISTERS = triton_version() >= (3, 9)  # which takes CUDA 13's ptxas for SM90
 
 # Microseconds, some for each 128 × 256 of a tile's area.
 _LAUNCHES = 3.0
@@ -203,6 +205,8 @@ def _chunk_clocks(problem: Problem, shape: Tactic, short: float) -> tuple[float,
     tokens = terms * (short * shape.strips[0] + (1 - short) * shape.tile_m)
     strips = _FURTHER_STRIP * (len(shape.strips) - 1)
     step = max(2 * tokens + unhidden, decoding + _SHARED_ISSUE * tokens) + strips
+    if shape.consumers == 3 and terms * len(shape.strips) > 2 and _IS_SHORT_OF_REGISTERS:
+        step += decoding  # ptxas then serializes the wgmmas, so none hides the decoding
     alone = slabs / shape.consumers * shape.steps * (_LONE_LATENCY * decoding + 2 * tokens + strips) + _LONE_BARRIERS
     return slabs * shape.steps * step, alone
 

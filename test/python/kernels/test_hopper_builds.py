@@ -52,6 +52,8 @@ def assert_asynchronous(plan, instruction, folder):
         (Workload("fp8", 16, 4096, 4127, per_channel=True), {}, "QGMMA"),
         (Workload("nvfp4", 64, 2688, 464, backward=True, transposed=True), {"tile_m": 64}, "HGMMA"),
         (Workload("mxfp4", 4096, 1856, 2688, 32, grouping="contiguous", a_dtype="fp16", d_dtype="nvfp4"), {}, "HGMMA"),
+        (Workload("nvfp4", 24576, 1856, 2688, 128, grouping="contiguous", a_dtype="bf16"), {}, "HGMMA"),
+        (Workload("nvfp4", 24576, 1856, 2688, 128, grouping="contiguous", allow_fp8=True), {}, "QGMMA"),
     ],
     ids=str,
 )
