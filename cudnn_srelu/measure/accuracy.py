@@ -15,8 +15,9 @@ from cudnn_srelu.measure.timing import Recording
 # How far an accumulated product may be off, as a share of the typical one in its row. Hopper's FP8 tensor cores keep
 # about 13 bits; one wrong scale, or one dropped element of K, is off by much more.
 _OUR_ACCUMULATION = 2.0**-8
-# Under `allow_fp8` the sums stay in the tensor cores to the end. Operands rounded otherwise are off by 2^-3 somewhere.
-_FAST_ACCUMULATION = 2.0**-5
+# Under `allow_fp8` the sums stay in the tensor cores, which cut each product off at the running sum's 13th bit. Those
+# losses are a random walk, whose deviation is about 2^-15 √K of the typical sum plus the final one. This is eight.
+_FAST_ACCUMULATION = 2.0**-12
 # Peers round C to bf16 before the epilogue, and may add partial sums in bf16.
 _PEER_ACCUMULATION = 2.0**-4
 _SMALLEST_FP16 = 2.0**-24
@@ -59,7 +60,7 @@ class Expected:
     """With `rounded`, of the operands as a plan that takes up `allow_fp8` rounds them."""
 
     def __init__(self, inputs: Inputs, rounded: bool = False) -> None:
-        self._inputs, self._accumulation = inputs, _FAST_ACCUMULATION if rounded else _OUR_ACCUMULATION
+        self._inputs, self._rounded = inputs, rounded
         a = [inputs.a.values(batch, torch.float64) for batch in range(inputs.workload.row_batches)]
         a = [rounded_rows(each) for each in a] if rounded else a
         products, typical = [], []
@@ -78,7 +79,10 @@ class Expected:
         inputs, x = self._inputs, self._x
         # A peer's rows are packed already.
         valid_rows = (lambda packed: packed.flatten(0, 1)) if peer else inputs.valid_rows
-        slack = self._typical * (_PEER_ACCUMULATION if peer else self._accumulation)
+        if self._rounded and not peer:
+            slack = (self._typical + x.abs()) * (_FAST_ACCUMULATION * math.sqrt(inputs.workload.k))
+        else:
+            slack = self._typical * (_PEER_ACCUMULATION if peer else _OUR_ACCUMULATION)
         if outputs.c is not None:
             _compare("C", valid_rows(outputs.c), x, slack)
 
