@@ -7,7 +7,6 @@ replayed from one CUDA graph. The two models take turns, and medians are kept.
 """
 
 import argparse
-import copy
 import functools
 import statistics
 import time
@@ -44,10 +43,12 @@ def compile_kernels(format: str, tokens: int) -> None:
 def random_models(format: str, sizes: dict[str, Any]) -> dict[str, Any]:
     from transformers import ArceeConfig, AutoModelForCausalLM
 
-    torch.manual_seed(0)
-    with local_device():
-        plain = AutoModelForCausalLM.from_config(ArceeConfig(**sizes), dtype=torch.bfloat16).eval()
-    converted = copy.deepcopy(plain)
+    def build() -> Any:
+        torch.manual_seed(0)
+        with local_device():
+            return AutoModelForCausalLM.from_config(ArceeConfig(**sizes), dtype=torch.bfloat16).eval()
+
+    plain, converted = build(), build()  # not a deep copy, whose attributes Python is slower to look up
     report = convert(converted, format)
     if len(report.swapped) != sizes["num_hidden_layers"]:
         raise SystemExit(f"error: not every MLP was converted: {report}")

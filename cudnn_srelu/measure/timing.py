@@ -12,11 +12,12 @@ import torch
 
 Name = TypeVar("Name")
 
+BURST = 32  # eager calls in a row. The same for every contender, since the first after a wait is the slowest
+
 _MICROSECONDS_IN_A_GRAPH = 2000  # enough to hide the graph's own launch
 _MOST_REPEATS = 32
 _MOST_COPIES = 512
 _FEWEST_ROUNDS = 7
-_CALLS_IN_A_BURST = 50
 _BURSTS = 9
 
 
@@ -107,7 +108,7 @@ def host_microseconds(call: Callable[[], Any], device: torch.device) -> float:
     def and_forget() -> None:
         call()
 
-    return time_eagerly([[and_forget] * (_CALLS_IN_A_BURST if device.type == "cuda" else 1)] * _BURSTS, device)[0]
+    return time_eagerly([[and_forget] * (BURST if device.type == "cuda" else 1)] * _BURSTS, device)[0]
 
 
 def yardstick(device: torch.device) -> float:

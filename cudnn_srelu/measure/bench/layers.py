@@ -19,7 +19,7 @@ from cudnn_srelu.measure.bench.layer_shapes import LayerShape
 from cudnn_srelu.measure.bench.limits import Limits
 from cudnn_srelu.measure.bench.row import Compilations, Row
 from cudnn_srelu.measure.machine import local_device
-from cudnn_srelu.measure.timing import Recording, cold_copies, time_eagerly, time_in_turn, yardstick
+from cudnn_srelu.measure.timing import BURST, Recording, cold_copies, time_eagerly, time_in_turn, yardstick
 from cudnn_srelu.nn import SquaredReluExperts, SquaredReluMLP
 from cudnn_srelu.planning.explanation import rounds_to_fp8
 
@@ -33,7 +33,7 @@ _ROUNDED_TOLERANCE = 2.0**-5  # on the rounded operands: a hidden value near a t
 _PEER_TOLERANCE = 2.0**-5  # peers round C to bf16, and may add partial sums in bf16
 _W4A8_TOLERANCE = 0.09  # includes the rounding of its activations, about 0.04
 _TIMED_EAGERLY = ("ours", "ours_fp8", "bf16")  # Humming's host time would be that of our harness, not vLLM's
-_EAGER_BURSTS, _LONGEST_BURST, _MICROSECONDS_IN_A_BURST = 7, 32, 8000
+_EAGER_MICROSECONDS = 50_000  # for all bursts together, but there are three to nine
 _ADDRESS_STEP = 128  # elements
 
 
@@ -205,14 +205,14 @@ class _Race:
     def time_eager_calls(self, name: str) -> None:
         """No call's input lies where an earlier one's did."""
         x, turns = self._x, itertools.cycle(self._turns[name])
-        length = min(max(round(_MICROSECONDS_IN_A_BURST / self._row.microseconds[name]), 4), _LONGEST_BURST)
-        count = _EAGER_BURSTS * length if x.is_cuda else 1
+        bursts = min(max(round(_EAGER_MICROSECONDS / (BURST * self._row.microseconds[name])), 3), 9)
+        count = bursts * BURST if x.is_cuda else 1
         memory = gaussian((x.numel() + count * _ADDRESS_STEP,), x.device, seed=3)
         inputs = [memory[index * _ADDRESS_STEP :][: x.numel()].view_as(x) for index in range(count)]
         calls = [
             functools.partial(forward, each, *routing) for each, (forward, routing) in zip(inputs, turns, strict=False)
         ]
-        host, wall = time_eagerly([calls[first : first + length] for first in range(0, count, length)], x.device)
+        host, wall = time_eagerly([calls[first : first + BURST] for first in range(0, count, BURST)], x.device)
         self._row.note("host_microseconds", name, host)
         self._row.note("eager_microseconds", name, wall)
 
