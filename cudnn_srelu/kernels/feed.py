@@ -11,7 +11,7 @@ import triton.language as tl
 from cudnn_srelu.kernels.decode import load_values
 from cudnn_srelu.kernels.encode import encode, unit_of
 from cudnn_srelu.kernels.jobs import ROWS, WIDTH, Extent, corner, row_end_of
-from cudnn_srelu.kernels.memory import Matrix, wide
+from cudnn_srelu.kernels.memory import Matrix, offset_of, wide
 from cudnn_srelu.kernels.tiles import given, in_runs, indices
 
 
@@ -21,26 +21,26 @@ class Feed(NamedTuple):
     pointer: tl.tensor
     pitch: tl.tensor  # of one term
     terms: tl.constexpr  # fp16 does not fit bf16, but is the sum of two numbers that do: they lie side by side
-    chunk: tl.constexpr = None  # with `weights`, the element of a B that is decoded in registers, it sets K's order
+    span: tl.constexpr = None  # with `weights`, the element of a B that is decoded in registers, it sets K's order
     weights: tl.constexpr = None
     units: tl.tensor | None = None  # fp32; if given, a row is E4M3 codes times its unit, a power of two
 
 
 @triton.jit
 def _in_register_order(feed: Feed, values: tl.tensor) -> tl.tensor:
-    """Reorders each chunk of K, or a part of one, to match weights that are decoded in registers.
+    """Reorders each span of K, or a part of one, to match weights that are decoded in registers.
 
-    There each thread of a quad holds a consecutive quarter of the chunk, while wgmma takes one register from each
+    There each thread of a quad holds a consecutive quarter of the span, while wgmma takes one register from each
     thread in turn. The order of K is free as long as both operands agree, so this one gives way.
     """
-    if given(feed.chunk):
-        THREADS: tl.constexpr = min(4 * values.shape[1] // feed.chunk, 4)
-        LINES: tl.constexpr = values.numel // (THREADS * feed.chunk // 4)
+    if given(feed.span):
+        THREADS: tl.constexpr = min(4 * values.shape[1] // feed.span, 4)
+        LINES: tl.constexpr = values.numel // (THREADS * feed.span // 4)
         PACKED: tl.constexpr = 4 if given(feed.units) else 2
         if feed.weights == "e2m1" and PACKED == 2:  # (thread, word, half, pair) to (word, pair, thread, half)
-            reordered = tl.permute(tl.reshape(values, (LINES, THREADS, feed.chunk // 32, 2, 4)), (0, 2, 4, 1, 3))
+            reordered = tl.permute(tl.reshape(values, (LINES, THREADS, feed.span // 32, 2, 4)), (0, 2, 4, 1, 3))
         else:  # (thread, register, value) to (register, thread, value)
-            by_thread = tl.reshape(values, (LINES, THREADS, feed.chunk // 4 // PACKED, PACKED))
+            by_thread = tl.reshape(values, (LINES, THREADS, feed.span // 4 // PACKED, PACKED))
             reordered = tl.permute(by_thread, (0, 2, 1, 3))
         values = tl.reshape(reordered, values.shape)
     return values
@@ -48,7 +48,7 @@ def _in_register_order(feed: Feed, values: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def store_terms(feed: Feed, values: tl.tensor, rows: tl.tensor, columns: tl.tensor, inside: tl.tensor) -> None:
-    pointers = feed.pointer + wide(rows) * (feed.terms * feed.pitch) + columns
+    pointers = feed.pointer + columns + offset_of(rows, feed.terms * feed.pitch)
     leading = values.to(feed.pointer.dtype.element_ty)
     tl.store(pointers, leading, inside)
     if feed.terms == 2:
@@ -63,18 +63,18 @@ def store_chained(
     """A piece of one GEMM's D, zero past N, as the next one's A. `clear_tail` has done what no piece reaches."""
     PIECE: tl.constexpr = d.shape[1]
     values = _in_register_order(feed, d.to(tl.float16 if feed.terms == 2 else tl.bfloat16))
-    if given(feed.chunk):
+    if given(feed.span):
         # Each eight places hold a pair from each thread of a quad, and this piece has only some of those threads.
-        RUN: tl.constexpr = 8 * PIECE // feed.chunk
+        RUN: tl.constexpr = 8 * PIECE // feed.span
         values = in_runs(values, RUN)
         place = indices(values, 1)[None, :]
-        start = first_column // feed.chunk * feed.chunk + first_column % feed.chunk // PIECE * RUN
+        start = first_column // feed.span * feed.span + first_column % feed.span // PIECE * RUN
         columns = start + (place // RUN * 8 + place % RUN)
     else:
         columns = first_column + indices(values, 1)[None, :]
     rows = (first_row + indices(values, 0))[:, None]
     inside = rows < tl.where(first_column < n, row_end, 0)
-    store_terms(feed, values, rows, columns, inside if given(feed.chunk) else inside & (columns < feed.pitch))
+    store_terms(feed, values, rows, columns, inside if given(feed.span) else inside & (columns < feed.pitch))
 
 
 @triton.jit
@@ -155,8 +155,11 @@ def store_row(feed: Feed, pieces: tl.tuple, unit: tl.tensor, rows: tl.tensor, wa
 def round_rows(
     program: tl.tensor, source: Matrix, extent: Extent, feed: Feed, PIECES: tl.constexpr, PIECE: tl.constexpr
 ) -> None:
-    """A job that writes E4M3, with a program for each row."""
-    batch, row = program // extent.rows, program % extent.rows
+    """A job that writes E4M3, with a program for each row.
+
+    The last rows go first: if a GEMM has just written them they are still in L2, as the first will be for the next.
+    """
+    batch, row = program // extent.rows, extent.rows - 1 - program % extent.rows
     if row < row_end_of(extent, batch):
         pieces, unit = load_row(source, extent.k, feed, batch, row, PIECES, PIECE)
-        store_row(feed, pieces, unit, program + tl.arange(0, 1), tl.full((1,), True, tl.int1))
+        store_row(feed, pieces, unit, batch * extent.rows + row + tl.arange(0, 1), tl.full((1,), True, tl.int1))

@@ -108,12 +108,25 @@ def fold_words(words: tl.tensor, scales: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _upper_half(sizes: tl.tensor) -> tl.tensor:
+    """In the lower one. Codes without signs read as finite fp16, so the idle FMA pipe can do what a shift would."""
+    ASM: tl.constexpr = """{
+        .reg .b32 pair, zeros; .reg .b16 low, high;
+        mov.b32 {low, high}, $1;
+        mov.b32 pair, {high, high};
+        mov.b32 zeros, 0;
+        add.f16x2 $0, pair, zeros;
+    }"""
+    return tl.inline_asm_elementwise(ASM, "=r,r", [sizes], tl.int32, True, 1)
+
+
+@triton.jit
 def look_up_codes(words: tl.tensor, small: tl.tensor, large: tl.tensor) -> tl.tensor:
     """Each FP4 code's byte in a table of the eight magnitudes, with its sign: two words, along a new last axis."""
     sizes, halves = words & 0x77777777, ()
     for half in tl.static_range(2):
         signs = _pick_bytes(words << 4, words, 0x5140 + 0x2222 * half) & 0x80808080 - 2**32
-        halves += (_pick_bytes(small, large, sizes >> 16 * half) ^ signs,)
+        halves += (_pick_bytes(small, large, _upper_half(sizes) if half else sizes) ^ signs,)
     return tl.join(halves[0], halves[1])
 
 

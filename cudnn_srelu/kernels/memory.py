@@ -41,9 +41,21 @@ def wide(index: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def offset_of(index: tl.tensor, stride: tl.tensor) -> tl.tensor:
+    """In 64 bits. Neither is negative, and saying so makes one instruction of five."""
+    return _natural(index) * _natural(stride)
+
+
+@triton.jit
+def _natural(number: tl.tensor) -> tl.tensor:
+    number = tl.core.to_tensor(number)
+    return wide(number.to(tl.uint32, bitcast=True)) if number.dtype == tl.int32 else number
+
+
+@triton.jit
 def element_pointers(matrix: Matrix, batch: tl.tensor, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
     start = matrix.pointer + wide(batch) * matrix.batch_stride
-    return start + wide(rows) * matrix.row_stride + wide(columns) * matrix.column_stride
+    return start + wide(columns) * matrix.column_stride + offset_of(rows, matrix.row_stride)
 
 
 @triton.jit

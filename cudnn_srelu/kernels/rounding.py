@@ -8,7 +8,8 @@ FP8 cannot span every scale, so a constant or the row's largest scale is taken o
     FP8, E8M0 scales    itself: code * scale / largest            the result is subnormal
 
 Further down than that, FP4 is truncated, and an FP8 block 2^25 below its row's largest is dropped. The largest scale
-may be that of a block of zeros, since only the scales are read to find it.
+may be that of a block of zeros, since only the scales are read to find it. A job does that, or the main loop of a
+short MXFP4 tile: it uses the largest so far, under which a block loses no more.
 """
 
 import triton
@@ -32,13 +33,18 @@ def find_largest_scales(program: tl.tensor, scales: Scales, extent: Extent, larg
 
 
 @triton.jit
+def power_of_two(exponents: tl.tensor) -> tl.tensor:
+    """In fp32, or zero where that would be subnormal."""
+    return (tl.maximum(exponents + 127, 0) << 23).to(tl.float32, bitcast=True)
+
+
+@triton.jit
 def narrow_scales(codes: tl.tensor, largest: tl.tensor, ELEMENT: tl.constexpr, SCALE: tl.constexpr) -> tl.tensor:
     """From the low bytes of `codes`, the fp16 scales that `round_words` takes."""
     if SCALE == "e4m3":
         scales = codes.to(tl.uint8).to(tl.float8e4nv, bitcast=True).to(tl.float16)
     else:
-        shift = (codes & 255) - largest + (HIGHEST_SHIFT if ELEMENT == "e2m1" else 0)
-        scales = (tl.maximum(shift + 127, 0) << 23).to(tl.float32, bitcast=True).to(tl.float16)
+        scales = power_of_two((codes & 255) - largest + (HIGHEST_SHIFT if ELEMENT == "e2m1" else 0)).to(tl.float16)
     return scales
 
 

@@ -19,6 +19,7 @@ from cudnn_srelu.kernels.tiles import given
 SPAN = tl.constexpr(128)  # slots that are read at a time
 SEGMENTS = tl.constexpr(128)  # the most that there can be
 CHOICES = tl.constexpr(8)  # of one token, that one program places
+COMBINED = tl.constexpr(1024)  # columns: 16 bytes for each thread, so that no sum crosses threads, which is slow
 
 
 class Routing(NamedTuple):
@@ -163,21 +164,17 @@ def gather(
 
 
 @triton.jit
-def combine(
-    program: tl.tensor,
-    routing: Routing,
-    by_row: Matrix,
-    target: Matrix,
-    n: tl.tensor,
-    SLOTS: tl.constexpr,
-    WIDTH: tl.constexpr,
-) -> None:
-    """A job that adds up each token's rows in fp32, always in the same order. `SLOTS` holds a token's."""
-    across = tl.cdiv(n, WIDTH)
-    token, columns = program // across, program % across * WIDTH + tl.arange(0, WIDTH)
-    slots, end = token * routing.top_k + tl.arange(0, SLOTS)[:, None], (token + 1) * routing.top_k
-    rows = tl.load(routing.rows + slots, slots < end, other=-1)
-    is_routed = _experts_of(routing, slots, end) < routing.experts if given(routing.ids) else rows >= 0
-    inside = is_routed & (columns[None, :] < n)
-    values = tl.load(element_pointers(by_row, 0, rows, columns[None, :]), inside, other=0.0)
-    tl.store(element_pointers(target, 0, token, columns), tl.sum(values.to(tl.float32), 0), columns < n)
+def combine(program: tl.tensor, routing: Routing, by_row: Matrix, target: Matrix, n: tl.tensor) -> None:
+    """A job that adds up each token's rows in fp32, always in the same order."""
+    SLOTS: tl.constexpr = CHOICES if routing.top_k > 4 else 4 if routing.top_k > 2 else routing.top_k
+    across = tl.cdiv(n, COMBINED)
+    token, columns = program // across, program % across * COMBINED + tl.arange(0, COMBINED)
+    total, end = tl.zeros((COMBINED,), tl.float32), (token + 1) * routing.top_k
+    for first in tl.range(0, routing.top_k, SLOTS, loop_unroll_factor=4):
+        slots = token * routing.top_k + first + tl.arange(0, SLOTS)[:, None]
+        rows = tl.load(routing.rows + slots, slots < end, other=-1)
+        is_routed = _experts_of(routing, slots, end) < routing.experts if given(routing.ids) else rows >= 0
+        inside = is_routed & (columns[None, :] < n)
+        values = tl.load(element_pointers(by_row, 0, rows, columns[None, :]), inside, other=0.0)
+        total += tl.sum(values.to(tl.float32), 0)
+    tl.store(element_pointers(target, 0, token, columns), total, columns < n)

@@ -17,8 +17,8 @@ class Tiling(NamedTuple):
     m: tl.tensor
     n: tl.tensor
     batches: tl.tensor
-    # Where the groups' sizes are on the device, `fill_tile_table` has filled this in: the number of row tiles, then
-    # from element 4 on, each one's batch, first row and end row.
+    # Where the groups' sizes are on the device, `fill_tile_table` has filled this in: the number of row tiles, two
+    # counters of claimed tiles, then from element 4 on, each row tile's batch, first row and end row.
     table: tl.tensor | None
     contiguous: tl.constexpr
     tile_m: tl.constexpr
@@ -51,6 +51,12 @@ def count_tiles(tiling: Tiling) -> tl.tuple:
     """Along M, all batches together, and along N."""
     row_tiles = tl.load(tiling.table) if given(tiling.table) else ceil_div(tiling.m, tiling.tile_m) * tiling.batches
     return row_tiles, ceil_div(tiling.n, tiling.tile_n)
+
+
+@triton.jit
+def claim_tile(tiling: Tiling) -> tl.tensor:
+    """How many claims came before. A layer's two GEMMs may share their table."""
+    return tl.atomic_add(tiling.table + (2 if tiling.follows else 1), 1, sem="relaxed")
 
 
 @triton.jit
@@ -92,7 +98,7 @@ def fill_tile_table(program: tl.tensor, table: tl.tensor, tile_m: tl.tensor, sta
     """From each group's first row and end row. The programs take turns at a group's tiles."""
     tiles = ceil_div(tl.maximum(end - start, 0), tile_m)
     entries = table + 4 + 4 * (tl.cumsum(tiles, 0) - tiles)
-    tl.store(table, tl.sum(tiles), program == 0)
+    tl.store(table + tl.arange(0, 4), tl.where(tl.arange(0, 4) == 0, tl.sum(tiles), 0), program == 0)
     for tile in range(program, tl.max(tiles), LISTERS):
         tl.store(entries + 4 * tile, tl.arange(0, tiles.shape[0]), tile < tiles)
         tl.store(entries + 4 * tile + 1, start + tile * tile_m, tile < tiles)

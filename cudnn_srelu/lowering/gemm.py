@@ -91,22 +91,22 @@ class Lowering:
     def _is_masked(self, operand: str) -> bool:
         return operand == "a" and self.problem.grouping == "masked"
 
-    def expand(self, operand: str, pitch: int, chunk: int | None = None, spare_rows: int = 0) -> Pointer:
-        """To k-major bf16, `pitch` columns for each term. `chunk` asks for the order of B decoded in registers."""
+    def expand(self, operand: str, pitch: int, span: int | None = None, spare_rows: int = 0) -> Pointer:
+        """To k-major bf16, `pitch` columns for each term. `span` asks for the order of B decoded in registers."""
         terms = self.terms(operand)
         target = self._place_feed(operand, 2 * (most(self.all_rows(operand)) + spare_rows) * terms * pitch, "bf16")
-        order = () if chunk is None else (constexpr(chunk), self.problem.b.element.name)
+        order = () if span is None else (constexpr(span), self.problem.b.element.name)
         self._fill(operand, Feed(target, hinted(pitch), constexpr(terms), *order), pitch)
         return target
 
-    def round_a(self, pitch: int, chunk: int, spare_rows: int) -> tuple[Pointer, Pointer]:
+    def round_a(self, pitch: int, span: int, spare_rows: int) -> tuple[Pointer, Pointer]:
         """To k-major E4M3 in the order of B rounded in registers. Returns the codes, and each row's unit."""
         rows = most(self.all_rows("a"))
         codes, units = (
             self._place_feed("a", (rows + spare_rows) * pitch, "u8"),
             self.workspace.reserve(4 * rows, "fp32"),
         )
-        self._fill("a", Feed(codes, hinted(pitch), constexpr(1), constexpr(chunk), units=units), pitch)
+        self._fill("a", Feed(codes, hinted(pitch), constexpr(1), constexpr(span), units=units), pitch)
         return codes, units
 
     def _place_feed(self, operand: str, size: int, dtype: str) -> Pointer:

@@ -50,7 +50,7 @@ class _Down(_Projection):
         if operand == "a" and feed.units is None:
             self.hidden = feed
             if pitch > round_up(self.problem.k, _PIECE):
-                tail = hinted(max(pitch - _LONGEST_CHUNK, 0) if feed.chunk is None else pitch - int(feed.chunk))
+                tail = hinted(max(pitch - _LONGEST_CHUNK, 0))
                 self.before.append(job(clear_tail, ceil_div(self.m, int(jobs.ROWS)), feed, self.m, tail))
             return
         if operand == "a":

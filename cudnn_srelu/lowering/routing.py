@@ -1,6 +1,7 @@
 """The launches that route tokens to experts, and that combine what the experts give back."""
 
 import functools
+import math
 from typing import Any
 
 import triton
@@ -21,7 +22,6 @@ from cudnn_srelu.problem.layer import Routes
 
 # Counting takes time for each slot and each expert. Up to this product one segment is quicker than one more launch.
 _SINGLE_SEGMENT = 1 << 16
-_COMBINED = 8192  # values for each program
 
 
 def named_matrix(name: str, layout: Matrix) -> memory.Matrix:
@@ -38,7 +38,9 @@ class Router:
         segment, below, counts = token_counts[-1], None, None
         bins = max(triton.next_power_of_2(routes.experts), 32)
         if segment * routes.top_k * max(bins, 128) > _SINGLE_SEGMENT:
-            segment = max(int(routing.SPAN) // routes.top_k, ceil_div(segment, int(routing.SEGMENTS)))
+            # The gather walks a segment's slots, and the listing every segment's bins. This evens out the two.
+            slots = max(math.isqrt(segment * routes.top_k * bins // 64), int(routing.SPAN))
+            segment = max(slots // routes.top_k, ceil_div(segment, int(routing.SEGMENTS)))
             below = workspace.reserve(4 * (routes.experts + 2) * int(routing.SEGMENTS), "i32")
             counts = workspace.reserve(4 * bins * int(routing.SEGMENTS), "i32")
         sizes = self._tokens, routes.experts, constexpr(routes.top_k), constexpr(bins), segment
@@ -73,13 +75,11 @@ class Router:
 
     def combine(self, by_row: memory.Matrix, target: Matrix, n: int) -> Job:
         """Into the tensor "y"."""
-        slots = triton.next_power_of_2(self._routes.top_k)
-        width = min(max(_COMBINED // slots, 8), 1024)
         needed: Any = self._routing._replace(below=None, counts=None, bins=None)  # one binary for all token counts
         if needed.rows.tensor == WORKSPACE:  # a layer's own rows tell the slots that have no expert
             needed = needed._replace(ids=None)
-        arguments = needed, by_row, named_matrix("y", target), hinted(n), constexpr(slots), constexpr(width)
-        return job(routing.combine, self._tokens * ceil_div(n, width), *arguments)
+        arguments = needed, by_row, named_matrix("y", target), hinted(n)
+        return job(routing.combine, self._tokens * ceil_div(n, int(routing.COMBINED)), *arguments)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -12,10 +12,12 @@ from cudnn_srelu.engines.hopper.tactics import (
     HEIGHTS,
     SPLITS,
     Tactic,
+    finds_largest_scales,
     finishes_in_registers,
     possible_shapes,
     stage_bytes,
     stage_count,
+    strips,
 )
 from cudnn_srelu.engines.protocol import Knobs
 from cudnn_srelu.formats import E8M0, FP16, ceil_div
@@ -26,7 +28,7 @@ from cudnn_srelu.problem import Device, Problem
 # Shares of what the device promises.
 _CLOCK_SHARE = 0.88
 _BANDWIDTH_SHARE = 0.83
-_L2_BYTES_A_CLOCK = 46.0  # for each SM
+_L2_BYTES_A_CLOCK = 44.0  # for each SM
 _IDLE_SMS_BOOST = 0.18  # with SMs idle, the clock is higher
 _UNEVEN_BLOCKS = 0.18  # blocks that share an SM drift apart over several waves, and the last one reads alone
 _WIDE_STAGES = 0.054  # so large that pacing cannot keep the queue to memory short
@@ -34,27 +36,36 @@ _L2_SHARE = 0.76  # of its size, that holds operands while blocks walk K out of 
 
 # Clocks of one SM. A step is 64 weight rows by 64 of K in bf16, or by 128 in FP8; each token costs it two clocks.
 # By method: to decode a step, and the part of that which shows even where the tensor cores set the pace.
-_DECODING = {"decode": (100.0, 2.1), "round": (175.0, 63.0)}
+_DECODING = {"decode": (100.0, 2.1), "round": (165.0, 50.0)}
+_ROUNDING_MXFP4 = 0.85  # takes so many times as long: its tables need no conversion
 _FP8_WEIGHTS = 1.25  # take so many times as long
 _PROMOTING = {"fp8": 2.5, "fold": 2.65, "fold_in_registers": 3.7}  # these methods' clocks for each token
 _SHARED_ISSUE = 1.4  # for each token, while decoding sets the pace
-_FURTHER_STRIP = 18.0  # even where a short tile skips it
+_FURTHER_STRIP = 10.0  # even where a short tile skips it
+_NARROW_STRIP = 16.0  # more, under 32 tokens: no wgmma is quicker than that of 32
+_TWO_SLABS = 0.04  # for each consumer, which then waits for one slab before it decodes the other's next step
+_LONG_LOOPS = 0.25  # three consumers with four steps of several strips each
+_SHORT_SPANS = 12.0  # more to decode, for twice the loads; a tall strip hides that
 _LONE_LATENCY = 2.0  # a warpgroup cannot hide its own: this times the decoding
 _BARRIERS = 190.0  # for each chunk
 _LONE_BARRIERS = 100.0
-_SHALLOW_RING = 0.7  # over the square of the stages
-_ABLE_TO_SPLIT = 0.018  # such a kernel has fewer registers to spare
-_CROWDED = (0.025, 0.06)  # three consumers of a tall tile have too few: without splitting, and with
+_SHALLOW_RING = 0.55  # over the square of the stages
+_ABLE_TO_SPLIT = 0.012  # such a kernel has fewer registers to spare
+_DEALT_GROUPS = 0.04  # nor do its blocks claim the groups' tiles, so they end further apart
+_CROWDED = (0.02, 0.05)  # three consumers on an SM have too few registers for a tall tile: unsplit, and split
 _IS_SHORT_OF_REGISTERS = triton_version() >= (3, 9)  # which takes CUDA 13's ptxas for SM90
 
 # Microseconds, some for each 128 × 256 of a tile's area.
 _LAUNCHES = 3.0
 _FINISH, _FINISH_AREA, _STAGED_FINISH_AREA = 0.12, 0.55, 1.6
-_COMBINE, _COMBINE_AREA, _PART_AREA, _STRADDLE_AREA = 1.8, 1.7, 1.8, 8.7
+_COMBINE, _COMBINE_AREA, _PART_AREA, _STRADDLE_AREA = 1.3, 1.6, 1.5, 8.7
+_RELAY, _RELAY_AREA = 2.0, 7.0
 _NO_ROOM = 0.91  # the next kernel cannot start beside this one
-_SCATTERED_CHAIN = 3.5  # the GEMM before it stores pairs of values, for each 2^22 of those
+_ROUNDED_CHAIN = 1.5  # a launch between the two GEMMs
+_SCALES_PASS = 1.5  # for the rows' largest scales: so many times as long as reading them
+_SCATTERED_CHAIN = 2.5  # the GEMM before it stores pairs of values, for each 2^22 of those
 
-_SKEWED_SHARE = 0.5  # of routings
+_SKEWED_SHARE = 0.45  # of routings
 _FAVOURED_SHARE = 0.6  # of the groups, that skewed routing uses
 _RARELY_SHARED = 0.1  # rows for each group: below this, nearly every row has a group to itself
 
@@ -74,10 +85,11 @@ class _Cut(NamedTuple):
     share: int  # one block's chunks
     parts: int  # of each tile
     straddles: bool  # a share may lie in two tiles
+    relays: bool = False  # the wave before is shared out too
 
 
 def ranked_tactics(problem: Problem, device: Device, pinned: Knobs | None = None) -> list[Tactic]:
-    heights = HEIGHTS if pinned and "tile_m" in pinned else _likely_heights(problem)
+    heights = HEIGHTS if pinned and "tile_m" in pinned else _likely_heights(problem, has_pins=bool(pinned))
     timed = [
         (time, splits, shape.method, shape.tile_m, shape.tile_n, shape.chunk)
         for shape in possible_shapes(problem, device, heights)
@@ -90,13 +102,16 @@ def microseconds(problem: Problem, device: Device, tactic: Tactic) -> float:
     return list(_times(problem, device, tactic))[SPLITS.index(tactic.splits)]
 
 
-def _likely_heights(problem: Problem) -> set[int]:
-    """Each height is another kernel to compile, so the uncommon ones must save rows that are worth it."""
+def _likely_heights(problem: Problem, has_pins: bool) -> set[int]:
+    """Each height is another kernel to compile, so the uncommon ones must save rows that are worth it.
+
+    A tile that is usually half empty would pay only under very uneven routing. But another knob's pin may need it.
+    """
     m = problem.typical_m
     if m < problem.m:
         m += round(2 * m**0.5)  # nearly every group is within this
     snug = {min(height for height in HEIGHTS if height * tiles >= m) for tiles in (1, 2, 3) if m <= tiles * HEIGHTS[-1]}
-    return snug | {8, 16, 32, 64, 128, 192, 256}
+    return snug | {height for height in (8, 16, 32, 64, 128, 192, 256) if has_pins or height <= max(2 * m, 16)}
 
 
 def _times(problem: Problem, device: Device, shape: Tactic) -> Iterator[float]:
@@ -123,21 +138,30 @@ def _times(problem: Problem, device: Device, shape: Tactic) -> Iterator[float]:
     # Where the routing decides the number of tiles, the last wave is half full on average.
     left = slots // 2 if rows.varies and tiles > slots else tiles % slots
     whole_waves = (tiles - left) / slots * whole_wave
-    for splits in SPLITS:
-        cut = _cut(shape, splits, left, chunks, slots)
+
+    def missed(tiles: int) -> float:
+        """Of a tile. Shares that straddle no longer read the rows that they have in common at the same time."""
+        return max(1 - _L2_SHARE * device.l2_size / _footprint(problem, shape, tiles), 0) * tile_bytes / bandwidth
+
+    @functools.cache
+    def last_wave(cut: _Cut) -> float:
+        if cut.relays:
+            return _longest(left / slots * whole_wave, left * missed(slots)) + _RELAY + _RELAY_AREA * area
         load = left * cut.parts / device.sm_count
         # Blocks that start beside the previous kernel's are dealt out unevenly.
         resident = 1 if load <= 1 else min(0.3 * math.ceil(load) + 0.7 * shape.blocks_per_sm, shape.blocks_per_sm)
         multiplying = cut.share * chunk_time(resident) * (1 - _IDLE_SMS_BOOST * max(1 - load, 0))
-        missed = 0.0
-        if cut.straddles:  # then tiles no longer read the rows that they share at the same time
-            missed = max(1 - _L2_SHARE * device.l2_size / _footprint(problem, shape, left), 0)
-        memory = max(reading, missed * tile_bytes / bandwidth)
-        last_wave = _longest(multiplying, left * memory, left * copying) + finish * bool(left)
+        memory = max(reading, missed(left) if cut.straddles else 0)
+        time = _longest(multiplying, left * memory, left * copying) + finish * bool(left)
         if cut.parts > 1:
-            last_wave += _COMBINE + area * (_COMBINE_AREA + _PART_AREA * cut.parts + _STRADDLE_AREA * cut.straddles)
-        time = whole_waves * (1 + _ABLE_TO_SPLIT * (splits > 1)) + last_wave
-        yield fixed + time * (1 + _CROWDED[splits > 1] * (shape.consumers == 3 and shape.tile_m > 128))
+            time += _COMBINE + area * (_COMBINE_AREA + _PART_AREA * cut.parts + _STRADDLE_AREA * cut.straddles)
+        return time
+
+    is_crowded = shape.tile_m > {64: 32, 192: 128}.get(shape.tile_n, HEIGHTS[-1])
+    for splits in SPLITS:
+        penalty = (splits > 1) * (_ABLE_TO_SPLIT + _DEALT_GROUPS * rows.varies)
+        time = whole_waves * (1 + penalty) + last_wave(_cut(shape, splits, left, chunks, slots, tiles > slots))
+        yield fixed + time * (1 + _CROWDED[splits > 1] * is_crowded)
 
 
 def _reading(problem: Problem, shape: Tactic, groups: float, bandwidth: float) -> float:
@@ -164,7 +188,8 @@ def _row_tiles(problem: Problem, shape: Tactic) -> _Tiles:
     if problem.typical_m >= problem.m:
         return _Tiles(problem.l * ceil_div(problem.m, shape.tile_m), 0.0, problem.l, False)
     mean = problem.m / problem.l if problem.grouping == "contiguous" else max(problem.typical_m, 1)
-    tall = _tiles_of_a_group(mean, shape.tile_m, shape.strips[0] if len(shape.strips) > 1 else 0)
+    first, *further = strips(problem, shape)
+    tall = _tiles_of_a_group(mean, shape.tile_m, first if further else 0)
     total = _tiles_of_a_group(mean, shape.tile_m, 0)
     busy = _tiles_of_a_group(mean, problem.m, 0)
     return _Tiles(problem.l * total, problem.l * (total - tall), problem.l * busy, varies=mean > _RARELY_SHARED)
@@ -183,14 +208,15 @@ def _tiles_of_a_group(mean: float, tile_m: int, rows: int) -> float:
     return (1 - _SKEWED_SHARE) * even + _SKEWED_SHARE * skewed
 
 
-def _cut(shape: Tactic, splits: int, left: int, chunks: int, slots: int) -> _Cut:
+def _cut(shape: Tactic, splits: int, left: int, chunks: int, slots: int, has_whole_wave: bool) -> _Cut:
     if not left:
         return _Cut(0, 0, False)
-    share = max(ceil_div(left * chunks, slots), ceil_div(chunks, splits))
-    even_share = max(ceil_div(chunks, slots // left), share)
-    straddles = even_share > share + shape.slack
-    share = share if straddles else even_share
-    return _Cut(share, ceil_div(chunks, share), straddles)
+    smallest, can_relay = ceil_div(chunks, splits), has_whole_wave and splits > 1
+    share = max(ceil_div(left * chunks, slots), 0 if can_relay else smallest)
+    even_share = max(ceil_div(chunks, slots // left), smallest)
+    if even_share <= share + shape.slack:
+        return _Cut(even_share, ceil_div(chunks, even_share), False)
+    return _Cut(share + chunks, 2, True, True) if can_relay else _Cut(share, ceil_div(chunks, share), True)
 
 
 def _chunk_clocks(problem: Problem, shape: Tactic, short: float) -> tuple[float, float]:
@@ -201,13 +227,19 @@ def _chunk_clocks(problem: Problem, shape: Tactic, short: float) -> tuple[float,
     decoding, unhidden = _DECODING[shape.method]
     if problem.b.element.bits == 8:
         decoding, unhidden = _FP8_WEIGHTS * decoding, unhidden + (_FP8_WEIGHTS - 1) * decoding
+    elif shape.method == "round" and problem.sfb and problem.sfb.element == E8M0:
+        decoding *= _ROUNDING_MXFP4
     terms = 2 if problem.a.element == FP16 and shape.method == "decode" else 1
-    tokens = terms * (short * shape.strips[0] + (1 - short) * shape.tile_m)
-    strips = _FURTHER_STRIP * (len(shape.strips) - 1)
-    step = max(2 * tokens + unhidden, decoding + _SHARED_ISSUE * tokens) + strips
-    if shape.consumers == 3 and terms * len(shape.strips) > 2 and _IS_SHORT_OF_REGISTERS:
+    first, *further = strips(problem, shape)
+    decoding += _SHORT_SPANS * (shape.span < shape.chunk and first <= 32)
+    tokens = terms * (short * first + (1 - short) * shape.tile_m)
+    extra = sum(_FURTHER_STRIP + _NARROW_STRIP * (1 - short) * (height < 32) for height in further)
+    step = max(2 * tokens + unhidden, decoding + _SHARED_ISSUE * tokens) + extra
+    if shape.consumers == 3 and terms * (1 + len(further)) > 2 and _IS_SHORT_OF_REGISTERS:
         step += decoding  # ptxas then serializes the wgmmas, so none hides the decoding
-    alone = slabs / shape.consumers * shape.steps * (_LONE_LATENCY * decoding + 2 * tokens + strips) + _LONE_BARRIERS
+    step *= 1 + _TWO_SLABS * (slabs > shape.consumers)
+    step *= 1 + _LONG_LOOPS * (shape.consumers * shape.steps > 8 and bool(further))
+    alone = slabs / shape.consumers * shape.steps * (_LONE_LATENCY * decoding + 2 * tokens + extra) + _LONE_BARRIERS
     return slabs * shape.steps * step, alone
 
 
@@ -215,13 +247,14 @@ def _preparing(problem: Problem, shape: Tactic, bandwidth: float) -> float:
     """The launches themselves, and the jobs that rewrite operands."""
     a, b = problem.row_batches * problem.m * problem.k, problem.l * problem.n * problem.k
     if shape.method == "decode" and problem.chained:
-        return _LAUNCHES - 1.5 + _SCATTERED_CHAIN * (shape.chunk // 128) * a / 2**22
+        return _LAUNCHES - 1.5 + _SCATTERED_CHAIN * (shape.span // 128) * a / 2**22
     if shape.method == "decode":
         return _LAUNCHES + (2 + problem.a.element.bits / 8) * a / bandwidth
     if shape.method == "round":
-        scales = b / problem.sfb.block if problem.sfb and problem.sfb.element == E8M0 else 0
-        latency = 0.7 * (problem.k > 8192) + 1.2 * bool(scales) + 1.5 * problem.chained
-        return _LAUNCHES + latency + ((1 + problem.a.element.bits / 8) * a + scales) / bandwidth
+        reads_scales = problem.sfb and problem.sfb.element == E8M0 and not finds_largest_scales(problem, shape)
+        scales = b / problem.sfb.block if problem.sfb and reads_scales else 0
+        latency = 0.7 * (problem.k > 8192) + 1.2 * bool(scales) + _ROUNDED_CHAIN * problem.chained
+        return _LAUNCHES + latency + ((1 + problem.a.element.bits / 8) * a + _SCALES_PASS * scales) / bandwidth
     if shape.method == "fp8":
         return _LAUNCHES - 0.8
     return _LAUNCHES + 3.9 + 1.8 * (a + b if shape.method == "fold" else a) / bandwidth

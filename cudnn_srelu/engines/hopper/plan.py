@@ -7,11 +7,13 @@ from triton.experimental.gluon.language import NVMMASharedLayout, constexpr
 
 from cudnn_srelu.engines.hopper.tactics import (
     Tactic,
+    finds_largest_scales,
     finishes_in_registers,
     piece,
     registers,
     shared_memory,
     stage_count,
+    strips,
 )
 from cudnn_srelu.formats import E4M3, E5M2, E8M0, Element, ceil_div, round_up
 from cudnn_srelu.formats.scale_layout import PANEL_ROWS
@@ -61,6 +63,7 @@ def lower_tactic(lowering: Lowering, tactic: Tactic) -> Gemm:
         team = (
             tactic.consumers,
             stages,
+            2 if chunks >= 4 else 4,  # enough to keep the ring full
             piece(problem, tactic),
             finishes_in_registers(problem),
             tactic.takes_turns,
@@ -124,15 +127,22 @@ def _codes(lowering: Lowering, operand: str, dtype: str, box: tuple[int, int]) -
     ), batch_rows
 
 
-def _tokens(descriptor: TensorMap, batch_rows: int, tactic: Tactic, terms: int = 1) -> Tokens:
-    strips = tuple(replace(descriptor, box=(height, descriptor.box[1])) for height in tactic.strips)
-    return Tokens(strips, batch_rows, constexpr(terms), constexpr(len(strips)))
+def _tokens(lowering: Lowering, descriptor: TensorMap, batch_rows: int, tactic: Tactic, terms: int = 1) -> Tokens:
+    maps = tuple(replace(descriptor, box=(height, descriptor.box[1])) for height in strips(lowering.problem, tactic))
+    return Tokens(maps, batch_rows, constexpr(terms), constexpr(len(maps)))
 
 
 def _weights(
     descriptor: TensorMap, batch_rows: int, tactic: Tactic, element: Element, scales: WeightScales | None = None
 ) -> Weights:
-    return Weights(descriptor, batch_rows, element.name, constexpr(tactic.tile_n // _SLAB), scales)
+    return Weights(
+        descriptor,
+        batch_rows,
+        element.name,
+        constexpr(tactic.tile_n // _SLAB),
+        scales,
+        constexpr(tactic.chunk // tactic.span),
+    )
 
 
 def _packed_weights(lowering: Lowering, tactic: Tactic, scales: WeightScales | None) -> Weights:
@@ -143,26 +153,27 @@ def _packed_weights(lowering: Lowering, tactic: Tactic, scales: WeightScales | N
 def _operands_to_decode(lowering: Lowering, tactic: Tactic, chunks: int) -> tuple[Tokens, Weights]:
     problem, terms, pitch = lowering.problem, lowering.terms("a"), chunks * tactic.chunk
     # TMA is slow to fill in rows that are out of bounds, so the last tile reads spare ones instead.
-    expanded, row_bytes = lowering.expand("a", pitch, tactic.chunk, spare_rows=tactic.tile_m), 2 * terms * pitch
+    expanded, row_bytes = lowering.expand("a", pitch, tactic.span, spare_rows=tactic.tile_m), 2 * terms * pitch
     rows = most(lowering.all_rows("a")) + tactic.tile_m
     tiles = _tiles_of(expanded, "bf16", rows, row_bytes, row_bytes, (tactic.tile_m, 2 * tactic.chunk))
     scales = None if problem.sfb is None else _weight_scales(lowering, problem.sfb, tactic, chunks)
-    return _tokens(tiles, problem.m, tactic, terms), _packed_weights(lowering, tactic, scales)
+    return _tokens(lowering, tiles, problem.m, tactic, terms), _packed_weights(lowering, tactic, scales)
 
 
 def _operands_to_round(lowering: Lowering, tactic: Tactic, chunks: int) -> tuple[Tokens, Weights, Pointer]:
     problem, pitch = lowering.problem, chunks * tactic.chunk
     assert problem.sfb is not None
-    codes, units = lowering.round_a(pitch, tactic.chunk, spare_rows=tactic.tile_m)
+    codes, units = lowering.round_a(pitch, tactic.span, spare_rows=tactic.tile_m)
     rows = most(lowering.all_rows("a")) + tactic.tile_m
     tiles = _tiles_of(codes, "fp8e4nv", rows, pitch, pitch, (tactic.tile_m, tactic.chunk))
     weights = _packed_weights(lowering, tactic, _weight_scales(lowering, problem.sfb, tactic, chunks))
-    return _tokens(tiles, problem.m, tactic), weights, units
+    return _tokens(lowering, tiles, problem.m, tactic), weights, units
 
 
 def _weight_scales(lowering: Lowering, scales: Scales, tactic: Tactic, chunks: int) -> WeightScales:
-    needs_largest, largest = tactic.method == "round" and scales.element == E8M0, None
     problem, base = lowering.problem, lowering.arguments.pointer("sfb", "u8")
+    finds_largest, largest = finds_largest_scales(problem, tactic), None
+    needs_largest = tactic.method == "round" and scales.element == E8M0 and not finds_largest
     aligned = scales.alignment == 16 and (problem.l == 1 or scales.strides[5] % _ATOM == 0)
     in_place = aligned and problem.k > 0 and scales.is_swizzled(problem.n, problem.k)
     if not in_place:
@@ -182,6 +193,7 @@ def _weight_scales(lowering: Lowering, scales: Scales, tactic: Tactic, chunks: i
         constexpr(chunk_blocks),
         None if blocks == chunks * chunk_blocks else blocks,
         largest,
+        finds_largest,
     )
 
 
@@ -189,13 +201,13 @@ def _fp8_operands(lowering: Lowering, tactic: Tactic) -> tuple[Tokens, Weights]:
     a, b = lowering.problem.a.element, lowering.problem.b.element
     tokens, a_rows = _codes(lowering, "a", _FP8_TYPES[a], (tactic.tile_m, tactic.chunk))
     weights, b_rows = _codes(lowering, "b", _FP8_TYPES[b], (_SLAB, tactic.chunk))
-    return _tokens(tokens, a_rows, tactic), _weights(weights, b_rows, tactic, b)
+    return _tokens(lowering, tokens, a_rows, tactic), _weights(weights, b_rows, tactic, b)
 
 
 def _folded_operands(lowering: Lowering, tactic: Tactic, chunks: int) -> tuple[Tokens, Weights, Folding]:
     problem, pitch = lowering.problem, chunks * tactic.chunk
     a, b = (_units(lowering, operand, pitch) for operand in "ab")
-    tokens = _tokens(_folded(lowering, "a", a, pitch, (tactic.tile_m, tactic.chunk)), problem.m, tactic)
+    tokens = _tokens(lowering, _folded(lowering, "a", a, pitch, (tactic.tile_m, tactic.chunk)), problem.m, tactic)
     if tactic.method == "fold":
         weights = _weights(_folded(lowering, "b", b, pitch, (_SLAB, tactic.chunk)), problem.n, tactic, E5M2)
     else:
@@ -235,7 +247,7 @@ def _split(lowering: Lowering, tactic: Tactic, tiles: int, chunks: int) -> tuple
     is_known = problem.grouping == "dense" and ceil_div(fewest_rows, tactic.tile_m) == ceil_div(
         problem.m, tactic.tile_m
     )
-    shared = tiles % blocks if is_known else min(tiles, blocks)
+    shared = 0 if is_known and tiles % blocks == 0 else min(tiles, blocks)
     parts = lowering.workspace.reserve(4 * (blocks + shared) * tactic.tile_m * tactic.tile_n if shared else 0, "fp32")
     arrivals = lowering.workspace.reserve(4 * tactic.consumers * shared, "i32")
     lowering.clear(arrivals, tactic.consumers * shared)

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
-from cudnn_srelu.formats import E2M1, FORMATS, FP16, ceil_div
+from cudnn_srelu.formats import E2M1, E8M0, FORMATS, FP16, ceil_div
 from cudnn_srelu.lowering.arguments import is_in_words
 from cudnn_srelu.problem import Device, Matrix, Problem, format_of
 
@@ -44,14 +44,18 @@ class Tactic:
         return 3 if self.tile_n == 64 else 1
 
     @property
-    def strips(self) -> tuple[int, ...]:
-        """The tokens of each wgmma, tallest first. Gluon takes only powers of two."""
-        return _strips(self.tile_m)
-
-    @property
     def steps(self) -> int:
         """In a chunk."""
         return self.chunk // (64 if self.method == "decode" else 128)
+
+    @property
+    def span(self) -> int:
+        """How much of K is reordered together.
+
+        A whole chunk lets a thread read its weights in the fewest loads. But the GEMM before it, in a layer, writes 64
+        columns at a time, which a longer span would scatter. That costs more, unless rows are few.
+        """
+        return 64 if self.method == "decode" and self.tile_m > 32 else self.chunk
 
     @property
     def decodes_in_steps(self) -> bool:
@@ -75,9 +79,19 @@ class Tactic:
         return self.decodes_in_steps and self.tile_m > 64 and self.tile_n < 256 and not reads_ahead
 
 
+def strips(problem: Problem, tactic: Tactic) -> tuple[int, ...]:
+    """The tokens of each wgmma, tallest first. Gluon takes only powers of two.
+
+    A group's tile skips all but the first if its rows end there. So it has halves even where one wgmma would do.
+    """
+    heights = _powers_of_two(tactic.tile_m)
+    is_halved = problem.grouping != "dense" and tactic.decodes_in_steps and len(heights) == 1 and tactic.tile_m >= 64
+    return (tactic.tile_m // 2,) * 2 if is_halved else heights
+
+
 @functools.cache
-def _strips(tile_m: int) -> tuple[int, ...]:
-    return tuple(height for height in (256, 128, 64, 32, 16, 8) if tile_m & height)
+def _powers_of_two(total: int) -> tuple[int, ...]:
+    return tuple(power for power in (256, 128, 64, 32, 16, 8) if total & power)
 
 
 def finishes_in_registers(problem: Problem) -> bool:
@@ -92,14 +106,24 @@ def _has_aligned_16_bit_rows(matrix: Matrix) -> bool:
     return matrix.element.bits == 16 and column == 1 and row % 8 == 0 and matrix.alignment == 16
 
 
+def finds_largest_scales(problem: Problem, tactic: Tactic) -> bool:
+    """In the main loop, which rescales the sums for each chunk. That beats a pass over the scales while sums are few.
+
+    FP8 weights lose bits under a larger scale, so theirs must not depend on the tactic.
+    """
+    is_mxfp4 = problem.b.element == E2M1 and problem.sfb is not None and problem.sfb.element == E8M0
+    return tactic.method == "round" and is_mxfp4 and tactic.tile_m <= 72
+
+
 def piece(problem: Problem, tactic: Tactic) -> int:
     """The tokens that the epilogue takes at a time. Twice as many hide the wait for a gradient."""
+    heights = strips(problem, tactic)
     if finishes_in_registers(problem):
-        return min(tactic.strips[0], 64)  # which takes as much shared memory as 32 in fp32
+        return min(heights[0], 64)  # which takes as much shared memory as 32 in fp32
     has_registers = tactic.tile_n != 192 and problem.d_col is None
     most = 64 if tactic.method == "fp8" or (problem.backward and has_registers) else 32
     # Only the last strip may be shorter than a piece.
-    return min(most, tactic.strips[max(len(tactic.strips) - 2, 0)])
+    return min(most, heights[max(len(heights) - 2, 0)])
 
 
 def registers(tactic: Tactic) -> tuple[int, int, int]:

@@ -32,9 +32,13 @@ def _thread_peaks(sizes: gl.tensor, COLUMN_MAJOR: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def load_tile_factors(out: Epilogue, tile: Tile, TOKENS: gl.constexpr) -> Factors:
-    rows = gl.arange(0, _power_of_two(TOKENS), gl.BlockedLayout([1], [32], [4], [0]))
-    return load_factors(out, tile, tile.first_row + rows)
+def load_tile_factors(out: Epilogue, tile: Tile, TOKENS: gl.constexpr, IN_REGISTERS: gl.constexpr) -> Factors:
+    """Those of its first row alone, if every row has the same and none past the end need be zero."""
+    if IN_REGISTERS and not (given(out.a_scale) or given(out.a_units) or given(out.prob) or given(out.amax)):
+        return load_factors(out, tile, tile.first_row)
+    else:
+        rows = gl.arange(0, _power_of_two(TOKENS), gl.BlockedLayout([1], [32], [4], [0]))
+        return load_factors(out, tile, tile.first_row + rows)
 
 
 @gluon.jit
@@ -57,9 +61,14 @@ def finish_in_registers(
     SLABS: gl.constexpr,
     PIECE: gl.constexpr,
 ) -> None:
-    """For a short epilogue with 16-bit outputs: it is unrolled, and only what it stores is turned around."""
+    """For a short epilogue with 16-bit outputs: it is unrolled, and only what it stores is turned around.
+
+    Code that runs once for a tile comes from beyond the SM's instruction cache, at some five clocks an instruction.
+    """
     STRIPS: gl.constexpr = len(sums) // SLABS
-    by_row = _share_factors(factors, GAIN)
+    VARIES: gl.constexpr = len(factors.alpha.shape) > 0
+    if VARIES:
+        by_row = _share_factors(factors, GAIN)
     peaks = gl.zeros((64,), gl.float32, gl.SliceLayout(1, sums[0].type.layout))
     for slab in gl.static_range(SLABS):
         column, pieces = first_column + 64 * slab, ()
@@ -69,10 +78,11 @@ def finish_in_registers(
             row = tile.first_row + _first_token(pieces, piece)
             if row < tile.row_end and column < out.n:
                 product = gl.permute(pieces[piece], (1, 0))
-                own = Factors(
-                    _of_piece(by_row, 0, pieces, piece, product), _of_piece(by_row, 1, pieces, piece, product), 1.0
-                )
-                sizes = finish_piece(product, own, 0, out, tile, row, column)
+                prob = gl.full((product.shape[0],), 1.0, gl.float32, gl.SliceLayout(1, product.type.layout))
+                alpha = _of_piece(by_row, 0, pieces, piece, product) if VARIES else prob * (factors.alpha * GAIN)
+                if given(out.prob) or given(out.amax):
+                    prob = _of_piece(by_row, 1, pieces, piece, product)
+                sizes = finish_piece(product, Factors(alpha, prob, 1.0), 0, out, tile, row, column)
                 if given(out.amax):
                     peaks = gl.maximum(peaks, gl.convert_layout(gl.max(sizes, 0), peaks.type.layout))
     record_amax(out, tile, peaks)

@@ -7,7 +7,7 @@ from cudnn_srelu.kernels.decode import E2M1_BIAS, decode_byte, decode_pairs, unp
 from cudnn_srelu.kernels.fold import PANEL, fold_words
 from cudnn_srelu.kernels.hopper.pipeline import Ring, Weights, panels
 from cudnn_srelu.kernels.memory import per_word, wide
-from cudnn_srelu.kernels.rounding import gain_of, narrow_scales, round_words
+from cudnn_srelu.kernels.rounding import gain_of, narrow_scales, power_of_two, round_words
 from cudnn_srelu.kernels.schedule import Tile, Tiling, ceil_div
 from cudnn_srelu.kernels.tiles import given, indices, split_columns
 
@@ -30,11 +30,12 @@ def missing_gain(element: str, scale: str | None, operand_bits: int) -> float:
 
 
 @gluon.constexpr_function
-def _quad_layout(columns: int) -> gl.DistributedLinearLayout:
-    """A slab's rows as the tensor cores deal them out; a quad's threads hold consecutive quarters of the columns."""
-    quarter = columns // 4
+def _quad_layout(columns: int, spans: int = 1) -> gl.DistributedLinearLayout:
+    """A slab's rows as the tensor cores deal them out; a quad's threads hold consecutive quarters of each span."""
+    quarter = columns // spans // 4
+    in_thread = [1 << bit for bit in range(columns.bit_length() - 1) if 1 << bit not in (quarter, 2 * quarter)]
     return gl.DistributedLinearLayout(
-        reg_bases=[[0, 1 << bit] for bit in range(quarter.bit_length() - 1)] + [[8, 0]],
+        reg_bases=[[0, column] for column in in_thread] + [[8, 0]],
         lane_bases=[[0, quarter], [0, 2 * quarter], [1, 0], [2, 0], [4, 0]],
         warp_bases=[[16, 0], [32, 0]],
         block_bases=[],
@@ -43,12 +44,12 @@ def _quad_layout(columns: int) -> gl.DistributedLinearLayout:
 
 
 @gluon.constexpr_function
-def _atom_layout(atoms: int) -> gl.DistributedLinearLayout:
+def _atom_layout(atoms: int, sharing: int) -> gl.DistributedLinearLayout:
     """As `_quad_layout`, for a chunk's atoms of scales. The last axis counts the threads of a quad that share one."""
-    sharing = 4 // atoms
     quad = [[0, thread // sharing, thread % sharing] for thread in (1, 2)]
+    in_thread = [[0, atom, 0] for atom in (1, 2) if 4 // sharing <= atom < atoms]
     return gl.DistributedLinearLayout(
-        reg_bases=[[8, 0, 0]],
+        reg_bases=[*in_thread, [8, 0, 0]],
         lane_bases=[*quad, [1, 0, 0], [2, 0, 0], [4, 0, 0]],
         warp_bases=[[16, 0, 0], [32, 0, 0]],
         block_bases=[],
@@ -57,17 +58,19 @@ def _atom_layout(atoms: int) -> gl.DistributedLinearLayout:
 
 
 @gluon.jit
-def _load_scale_words(weights: Weights, ring: Ring, stage: gl.tensor, tile: Tile, SLAB: gl.constexpr) -> gl.tensor:
-    """For each row, the word that holds each thread's scales."""
+def _load_scale_words(weights: Weights, ring: Ring, stage: gl.tensor, tile: Tile, SLAB: gl.constexpr) -> gl.tuple:
+    """For each row, the words that hold each thread's scales: one, or if there are several spans, every atom's."""
     ATOMS: gl.constexpr = ring.scales.shape[1]
-    LAYOUT: gl.constexpr = gl.SliceLayout(2, _atom_layout(ATOMS))
+    SHARING: gl.constexpr = 4 // ATOMS if weights.spans == 1 else 4
+    LAYOUT: gl.constexpr = gl.SliceLayout(2, _atom_layout(ATOMS, SHARING))
     # A tile with an odd number of slabs may start in the middle of a panel.
     half = SLAB + (tile.first_column >> 6 & 1) if weights.slabs % 2 else SLAB
     atoms = ring.scales.index(stage * panels(weights.slabs) + (half >> 1)).reshape([ATOMS, 32, 4])
     panel = atoms.permute([2, 1, 0]).reshape([128, ATOMS])
     words = gl.where(half & 1 == 0, panel.slice(0, 64).load(LAYOUT), panel.slice(64, 64).load(LAYOUT))
-    words, _ = gl.broadcast(words[:, :, None], gl.zeros((64, ATOMS, 4 // ATOMS), gl.int32, _atom_layout(ATOMS)))
-    return gl.convert_layout(gl.reshape(words, (64, 4)), _quad_layout(4), assert_trivial=True)
+    words, _ = gl.broadcast(words[:, :, None], gl.zeros((64, ATOMS, SHARING), gl.int32, _atom_layout(ATOMS, SHARING)))
+    by_thread = split_columns(gl.reshape(words, (64, ATOMS * SHARING)), 4)
+    return [gl.convert_layout(each, _quad_layout(4), assert_trivial=True) for each in by_thread]
 
 
 @gluon.jit
@@ -82,18 +85,36 @@ def load_largest_scales(
             batch_start = weights.scales.largest + wide(tile.batch) * ceil_div(tiling.n, PANEL) * PANEL
             largest += (gl.load(batch_start + rows, rows < tiling.n, other=0)[:, None],)
         else:
-            largest += (gl.full((), 0, gl.int32),)
+            largest += (gl.zeros((64,), gl.int32, gl.SliceLayout(1, _quad_layout(4)))[:, None],)
     return largest
 
 
 @gluon.jit
-def restore_largest_scales(sums: gl.tuple, largest: gl.tuple) -> gl.tuple:
-    restored = ()
+def _scale_rows(sums: gl.tuple, factors: gl.tuple) -> gl.tuple:
+    """By a column of factors for each slab."""
+    scaled = ()
     for each in gl.static_range(len(sums)):
-        codes = gl.reshape(largest[each * len(largest) // len(sums)], (64,))
-        codes = gl.convert_layout(codes, gl.SliceLayout(1, sums[each].type.layout))
-        restored += (sums[each] * decode_byte(codes, "e8m0")[:, None],)
-    return restored
+        column = gl.reshape(factors[each * len(factors) // len(sums)], (64,))
+        scaled += (sums[each] * gl.convert_layout(column, gl.SliceLayout(1, sums[each].type.layout))[:, None],)
+    return scaled
+
+
+@gluon.jit
+def follow_largest_scales(weights: Weights, sums: gl.tuple, before: gl.tuple, largest: gl.tuple) -> gl.tuple:
+    """Sums are in units of their row's largest scale, so they shrink when a larger one is found."""
+    if given(weights.scales) and weights.scales.finds_largest:
+        factors = ()
+        for slab in gl.static_range(len(largest)):
+            factors += (power_of_two(before[slab] - largest[slab]),)
+        sums = _scale_rows(sums, factors)
+    return sums
+
+
+@gluon.jit
+def restore_largest_scales(weights: Weights, sums: gl.tuple, largest: gl.tuple) -> gl.tuple:
+    if given(weights.scales) and (given(weights.scales.largest) or weights.scales.finds_largest):
+        sums = _scale_rows(sums, [decode_byte(each, "e8m0") for each in largest])
+    return sums
 
 
 @gluon.jit
@@ -101,24 +122,26 @@ def _load_scale_codes(
     weights: Weights, ring: Ring, stage: gl.tensor, tile: Tile, chunk: gl.tensor, SLAB: gl.constexpr
 ) -> gl.tuple:
     """For each of a thread's blocks in turn, a word whose low byte is its scale."""
-    BLOCKS: gl.constexpr = weights.scales.chunk_blocks
-    words = _load_scale_words(weights, ring, stage, tile, SLAB)
-    first_block = chunk * BLOCKS + (indices(words, 1) * BLOCKS >> 2)[None, :]
-    words >>= 8 * (first_block & 3)
-    by_block = ()
-    for block in gl.static_range((BLOCKS + 3) // 4):
-        codes = words >> 8 * block
-        if given(weights.scales.blocks):
-            codes = gl.where(first_block + block < weights.scales.blocks, codes, 0)
-        by_block += (codes,)
+    BLOCKS: gl.constexpr = weights.scales.chunk_blocks // weights.spans
+    words, by_block = _load_scale_words(weights, ring, stage, tile, SLAB), ()
+    for span in gl.static_range(weights.spans):
+        first_block = (chunk * weights.spans + span) * BLOCKS + (indices(words[0], 1) * BLOCKS >> 2)[None, :]
+        own = words[span * len(words) // weights.spans] >> 8 * (first_block & 3)
+        for block in gl.static_range((BLOCKS + 3) // 4):
+            codes = own >> 8 * block
+            if given(weights.scales.blocks):
+                codes = gl.where(first_block + block < weights.scales.blocks, codes, 0)
+            by_block += (codes,)
     return by_block
 
 
 @gluon.jit
 def _load_words(weights: Weights, ring: Ring, stage: gl.tensor, SLAB: gl.constexpr) -> gl.tensor:
-    """A row for each thread's quarter of a row."""
+    """A row for each thread's part of a row."""
     WORDS: gl.constexpr = ring.weights.shape[2]
-    return gl.reshape(ring.weights.index(stage * weights.slabs + SLAB).load(_quad_layout(WORDS)), (256, WORDS // 4))
+    words = ring.weights.index(stage * weights.slabs + SLAB).load(_quad_layout(WORDS, weights.spans))
+    by_thread = gl.permute(gl.reshape(words, (64, weights.spans, 4, WORDS // weights.spans // 4)), (0, 2, 1, 3))
+    return gl.reshape(by_thread, (256, WORDS // 4))
 
 
 @gluon.jit
@@ -156,25 +179,32 @@ def load_chunk(
     largest: gl.tuple,
     FIRST_SLAB: gl.constexpr,
 ) -> gl.tuple:
-    """For each slab, a thread's words step by step and its scales block by block: fp32 for bf16, and fp16 for FP8."""
+    """For each slab: a thread's words step by step, its scales block by block, and the rows' largest scales by now.
+
+    The scales are fp32 for bf16, and fp16 for FP8.
+    """
     BITS: gl.constexpr = ring.tokens[0].dtype.primitive_bitwidth
-    words, scales = (), ()
+    words, scales, peaks = (), (), ()
     for slab in gl.static_range(len(largest)):
-        whole = _load_words(weights, ring, stage, FIRST_SLAB + slab)
+        whole, peak = _load_words(weights, ring, stage, FIRST_SLAB + slab), largest[slab]
         words += (split_columns(whole, step_of(BITS) // 4 // per_word(weights.element)),)
         if not given(weights.scales):
             scales += ((gl.full((64, 4), 1.0, gl.float32, _quad_layout(4)),),)
         else:
             codes = _load_scale_codes(weights, ring, stage, tile, chunk, FIRST_SLAB + slab)
+            if weights.scales.finds_largest:
+                own = codes[0] & 255
+                for block in gl.static_range(1, len(codes)):
+                    own = gl.maximum(own, codes[block] & 255)
+                peak = gl.maximum(peak, gl.max(own, 1)[:, None])
             if BITS == 8:
-                scales += (
-                    [narrow_scales(each, largest[slab], weights.element, weights.scales.element) for each in codes],
-                )
+                scales += ([narrow_scales(each, peak, weights.element, weights.scales.element) for each in codes],)
             elif weights.scales.element == "e4m3":
                 scales += ([decode_byte(each, "e4m3") * (E2M1_BIAS / _NVFP4_GAIN) for each in codes],)
             else:
                 scales += ([decode_byte(each, weights.scales.element) for each in codes],)
-    return words, scales
+        peaks += (peak,)
+    return words, scales, peaks
 
 
 @gluon.jit

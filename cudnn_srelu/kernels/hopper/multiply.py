@@ -4,7 +4,15 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
-from cudnn_srelu.kernels.hopper.fragments import decode_step, fold_slab, load_chunk, round_step, step_of
+from cudnn_srelu.kernels.hopper.fragments import (
+    decode_step,
+    fold_slab,
+    follow_largest_scales,
+    load_chunk,
+    restore_largest_scales,
+    round_step,
+    step_of,
+)
 from cudnn_srelu.kernels.hopper.pipeline import Ring, Tokens, Weights, release, wait_filled
 from cudnn_srelu.kernels.hopper.team import Team, await_turn, pass_turn
 from cudnn_srelu.kernels.schedule import Tile
@@ -66,11 +74,12 @@ def multiply_from_registers(
     EARLY: gl.constexpr = STEPS == 1 and team.consumers == 2
     if EARLY:
         stage = wait_filled(ring, position)
-        words, scales = load_chunk(weights, ring, stage, tile, first, largest, GROUP * SLABS)
+        words, scales, peaks = load_chunk(weights, ring, stage, tile, first, largest, GROUP * SLABS)
     for chunk in range(first, last):
         if not EARLY:
             stage = wait_filled(ring, position)
-            words, scales = load_chunk(weights, ring, stage, tile, chunk, largest, GROUP * SLABS)
+            words, scales, peaks = load_chunk(weights, ring, stage, tile, chunk, largest, GROUP * SLABS)
+        sums, largest = follow_largest_scales(weights, sums, largest, peaks), peaks
         for step in gl.static_range(STEPS):
             advanced = ()
             for slab in gl.static_range(SLABS):
@@ -90,11 +99,11 @@ def multiply_from_registers(
             sums = advanced
         if EARLY:  # after the last chunk this reads whatever the stage holds, and nothing uses it
             stage = wait_filled(ring, position + 1, chunk + 1 < last)
-            words, scales = load_chunk(weights, ring, stage, tile, chunk + 1, largest, GROUP * SLABS)
+            words, scales, peaks = load_chunk(weights, ring, stage, tile, chunk + 1, largest, GROUP * SLABS)
         sums = [warpgroup_mma_wait(0, deps=[each]) for each in sums]
         release(ring, position)
         position += 1
-    return sums
+    return restore_largest_scales(weights, sums, largest)
 
 
 @gluon.jit

@@ -6,9 +6,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
+from cudnn_srelu.kernels.hopper.board import Board, has_segment, make_barriers, place_in, take_segment
 from cudnn_srelu.kernels.hopper.compat import sync_warpgroup, tma_load
-from cudnn_srelu.kernels.hopper.work import Split, my_work, segment_of
-from cudnn_srelu.kernels.schedule import Tile, Tiling, locate
+from cudnn_srelu.kernels.schedule import Tile, Tiling
 from cudnn_srelu.kernels.tiles import given, wait_for_previous_kernel
 
 PRODUCERS = gl.constexpr(2)
@@ -30,6 +30,7 @@ class WeightScales(NamedTuple):
     chunk_blocks: gl.constexpr
     blocks: gl.tensor | None  # along K, if the last chunk runs past them
     largest: gl.tensor | None = None  # int32 (batches, panels, 128): each row's largest E8M0 code, for rounding
+    finds_largest: gl.constexpr = False  # instead, the main loop keeps the largest that it has met so far
 
 
 class Weights(NamedTuple):
@@ -38,6 +39,7 @@ class Weights(NamedTuple):
     element: gl.constexpr
     slabs: gl.constexpr  # in a tile
     scales: WeightScales | None
+    spans: gl.constexpr  # in a chunk; each thread of a quad takes a consecutive quarter of each
 
 
 class Pace(NamedTuple):
@@ -63,14 +65,6 @@ def panels(slabs: int) -> int:
 
 
 @gluon.jit
-def _make_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
-    barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
-    for index in gl.static_range(COUNT):
-        mbarrier.init(barriers.index(index), count=ARRIVALS)
-    return barriers
-
-
-@gluon.jit
 def _make_buffers(descriptor: gl.tensor, COUNT: gl.constexpr) -> gl.shared_memory_descriptor:
     SHAPE: gl.constexpr = descriptor.block_shape
     return gl.allocate_shared_memory(descriptor.dtype, [COUNT, SHAPE[0], SHAPE[1]], descriptor.layout)
@@ -85,24 +79,16 @@ def make_ring(tokens: Tokens, weights: Weights, STAGES: gl.constexpr, CONSUMERS:
         strips,
         _make_buffers(weights.descriptor, STAGES * weights.slabs),
         _make_buffers(weights.scales.descriptor, STAGES * panels(weights.slabs)) if given(weights.scales) else (),
-        _make_barriers(STAGES, PRODUCERS),
-        _make_barriers(STAGES, CONSUMERS),
-        _make_barriers(REHEARSALS, PRODUCERS),
+        make_barriers(STAGES, PRODUCERS),
+        make_barriers(STAGES, CONSUMERS),
+        make_barriers(REHEARSALS, PRODUCERS),
     )
-
-
-@gluon.jit
-def _place(ring: Ring, position: gl.tensor) -> gl.tuple:
-    """A stage, and the parity of the lap around the ring."""
-    STAGES: gl.constexpr = ring.filled.shape[0]
-    unsigned = position.to(gl.uint32)
-    return (unsigned % STAGES).to(gl.int32), (unsigned // STAGES & 1).to(gl.int32)
 
 
 @gluon.jit
 def wait_filled(ring: Ring, position: gl.tensor, really: gl.tensor = True) -> gl.tensor:
     """The stage of the `position`th chunk that this block loads, once it has arrived."""
-    stage, lap = _place(ring, position)
+    stage, lap = place_in(ring.filled, position)
     mbarrier.wait(ring.filled.index(stage), lap, pred=really)
     return stage
 
@@ -110,7 +96,35 @@ def wait_filled(ring: Ring, position: gl.tensor, really: gl.tensor = True) -> gl
 @gluon.jit
 def release(ring: Ring, position: gl.tensor) -> None:
     sync_warpgroup()  # one thread arrives for all
-    mbarrier.arrive(ring.drained.index(_place(ring, position)[0]))
+    mbarrier.arrive(ring.drained.index(place_in(ring.filled, position)[0]))
+
+
+@gluon.jit
+def is_short(ring: Ring, tile: Tile) -> gl.tensor:
+    """Whether a group's rows end within this tile's first strip. The others are then neither copied nor multiplied."""
+    return tile.row_end - tile.first_row <= ring.tokens[0].shape[1]
+
+
+@gluon.jit
+def _copy_strips(
+    tokens: Tokens,
+    ring: Ring,
+    stage: gl.tensor,
+    filled: gl.shared_memory_descriptor,
+    tile: Tile,
+    chunk: gl.tensor,
+    chunks: gl.tensor,
+    STRIPS: gl.constexpr,
+    ROWS: gl.constexpr,
+) -> None:
+    CHUNK: gl.constexpr = tokens.descriptors[0].block_shape[1]
+    mbarrier.expect(filled, tokens.terms * ROWS * CHUNK * tokens.descriptors[0].dtype.primitive_bitwidth // 8)
+    row = tile.row_batch * tokens.batch_rows + tile.first_row
+    for strip in gl.static_range(STRIPS):
+        for term in gl.static_range(tokens.terms):
+            target = ring.tokens[strip].index(stage * tokens.terms + term)
+            tma_load(tokens.descriptors[strip], [row, (term * chunks + chunk) * CHUNK], filled, target)
+        row += tokens.descriptors[strip].block_shape[0]
 
 
 @gluon.jit
@@ -124,14 +138,10 @@ def copy_tokens(
     chunk: gl.tensor,
     chunks: gl.tensor,
 ) -> None:
-    CHUNK: gl.constexpr = tokens.descriptors[0].block_shape[1]
-    mbarrier.expect(filled, tokens.terms * tiling.tile_m * CHUNK * tokens.descriptors[0].dtype.primitive_bitwidth // 8)
-    row = tile.row_batch * tokens.batch_rows + tile.first_row
-    for strip in gl.static_range(tokens.strips):
-        for term in gl.static_range(tokens.terms):
-            target = ring.tokens[strip].index(stage * tokens.terms + term)
-            tma_load(tokens.descriptors[strip], [row, (term * chunks + chunk) * CHUNK], filled, target)
-        row += tokens.descriptors[strip].block_shape[0]
+    if tokens.strips > 1 and given(tiling.table) and is_short(ring, tile):
+        _copy_strips(tokens, ring, stage, filled, tile, chunk, chunks, 1, ring.tokens[0].shape[1])
+    else:
+        _copy_strips(tokens, ring, stage, filled, tile, chunk, chunks, tokens.strips, tiling.tile_m)
 
 
 @gluon.jit
@@ -163,29 +173,34 @@ def copy_weights(
 
 @gluon.jit
 def produce(
-    copy: gl.constexpr, operand: gl.tuple, ring: Ring, tiling: Tiling, split: Split, pace: Pace, SETTLED: gl.constexpr
+    copy: gl.constexpr,
+    operand: gl.tuple,
+    ring: Ring,
+    board: Board,
+    tiling: Tiling,
+    chunks: gl.tensor,
+    pace: Pace,
+    SETTLED: gl.constexpr,
 ) -> None:
     """One warp for each operand.
 
     What a rehearsal copies may be stale and is never used, but the real copy then finds it in L2. An operand that is
     `SETTLED` needs none: it fills the whole ring while the previous kernel ends.
     """
-    work = my_work(tiling, split)
-    position, rehearsals = 0, pace.rehearsals
+    segment, position, rehearsals = 0, 0, pace.rehearsals
     paced_from = ring.filled.shape[0] if SETTLED else pace.in_flight
-    for segment in range(work.segments):
-        index, first, last = segment_of(work, split, segment)
-        tile = locate(tiling, index, work.row_tiles, work.column_tiles)
+    while has_segment(board, segment):
+        tile, first, last, _ = take_segment(board, tiling, segment)
         rehearsals = gl.minimum(rehearsals, last - first)
         for ahead in range(rehearsals):
-            copy(operand, ring, ahead, ring.rehearsed.index(ahead), tiling, tile, first + ahead, split.chunks)
+            copy(operand, ring, ahead, ring.rehearsed.index(ahead), tiling, tile, first + ahead, chunks)
         if not SETTLED:
             wait_for_previous_kernel()
         for chunk in range(first, last):
-            stage, lap = _place(ring, position)
+            stage, lap = place_in(ring.filled, position)
             mbarrier.wait(ring.rehearsed.index(position % REHEARSALS), 0, pred=position < rehearsals)
             mbarrier.wait(ring.drained.index(stage), lap ^ 1)
             wait_filled(ring, position - pace.in_flight, position >= paced_from)
-            copy(operand, ring, stage, ring.filled.index(stage), tiling, tile, chunk, split.chunks)
+            copy(operand, ring, stage, ring.filled.index(stage), tiling, tile, chunk, chunks)
             position += 1
-        rehearsals = 0
+        segment, rehearsals = segment + 1, 0

@@ -11,6 +11,7 @@ _FIRST_TURN = gl.constexpr(12)  # a named barrier; Triton counts its own from 0,
 class Team(NamedTuple):
     consumers: gl.constexpr
     stages: gl.constexpr
+    lookahead: gl.constexpr  # segments that are posted beyond the one being multiplied
     piece: gl.constexpr
     finishes_in_registers: gl.constexpr
     # Left alone, consumers fall into step: they all decode, and then they all queue for the tensor cores.

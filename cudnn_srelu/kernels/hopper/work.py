@@ -1,7 +1,10 @@
 """Stream-K: the tiles of the last, partial wave are cut along K and shared by all blocks.
 
-Each block takes its share last, when the memory system is quiet and the sums are exchanged quickly.
 Whichever block finishes a tile last adds the parts in the order of K. Nobody waits, and the bits never vary.
+
+If the tiles do not divide evenly, the wave before is shared out with them, as a relay. A share is then longer than a
+tile, so a tile has two parts at most. A block takes its share backwards: first it hands in a tile's head, and last it
+works on another's tail, whose head has long arrived. So it stores one part and loads one, and neither meets a crowd.
 """
 
 from typing import NamedTuple
@@ -10,8 +13,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from cudnn_srelu.kernels.hopper.compat import sync_warpgroup
-from cudnn_srelu.kernels.schedule import Tiling, ceil_div, count_tiles
-from cudnn_srelu.kernels.tiles import given, indices, wait_for_previous_kernel
+from cudnn_srelu.kernels.schedule import ceil_div
+from cudnn_srelu.kernels.tiles import given, indices
 
 
 class Split(NamedTuple):
@@ -25,8 +28,6 @@ class Split(NamedTuple):
 class Work(NamedTuple):
     """One block's work: `waves` whole tiles, then the chunks `[start, end)` of the shared ones, a segment for each."""
 
-    row_tiles: gl.tensor
-    column_tiles: gl.tensor
     shared_tiles: gl.tensor
     span: gl.tensor  # a shared tile's length in the stream, padding included
     share: gl.tensor
@@ -36,34 +37,51 @@ class Work(NamedTuple):
     segments: gl.tensor
 
 
+class Cut(NamedTuple):
+    """A shared tile."""
+
+    name: gl.tensor  # its counter; adding a block to that gives the block's part
+    first_block: gl.tensor
+    last_block: gl.tensor
+    may_be_last: gl.tensor  # it is worth asking before this block's part is stored
+
+
 @gluon.jit
-def my_work(tiling: Tiling, split: Split) -> Work:
-    if given(tiling.table) and not tiling.follows:
-        wait_for_previous_kernel()
-    row_tiles, column_tiles = count_tiles(tiling)
+def my_work(tiles: gl.tensor, split: Split) -> Work:
     blocks = gl.num_programs(0)
-    waves, shared_tiles = row_tiles * column_tiles // blocks, row_tiles * column_tiles % blocks
-    share = gl.maximum(ceil_div(shared_tiles * split.chunks, blocks), split.smallest_share)
-    # A share that straddles two tiles is handed in twice. Where it costs little, tiles are padded to whole shares.
-    even_share = gl.maximum(ceil_div(split.chunks, blocks // gl.maximum(shared_tiles, 1)), share)
+    waves, shared_tiles = tiles // blocks, tiles % blocks
+    can_relay = (waves > 0) & (shared_tiles > 0) & given(split.parts)
+    share = gl.maximum(ceil_div(shared_tiles * split.chunks, blocks), gl.where(can_relay, 0, split.smallest_share))
+    # Where it costs little, tiles are padded to whole shares, so that no share lies in two.
+    even_share = gl.maximum(ceil_div(split.chunks, blocks // gl.maximum(shared_tiles, 1)), split.smallest_share)
     is_even = even_share <= share + split.slack
+    if can_relay and not is_even:
+        waves, shared_tiles, share = waves - 1, shared_tiles + blocks, share + split.chunks
     share = gl.where(is_even, even_share, share)
     span = gl.where(is_even, ceil_div(split.chunks, share) * share, split.chunks)
     start = gl.program_id(0) * share
     end = gl.minimum(start + share, shared_tiles * span)
     cut = gl.where(start < end, ceil_div(end, span) - start // span, 0)
-    return Work(row_tiles, column_tiles, shared_tiles, span, share, start, end, waves, waves + cut)
+    return Work(shared_tiles, span, share, start, end, waves, waves + cut)
 
 
 @gluon.jit
 def segment_of(work: Work, split: Split, segment: gl.tensor) -> gl.tuple:
     """The tile, and the range of its chunks."""
-    shared = work.start // work.span + segment - work.waves
+    shared = work.start // work.span + work.segments - 1 - segment
     whole = work.shared_tiles + segment * gl.num_programs(0) + gl.program_id(0)
     is_cut = segment >= work.waves
     first = gl.where(is_cut, gl.maximum(work.start - shared * work.span, 0), 0)
     last = gl.where(is_cut, gl.minimum(work.end - shared * work.span, split.chunks), split.chunks)
     return gl.where(is_cut, shared, whole), first, last
+
+
+@gluon.jit
+def cut_of(work: Work, tile: gl.tensor) -> gl.tuple:
+    """The fields of its `Cut`. Tiles and blocks both advance along the stream, so the fewer of them can name it."""
+    first_block, last_block = tile * work.span // work.share, ((tile + 1) * work.span - 1) // work.share
+    ends_a_relay = (work.share > work.span) & (gl.program_id(0) == last_block)
+    return gl.minimum(tile, first_block), first_block, last_block, ends_a_relay.to(gl.int32)
 
 
 @gluon.jit
@@ -79,32 +97,37 @@ def _places(sums: gl.tuple, start: gl.tensor) -> gl.tuple:
 
 @gluon.jit
 def combine_parts(
-    sums: gl.tuple,
-    work: Work,
-    split: Split,
-    tile: gl.tensor,
-    PART: gl.constexpr,
-    GROUP: gl.constexpr,
-    GROUPS: gl.constexpr,
+    sums: gl.tuple, split: Split, cut: Cut, PART: gl.constexpr, GROUP: gl.constexpr, GROUPS: gl.constexpr
 ) -> gl.tuple:
     """Hands in this warpgroup's `PART` sums of a tile. Returns whether it was the last, and then the whole sums."""
     IN_FLIGHT: gl.constexpr = 4 if PART <= 64 * 32 else 2 if PART <= 64 * 64 else 1
-    # Blocks and tiles both advance along the stream, so their sum names a segment.
-    places = _places(sums, split.parts + (tile * GROUPS + GROUP) * PART)
-    for each in gl.static_range(len(sums)):
-        gl.store(places[each] + gl.program_id(0) * GROUPS * PART, sums[each], cache_modifier=".cg")
-    sync_warpgroup()
-    first_block, last_block = tile * work.span // work.share, ((tile + 1) * work.span - 1) // work.share
-    is_last = gl.atomic_add(split.arrivals + tile * GROUPS + GROUP, 1, sem="acq_rel") == last_block - first_block
+    block, first_block, last_block = gl.program_id(0), cut.first_block, cut.last_block
+    name, others = cut.name * GROUPS + GROUP, last_block - first_block
+    places = _places(sums, split.parts + name * PART)
+    is_last = False
+    if cut.may_be_last != 0:
+        is_last = gl.atomic_add(split.arrivals + name, 0, sem="acquire") == others
+    if not is_last:
+        for each in gl.static_range(len(sums)):
+            gl.store(places[each] + block * GROUPS * PART, sums[each], cache_modifier=".cg")
+        sync_warpgroup()
+        is_last = gl.atomic_add(split.arrivals + name, 1, sem="acq_rel") == others
     if is_last:
-        sums = [gl.zeros_like(own) for own in sums]
+        # The sum of two is the same in either order, so then this block's part need not come back.
+        sums = [gl.where(others == 1, own, 0.0) for own in sums]
+        if others == 1:
+            first_block += last_block - block
+            last_block = first_block
         for first in range(first_block, last_block + 1, IN_FLIGHT):
             totals = ()
             for each in gl.static_range(len(sums)):
                 total = sums[each]
                 for ahead in gl.static_range(IN_FLIGHT):
                     part = places[each] + (first + ahead) * GROUPS * PART
-                    total += gl.load(part, first + ahead <= last_block, other=0.0, cache_modifier=".cg")
+                    if ahead == 0:
+                        total += gl.load(part, cache_modifier=".cg")
+                    else:
+                        total += gl.load(part, first + ahead <= last_block, other=0.0, cache_modifier=".cg")
                 totals += (total,)
             sums = totals
     return is_last, sums

@@ -73,6 +73,7 @@ INSTRUCTIONS = {
     "prmt.b32": _prmt,
     "shf.r.wrap.b32": lambda low, high, amount: _wide(low, high) >> (amount & 31),
     "max.u16x2": lambda a, b: _joined(*map(np.maximum, _halves(a), _halves(b))),
+    "add.f16x2": _on_pairs(FP16, np.add),
     "mul.f16x2": _on_pairs(FP16, np.multiply),
     "fma.rn.bf16x2": _on_pairs(BF16, lambda a, b, c: a * b + c),
     "cvt.rn.f16x2.e4m3x2": _widening(E4M3),

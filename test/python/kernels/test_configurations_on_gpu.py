@@ -56,6 +56,29 @@ def test_hopper_decoding(format, tile_m, tile_n, chunk, splits):
         run("hopper", Case(format, size), method="decode", tile_m=tile_m, tile_n=tile_n, chunk=chunk, splits=splits)
 
 
+@pytest.mark.parametrize(
+    ("case", "method", "tile_m", "tile_n"),
+    [
+        (Case("nvfp4", (300, 9000, 1568, 1)), "decode", 128, 128),
+        (Case("mxfp4", (300, 9000, 1568, 1)), "fold", 128, 128),
+        (Case("mxfp8", (270, 14000, 1568, 1), backward=True), "decode", 136, 192),
+        (Case("nvfp4", (150, 9000, 1568, 2), masked_m=(150, 3)), "decode", 40, 128),
+    ],
+    ids=label,
+)
+def test_a_relay_hands_each_tiles_head_to_the_next_block(case, method, tile_m, tile_n):
+    """A wave or two and a part of one, which halves of tiles would not fill evenly."""
+    run("hopper", case, method=method, tile_m=tile_m, tile_n=tile_n, chunk=128, splits=2)
+
+
+@pytest.mark.parametrize(("tile_n", "chunk"), [(128, 128), (64, 256)])
+def test_blocks_claim_every_tile_of_the_groups_once(tile_n, chunk):
+    """Several times as many tiles as are dealt out beforehand, and twice, since the counter must start afresh."""
+    for masked_m in ((150, 0, 97, 1), (2, 150, 150, 0)):
+        case = Case("nvfp4", (150, 9000, 416, 4), masked_m=masked_m)
+        run("hopper", case, method="decode", tile_m=8, tile_n=tile_n, chunk=chunk, splits=1)
+
+
 @pytest.mark.parametrize(("tile_m", "tile_n", "splits"), [(32, 192, 4), (128, 256, 1), (192, 128, 2)])
 @pytest.mark.parametrize(
     "case",

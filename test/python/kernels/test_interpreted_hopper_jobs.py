@@ -67,7 +67,7 @@ def test_copy_scales_swizzles_them():
 @pytest.mark.parametrize("format", ["nvfp4", "mxfp8"])
 def test_expand_puts_k_in_the_order_of_weights_in_registers(format):
     jobs = Jobs(format)
-    target = jobs.lowering.expand("b", PITCH, chunk=128)
+    target = jobs.lowering.expand("b", PITCH, span=128)
     jobs.run()
     # wgmma takes a pair from each of four threads in turn, and each thread holds 32 consecutive codes.
     fp4_pairs = [(8 * word + pair, 8 * word + pair + 4) for word in range(4) for pair in range(4)]

@@ -109,6 +109,22 @@ def test_every_weight_is_rounded_once_under_any_scale(format):
     assert d.isnan().any(0).nonzero().flatten().tolist() == [7]
 
 
+@pytest.mark.parametrize("tile", [(16, 64, 256, 1), (40, 128, 128, 1), (72, 256, 128, 3)], ids=label)
+def test_a_short_mxfp4_tile_follows_each_rows_largest_scale(tile):
+    """Rows whose scales rise, fall or wander over 28 binades keep every weight, whenever their largest comes."""
+    _, n, k, _ = LINEAR.size
+    b = oracle.random_operand("mxfp4", n, k, seed=0)
+    shifts = (28.99 * oracle.uniform(*b.scale_codes.shape, seed=1)).int()
+    shifts[0, ::3], shifts[0, 1::3] = shifts[0, ::3].sort().values, shifts[0, 1::3].sort(descending=True).values
+    b.scale_codes = (shifts + 60 + torch.arange(n)[:, None] % 100).to(torch.uint8)
+    b.scale_codes[0, 7, 9] = oracle.POISON
+    # A first chunk of zeros under the smallest scale, so that the next one raises it past fp32's range.
+    b.codes[0, 99, :256], b.scale_codes[0, 99, :8] = 0, 0
+    with rounding(**dict(zip(TILE, tile, strict=True))) as device:
+        d = linear("mxfp4", device, torch.eye(k)[None], b, (k, n, k, 1)).d
+    assert d.isnan().any(0).nonzero().flatten().tolist() == [7]
+
+
 @each_kind_of_scale
 def test_a_row_of_32768_is_within_2_to_the_minus_7_of_its_norm(format):
     with rounding(**TILE) as device:

@@ -1,0 +1,125 @@
+"""One warp works out a block's segments, and posts them in shared memory for all the others.
+
+That takes hundreds of instructions and, for groups, two trips to L2. So it is done once, and ahead of time.
+"""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+
+from cudnn_srelu.kernels.hopper.compat import sync_warpgroup
+from cudnn_srelu.kernels.hopper.work import Cut, Split, cut_of, my_work, segment_of
+from cudnn_srelu.kernels.schedule import Tile, Tiling, claim_tile, count_tiles, locate
+from cudnn_srelu.kernels.tiles import given, wait_for_previous_kernel
+
+_FIELDS = gl.constexpr(10)
+
+
+class Board(NamedTuple):
+    fields: gl.shared_memory_descriptor  # of each slot in turn. The first is `last`, and zero once the work is done
+    posted: gl.shared_memory_descriptor
+    taken: gl.shared_memory_descriptor
+
+
+@gluon.jit
+def make_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
+    barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
+    for index in gl.static_range(COUNT):
+        mbarrier.init(barriers.index(index), count=ARRIVALS)
+    return barriers
+
+
+@gluon.jit
+def place_in(barriers: gl.shared_memory_descriptor, position: gl.tensor) -> gl.tuple:
+    """An index into a ring of them, and the parity of the lap around it."""
+    COUNT: gl.constexpr = barriers.shape[0]
+    unsigned = position.to(gl.uint32)
+    return (unsigned % COUNT).to(gl.int32), (unsigned // COUNT & 1).to(gl.int32)
+
+
+@gluon.jit
+def make_board(SLOTS: gl.constexpr, READERS: gl.constexpr) -> Board:
+    fields = gl.allocate_shared_memory(gl.int32, [SLOTS * _FIELDS, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    return Board(fields, make_barriers(SLOTS, 1), make_barriers(SLOTS, READERS))
+
+
+@gluon.jit
+def _await_room(board: Board, number: gl.tensor) -> gl.tensor:
+    slot, lap = place_in(board.taken, number)
+    mbarrier.wait(board.taken.index(slot), lap ^ 1)
+    return slot
+
+
+@gluon.jit
+def _post(board: Board, slot: gl.tensor, fields: gl.tuple) -> None:
+    for field in gl.static_range(len(fields)):
+        value = gl.full((1,), fields[field], gl.int32, gl.BlockedLayout([1], [32], [1], [0]))
+        board.fields.index(slot * _FIELDS + field).store(value)
+    mbarrier.arrive(board.posted.index(slot))
+
+
+@gluon.jit
+def _describe(tiling: Tiling, tile: Tile, first: gl.tensor, last: gl.tensor) -> gl.tuple:
+    """Corners are counted in tiles where they can be: vectorized stores need the compiler to see the multiples."""
+    first_row = tile.first_row if given(tiling.table) else tile.first_row // tiling.tile_m
+    return last, first, tile.batch, first_row, tile.row_end, tile.first_column // tiling.tile_n
+
+
+@gluon.jit
+def post_segments(board: Board, tiling: Tiling, split: Split) -> None:
+    """Groups' tiles differ in cost, and SMs in their share of memory's bandwidth. So whichever block is ready claims
+    the next of those tiles, unless they may be cut. A tile's bits do not depend on who computes it.
+    """
+    if given(tiling.table) and not tiling.follows:
+        wait_for_previous_kernel()
+    row_tiles, column_tiles = count_tiles(tiling)
+    if given(tiling.table) and not given(split.parts):
+        DEALT: gl.constexpr = board.posted.shape[0] + 1  # waves; an early block would claim all these before it is busy
+        number, slot, index = 0, 0, gl.program_id(0)
+        while index < row_tiles * column_tiles:
+            _post(board, slot, _describe(tiling, locate(tiling, index, row_tiles, column_tiles), 0, split.chunks))
+            number += 1
+            slot = _await_room(board, number)
+            index = index + gl.num_programs(0) if number < DEALT else DEALT * gl.num_programs(0) + claim_tile(tiling)
+    else:
+        work = my_work(row_tiles * column_tiles, split)
+        for number in range(work.segments):
+            index, first, last = segment_of(work, split, number)
+            fields = _describe(tiling, locate(tiling, index, row_tiles, column_tiles), first, last)
+            if given(split.parts):
+                fields += cut_of(work, index)
+            _post(board, _await_room(board, number), fields)
+        slot = _await_room(board, work.segments)
+    _post(board, slot, (0,))
+
+
+@gluon.jit
+def _read(board: Board, slot: gl.tensor, FIELD: gl.constexpr) -> gl.tensor:
+    LAYOUT: gl.constexpr = gl.BlockedLayout([1], [32], [gl.num_warps()], [0])
+    return board.fields.index(slot * _FIELDS + FIELD).load(LAYOUT).item()
+
+
+@gluon.jit
+def has_segment(board: Board, number: gl.tensor) -> gl.tensor:
+    """Waits until that is known."""
+    slot, lap = place_in(board.posted, number)
+    mbarrier.wait(board.posted.index(slot), lap)
+    return _read(board, slot, 0) != 0
+
+
+@gluon.jit
+def take_segment(board: Board, tiling: Tiling, number: gl.tensor) -> gl.tuple:
+    """Its tile, which ends at `row_end`, the range of its chunks, and how the tile is cut, if it is."""
+    slot, fields = place_in(board.posted, number)[0], ()
+    for field in gl.static_range(_FIELDS):
+        fields += (_read(board, slot, field),)
+    sync_warpgroup()  # one thread arrives for all
+    mbarrier.arrive(board.taken.index(slot))
+    last, first, batch, first_row, row_end, column = fields[:6]
+    if not given(tiling.table):
+        first_row, row_end = first_row * tiling.tile_m, tiling.m
+    row_end = gl.minimum(row_end, first_row + tiling.tile_m)
+    tile = Tile(batch, 0 * batch if tiling.contiguous else batch, first_row, row_end, column * tiling.tile_n)
+    return tile, first, last, Cut(*fields[6:])
