@@ -20,6 +20,9 @@ current_device: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.c
 current_stream: Callable[[int], int] = getattr(
     torch._C, "_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
 )
+is_autocasting: Callable[[], bool] = getattr(
+    torch._C, "_is_any_autocast_enabled", lambda: torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu")
+)
 # Breaks a compiled graph around a function. The public form imports the compiler at once.
 uncompiled: Callable[[Any], Any] = getattr(torch, "_disable_dynamo", None) or torch.compiler.disable
 

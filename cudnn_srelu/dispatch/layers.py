@@ -1,6 +1,6 @@
 """The way of a whole layer's call: one lookup, one workspace, one plan.
 
-The modules have validated the call. Whatever has no such plan is left to them, to run GEMM by GEMM.
+Validating a call is left to the modules, and so is running GEMM by GEMM whatever has no such plan.
 """
 
 import functools
@@ -53,24 +53,25 @@ def _variants(*key: Hashable) -> list[_Prepared]:
     return []
 
 
-def run_layer(tensors: dict[str, torch.Tensor], options: LayerOptions) -> torch.Tensor | None:
+def run_layer(tensors: dict[str, torch.Tensor], options: LayerOptions, is_valid: bool = True) -> torch.Tensor | None:
     """The outputs, in the shape of "x", or None. "x" is `(tokens, hidden)`, or contiguous with two axes of tokens.
 
     `tensors` has "x", then "prob" or "ids" and "weights" if any, and for "up" and "down" the packed bytes "up.b" and
-    "up.sfb", "up.b_scale" and perhaps "up.bias".
+    "up.sfb", "up.b_scale" and perhaps "up.bias". Unless the call `is_valid`, it runs only if one just like it was.
     """
     if (collected := observers.dry_calls.get()) is not None:
-        return _run_dry(tensors, options, collected)
+        return _run_dry(tensors, options, collected) if is_valid else None
     present = tuple(tensors.values())
-    shape = tuple(present[0].shape)
-    tokens, hidden = shape[-2:]
-    strides: tuple[int, ...] = hidden, 1
-    if len(shape) == 3:
-        tokens, strides = shape[0] * tokens, (tokens * hidden, hidden, 1)
     try:
-        addresses = [*map(_address_of, present)]
+        addresses, shape = [*map(_address_of, present)], tuple(present[0].shape)
     except RuntimeError:
         return None  # a tensor with no memory of its own, which the first GEMM will name
+    if len(shape) == 2:
+        tokens, strides = shape[0], (shape[1], 1)
+    elif len(shape) == 3 and present[0].is_contiguous():
+        tokens, strides = shape[0] * shape[1], (shape[1] * shape[2], shape[2], 1)  # type: ignore[assignment]
+    else:
+        return None
     misaligned = math.gcd(16, *addresses) < 16 and tuple(each % 16 for each in addresses)
     in_force = settings()
     key = options, in_force, misaligned, tensors["up.b"].shape, *tensors
@@ -78,6 +79,8 @@ def run_layer(tensors: dict[str, torch.Tensor], options: LayerOptions) -> torch.
         if prepared.matches(*present):
             break
     else:
+        if not is_valid:
+            return None
         prepared = _find_or_plan(tensors, options, in_force, key)
     _, layer, device, torch_device, selections, pick, by_token = prepared
     if selections is None or pick is None:
@@ -85,6 +88,8 @@ def run_layer(tensors: dict[str, torch.Tensor], options: LayerOptions) -> torch.
 
     for name in by_token:
         if tensors[name].shape[0] != tokens:
+            if not is_valid:
+                return None
             refuse(name, f"of shape {tuple(tensors[name].shape)}", f"of {tokens} rows, as x is")
     if min(addresses) < FREED_BELOW:
         for name, tensor in tensors.items():

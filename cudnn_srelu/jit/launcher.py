@@ -34,6 +34,7 @@ from cudnn_srelu.problem.counts import Count, as_function, most
 WORKSPACE = "workspace"  # the name that a Pointer gives it
 
 _SCRATCH_POINTERS = 2  # which Triton adds to every kernel's parameters
+_KNOWN_MAPS = 128
 _address_of = torch.Tensor.data_ptr
 
 
@@ -124,7 +125,7 @@ class _Frame:
     def __init__(self, plan: KernelPlan) -> None:
         assert plan.device.index is not None
         driver.ensure_context(plan.device.index)
-        self.launch, self._retarget = driver.library().cuLaunchKernelEx, driver.library().cuTensorMapReplaceAddress
+        self.launch = driver.library().cuLaunchKernelEx
         # As last set.
         self.m: int | None = None
         self.addresses: Sequence[int] | None = None  # None until the maps are encoded for the present shapes
@@ -151,7 +152,7 @@ class _Frame:
         self._configs: list[driver.LaunchConfig] = []
         uses_pdl = plan.device.arch >= 90
         self.launches = [(each.binary.metadata.name, self._add_launch(each, uses_pdl)) for each in plan.launches]
-        self._targets = [(each.index, each.handle, each.target) for each in self._maps]
+        self._targets = [(each.index, each.bytes, each.known, each) for each in self._maps]
         self._maps_vary = any(isinstance(each.shape[0], Count) for each in matrices)
         # A config's first field is its grid.
         grids = zip(
@@ -178,10 +179,9 @@ class _Frame:
             for each in self._maps:
                 each.encode()
         else:
-            retarget = self._retarget
-            for index, handle, target in self._targets:
-                if addresses[index] != before[index] and (status := retarget(handle, target)):
-                    driver.check(status, "point a tensor map at an operand")
+            for index, encoded, known, tensor_map in self._targets:
+                if (address := addresses[index]) != before[index]:
+                    encoded[:] = known.get(address) or tensor_map.retarget(address)
         self.addresses = addresses
 
     def switch_to(self, stream: int) -> None:
@@ -246,11 +246,23 @@ class _Map:
         self._memory = ctypes.create_string_buffer(2 * driver.TENSOR_MAP_SIZE)
         start = ctypes.addressof(self._memory)
         self.address = start + -start % driver.TENSOR_MAP_SIZE
+        self.bytes = memoryview(self._memory).cast("B")[self.address - start :][: driver.TENSOR_MAP_SIZE]
+        self.known: dict[int, bytes] = {}  # by its tensor's address: a model's layers take turns at one plan
         # ctypes passes these two as they are, and would have to convert ints.
-        self.handle, self.target = ctypes.c_void_p(self.address), ctypes.c_void_p.from_address(target)
+        self._handle, self._target = ctypes.c_void_p(self.address), ctypes.c_void_p.from_address(target)
+        self._replace_address = driver.library().cuTensorMapReplaceAddress
         self.index, self._layout, self._sizes = index, layout, [*map(ctypes.c_int64.from_address, sizes)]
+
+    def retarget(self, address: int) -> bytes:
+        if status := self._replace_address(self._handle, self._target):
+            driver.check(status, "point a tensor map at an operand")
+        if len(self.known) == _KNOWN_MAPS:
+            self.known.clear()
+        encoded = self.known[address] = bytes(self.bytes)
+        return encoded
 
     def encode(self) -> None:
         size, box, swizzle = (self._layout[key] for key in ("elem_size", "block_size", "swizzle"))
         rows, columns, pitch = (cell.value for cell in self._sizes)
-        driver.encode_tensor_map(self.address, self.target.value or 0, size, (rows, columns), pitch, box, swizzle)
+        self.known.clear()
+        driver.encode_tensor_map(self.address, self._target.value or 0, size, (rows, columns), pitch, box, swizzle)

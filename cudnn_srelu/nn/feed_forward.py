@@ -7,7 +7,7 @@ from typing import Any, ClassVar, TypeVar
 import torch
 
 from cudnn_srelu import compat
-from cudnn_srelu.dispatch.layers import LayerOptions
+from cudnn_srelu.dispatch.layers import LayerOptions, run_layer
 from cudnn_srelu.nn.adapters import PROJECTIONS
 from cudnn_srelu.nn.checks import as_rows, naming
 from cudnn_srelu.nn.inference import infer
@@ -22,6 +22,7 @@ Module = TypeVar("Module", bound="FeedForward")
 _UP_NAMES, _DOWN_NAMES = (
     tuple(f"{name}.{role}" for role in ("b", "sfb", "b_scale", "bias")) for name in ("up", "down")
 )
+_ONLY_TENSORS = {torch.Tensor}
 
 
 class FeedForward(torch.nn.Module):
@@ -97,20 +98,29 @@ class FeedForward(torch.nn.Module):
     def _rows(self, x: torch.Tensor, keeps_batches: bool = False) -> tuple[torch.Tensor, torch.dtype]:
         return as_rows(x, self.hidden_size, self._modules["up_proj"].device, keeps_batches)  # type: ignore[union-attr,arg-type]
 
-    def _infer(self, tensors: dict[str, torch.Tensor], dtype: torch.dtype) -> torch.Tensor | None:
-        """The layer as one plan, given its inputs. None if it has more to do than two GEMMs, or a gradient to give.
+    def _repeat(self, tensors: dict[str, Any]) -> torch.Tensor | None:
+        """`_infer` before any check, which takes the host longer: inputs just like earlier ones would pass them all."""
+        if torch.compiler.is_compiling() or compat.is_autocasting() or {*map(type, tensors.values())} != _ONLY_TENSORS:
+            return None
+        options = self._add_weights(tensors, tensors["x"].dtype)
+        return None if options is None else run_layer(tensors, options, False)
 
-        The host's time matters here, so this goes round `torch.nn.Module.__getattr__`.
-        """
+    def _infer(self, tensors: dict[str, torch.Tensor], dtype: torch.dtype) -> torch.Tensor | None:
+        """The layer as one plan, given its inputs. None if it has more to do than two GEMMs, or a gradient to give."""
+        options = self._add_weights(tensors, dtype)
+        return None if options is None else infer(tensors, options)
+
+    def _add_weights(self, tensors: dict[str, torch.Tensor], dtype: torch.dtype) -> LayerOptions | None:
+        """The host's time matters here, so this goes round `torch.nn.Module.__getattr__`."""
         modules: Any = self._modules
         up, down = modules["up_proj"], modules["down_proj"]
-        if self.quantize_activations or type(up) is not Projection or type(down) is not Projection:
+        if self.quantize_activations or self._shard or type(up) is not Projection or type(down) is not Projection:
             return None
         if not (up.add_packed(tensors, _UP_NAMES) and down.add_packed(tensors, _DOWN_NAMES)):
             return None
         if torch.is_grad_enabled() and any(each.requires_grad for each in tensors.values()):
             return None
-        return infer(tensors, LayerOptions(up.format, down.format, dtype, self.allow_fp8))
+        return LayerOptions(up.format, down.format, dtype, self.allow_fp8)
 
     def _run(
         self, rows: torch.Tensor, gate: torch.Tensor | None, ids: torch.Tensor | None, dtype: torch.dtype

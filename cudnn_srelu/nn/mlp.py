@@ -72,6 +72,8 @@ class SquaredReluMLP(FeedForward):
 
     def forward(self, x: torch.Tensor, prob: torch.Tensor | None = None) -> torch.Tensor:
         """`x` is `(..., hidden_size)`, and `prob` has a value for each of its rows: `(...)` or `(..., 1)`."""
+        if prob is None and (y := self._repeat({"x": x})) is not None:
+            return y
         if not self._is_fused():
             hidden = _through(self.up_proj, x).relu().square()
             if prob is not None:
@@ -80,9 +82,7 @@ class SquaredReluMLP(FeedForward):
         rows, dtype = self._rows(x, not torch.compiler.is_compiling())
         if prob is not None:
             prob = _by_row(prob, x)
-        y = None
-        if self._shard is None:
-            y = self._infer({"x": rows} if prob is None else {"x": rows, "prob": prob}, dtype)
+        y = self._infer({"x": rows} if prob is None else {"x": rows, "prob": prob}, dtype)
         if y is None:
             y = self._run(rows.flatten(0, -2), prob, None, dtype)
         return y if y.ndim == x.ndim else y.view_as(x)

@@ -71,9 +71,10 @@ def test_every_launch_gets_its_own_addresses_stream_alpha_and_row_count(monkeypa
 
     addresses = {name: number << 32 for number, name in enumerate([*plan.tensor_names, "workspace"], 1)}
     calls = [(None, 0, 1.0, 300), (None, 0, 0.5, 300), (None, 7, 0.5, 304), (None, 7, 0.5, 289)]
-    for moved, stream, alpha, m in [*calls, *((name, 7, 2.0, 289) for name in addresses), (None, 0, 2.0, 297)]:
+    there_and_back = [(name, 7, 2.0, 289) for name in addresses] * 4  # the last two times to where it has been
+    for moved, stream, alpha, m in [*calls, *there_and_back, (None, 0, 2.0, 297)]:
         if moved is not None:
-            addresses[moved] += 4096
+            addresses[moved] ^= 4096
         seen.clear()
         plan.launch_at(list(addresses.values()), {"m": m, "alpha": alpha}, stream)
         assert [each for each, _ in seen] == [stream, stream]

@@ -24,11 +24,11 @@ def on(engine, **knobs):
     with torch.no_grad(), record() as launches, place, oracle.PoisonedAllocations():
         yield "cpu" if engine == "interpreter" else "cuda"
     assert launches
-    for (_, _, up), (_, _, down) in zip(launches[::2], launches[1::2], strict=True):
+    for (problem, _, up), (_, _, down) in zip(launches[::2], launches[1::2], strict=True):
         assert up.plan is down.plan
         assert {up.engine, down.engine} == {engine.replace("interpreter", "triton")}
         assert knobs.items() <= up.knobs.items() and knobs.items() <= down.knobs.items()
-        assert len(up.plan.launches) <= (3 if launches[0].problem.grouping == "dense" else 5)
+        assert len(up.plan.launches) <= (3 if problem.grouping == "dense" else 5)
 
 
 def gpu(*values):
@@ -72,6 +72,7 @@ def hostile_routing(tokens, top_k, experts, dtype=torch.int64):
     [
         ("interpreter", 5, 3, (1, 11, 16)),
         ("interpreter", 1, 1, (5,)),
+        ("interpreter", 3, 11, (4,)),
         gpu("triton", 5, 3, (1, 21, 900)),
         gpu("hopper", 1, 1, (5,)),
         gpu("hopper", 5, 3, (1, 21, 900)),
@@ -130,6 +131,27 @@ def test_a_warm_layer_still_refuses_a_freed_weight_and_tensors_that_disagree():
         mlp.down_proj.data.untyped_storage().resize_(0)
         with pytest.raises(ValueError, match=r"down\.b has a storage of 0 bytes"):
             mlp(x, prob)
+
+
+def test_a_warm_call_skips_no_check_that_other_inputs_would_fail():
+    mlp = SquaredReluMLP.from_weights(**judge.mlp_weights())
+    experts = SquaredReluExperts.from_weights(**judge.mlp_weights(judge.EXPERTS))
+    x, (ids, weights) = judge.sample(7, judge.HIDDEN, seed=0), judge.routing(7)
+    with on("interpreter"):
+        assert torch.equal(mlp(x), mlp(x)) and torch.equal(experts(x, ids, weights), experts(x, ids, weights))
+        for module, arguments, message in [
+            (mlp, [x[:, 1:]], "its last axis must be"),
+            (mlp, [x.to("meta")], "x is on meta"),
+            (mlp, [x.tolist()], "x is a list"),
+            (experts, [x, ids[:5], weights], r"top_k_index has shape \(5,"),
+            (experts, [x, ids, weights[:5]], r"top_k_weights has shape \(5,"),
+            (experts, [x, ids.float(), weights], "must be int32 or int64"),
+        ]:
+            with pytest.raises(ValueError, match=message):
+                module(*arguments)
+        assert mlp(x[0]).shape == x[0].shape and mlp(x.float()).dtype == torch.float32
+        with torch.autocast("cpu", torch.float16):
+            assert mlp(x).dtype == torch.float16
 
 
 def test_a_pruned_bias_is_used_as_pruned():
