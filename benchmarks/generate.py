@@ -48,7 +48,7 @@ def random_models(format: str, sizes: dict[str, Any]) -> dict[str, Any]:
         with local_device():
             return AutoModelForCausalLM.from_config(ArceeConfig(**sizes), dtype=torch.bfloat16).eval()
 
-    plain, converted = build(), build()  # not a deep copy, whose attributes Python is slower to look up
+    plain, converted = build(), build()
     report = convert(converted, format)
     if len(report.swapped) != sizes["num_hidden_layers"]:
         raise SystemExit(f"error: not every MLP was converted: {report}")
