@@ -49,6 +49,7 @@ class TensorMap:
     pitch: int
     box: tuple[int, int]
     layout: object = None  # in shared memory; Gluon only
+    declared_rows: int | None = None  # of a box, to the compiler, which takes only powers of two; TMA takes any
 
 
 @dataclass(frozen=True)
@@ -148,7 +149,7 @@ def _signature(tree: Any) -> Any:
         return f"*{tree.dtype}"
     if isinstance(tree, TensorMap):
         layout = "" if tree.layout is None else f",{tree.layout!r}"
-        return f"tensordesc<{tree.base.dtype}{list(tree.box)}{layout}>"
+        return f"tensordesc<{tree.base.dtype}{[tree.declared_rows or tree.box[0], tree.box[1]]}{layout}>"
     if isinstance(tree, Scalar):
         return "fp32"
     if _is_passed(tree):

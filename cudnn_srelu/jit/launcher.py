@@ -128,7 +128,7 @@ class _Frame:
         self.launch = driver.library().cuLaunchKernelEx
         # As last set.
         self.m: int | None = None
-        self.addresses: Sequence[int] | None = None  # None until the maps are encoded for the present shapes
+        self.addresses: Sequence[int] | None = None  # None until the maps are encoded
         self.stream: int | None = None
 
         arguments = [each for kernel in plan.launches for each in kernel.arguments]
@@ -153,7 +153,9 @@ class _Frame:
         uses_pdl = plan.device.arch >= 90
         self.launches = [(each.binary.metadata.name, self._add_launch(each, uses_pdl)) for each in plan.launches]
         self._targets = [(each.index, each.bytes, each.known, each) for each in self._maps]
-        self._maps_vary = any(isinstance(each.shape[0], Count) for each in matrices)
+        self._growing_maps = [
+            each for each, matrix in zip(self._maps, matrices, strict=True) if isinstance(matrix.shape[0], Count)
+        ]
         # A config's first field is its grid.
         grids = zip(
             map(ctypes.c_uint32.from_buffer, self._configs), (each.blocks for each in plan.launches), strict=True
@@ -168,8 +170,11 @@ class _Frame:
         self._counts.write(*counts)
         for grid, value in zip(self._grids, blocks):  # noqa: B905  (a keyword takes longer than the loop)
             grid.value = value
-        if self._maps_vary:
-            self.addresses = None
+        if self._growing_maps and (bound := self.addresses) is not None:
+            self.m = self.addresses = None  # an error leaves nothing bound
+            for each in self._growing_maps:
+                each.encode()
+            self.addresses = bound
         self.m = m
 
     def bind(self, addresses: Sequence[int]) -> None:
@@ -220,6 +225,8 @@ class _Frame:
     def _add_map(self, matrix: TensorMap, layout: dict[str, Any]) -> Iterable[int]:
         """Triton passes a descriptor as the map itself, then its shape and strides."""
         place, cells = self._place(matrix.base), [*map(self._integer, (*matrix.shape, matrix.pitch, 1))]
+        if matrix.declared_rows:
+            layout = layout | {"block_size": matrix.box}
         self._maps.append(_Map(layout, place[0], self._pointers.places[place], cells[:3]))
         return self._maps[-1].address, *cells
 

@@ -19,6 +19,11 @@ def _select_bits(mask: tl.tensor, ones: tl.tensor, zeros: tl.tensor) -> tl.tenso
 
 
 @triton.jit
+def _pick_bytes(low: tl.tensor, high: tl.tensor, selectors: tl.tensor) -> tl.tensor:
+    return tl.inline_asm_elementwise("prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [low, high, selectors], tl.int32, True, 1)
+
+
+@triton.jit
 def _top_halves(low: tl.tensor, high: tl.tensor) -> tl.tensor:
     """Two fp32 numbers as a pair of bf16, truncated."""
     return tl.inline_asm_elementwise("prmt.b32 $0, $1, $2, 0x7632;", "=r,r,r", [low, high], tl.int32, True, 1)
@@ -32,13 +37,22 @@ def _multiply_pairs(pairs: tl.tensor, factors: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _e2m1_pairs(words: tl.tensor) -> tl.tuple:
-    """For each `p`, codes `p` and `p + 4` of the words as pairs of bf16, over `E2M1_BIAS`."""
-    # One select places a byte of each half-word: its odd code where bf16 wants it, its even one four bits lower.
+def _pairs_of_bytes(signs: tl.tensor, magnitudes: tl.tensor) -> tl.tuple:
+    """The even codes of two bytes as a pair of bf16 over `E2M1_BIAS`, and then the odd ones.
+
+    Each half-word has its byte at bit 8 of `signs`, and at bit 2 of `magnitudes`. So one select places the odd code
+    where bf16 wants it, and the even one four bits lower.
+    """
     SIGNS: tl.constexpr = 0x88008800 - 2**32
-    low, high = _select_bits(SIGNS, words << 8, words << 2), _select_bits(SIGNS, words, words >> 6)
     KEPT: tl.constexpr = 0x81C081C0 - 2**32
-    return low << 4 & KEPT, low & KEPT, high << 4 & KEPT, high & KEPT
+    placed = _select_bits(SIGNS, signs, magnitudes)
+    return placed << 4 & KEPT, placed & KEPT
+
+
+@triton.jit
+def _e2m1_pairs(words: tl.tensor) -> tl.tuple:
+    """For each `p`, codes `p` and `p + 4` of the words."""
+    return _pairs_of_bytes(words << 8, words << 2) + _pairs_of_bytes(words, words >> 6)
 
 
 @triton.jit
@@ -77,6 +91,14 @@ def decode_byte(codes: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _scale_pairs(pairs: tl.tuple, scales: tl.tensor, LACK_BIAS: tl.constexpr) -> tl.tuple:
+    if LACK_BIAS:
+        pairs = [_multiply_pairs(pair, _E2M1_BIAS_PAIR) for pair in pairs]
+    factors = _top_halves(scales, scales)
+    return [_multiply_pairs(pair, factors) for pair in pairs]
+
+
+@triton.jit
 def decode_pairs(words: tl.tensor, scales: tl.tensor, ELEMENT: tl.constexpr, BIASED: tl.constexpr = False) -> tl.tensor:
     """`(rows, W)` words times fp32 `scales` that bf16 can hold, as `(rows, W, pairs)` pairs of bf16.
 
@@ -84,16 +106,23 @@ def decode_pairs(words: tl.tensor, scales: tl.tensor, ELEMENT: tl.constexpr, BIA
     `BIASED` says that the scales of FP4 codes include `E2M1_BIAS`, which saves a multiplication.
     """
     pairs = _e2m1_pairs(words) if ELEMENT == "e2m1" else _fp8_pairs(words, ELEMENT)
-    if ELEMENT == "e2m1" and not BIASED:
-        pairs = [_multiply_pairs(pair, _E2M1_BIAS_PAIR) for pair in pairs]
-    factors = _top_halves(scales, scales)
-    pairs = [_multiply_pairs(pair, factors) for pair in pairs]
+    pairs = _scale_pairs(pairs, scales, ELEMENT == "e2m1" and not BIASED)
     if ELEMENT == "e2m1":
         joined = tl.join(tl.join(pairs[0], pairs[2]), tl.join(pairs[1], pairs[3]))
         joined = tl.reshape(joined, (words.shape[0], words.shape[1], 4))
     else:
         joined = tl.join(pairs[0], pairs[1])
     return joined
+
+
+@triton.jit
+def decode_neighbours(
+    first: tl.tensor, second: tl.tensor, byte: tl.tensor, scales: tl.tensor, BIASED: tl.constexpr
+) -> tl.tuple:
+    """One byte of each of two FP4 words, as pairs of bf16. Keeping those together takes a third more instructions."""
+    twice = _pick_bytes(first, second, 0x4400 + 0x1111 * byte)
+    even, odd = _pairs_of_bytes(twice, twice << 2)
+    return _scale_pairs((_pick_bytes(even, odd, 0x5410), _pick_bytes(even, odd, 0x7632)), scales, not BIASED)
 
 
 @triton.jit

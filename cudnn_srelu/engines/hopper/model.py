@@ -15,13 +15,12 @@ from cudnn_srelu.engines.hopper.tactics import (
     finds_largest_scales,
     finishes_in_registers,
     possible_shapes,
+    short_height,
     stage_bytes,
     stage_count,
-    strips,
 )
 from cudnn_srelu.engines.protocol import Knobs
 from cudnn_srelu.formats import E8M0, FP16, ceil_div
-from cudnn_srelu.jit.failures import triton_version
 from cudnn_srelu.kernels.schedule import BAND
 from cudnn_srelu.problem import Device, Problem
 
@@ -36,16 +35,13 @@ _L2_SHARE = 0.76  # of its size, that holds operands while blocks walk K out of 
 
 # Clocks of one SM. A step is 64 weight rows by 64 of K in bf16, or by 128 in FP8; each token costs it two clocks.
 # By method: to decode a step, and the part of that which shows even where the tensor cores set the pace.
-_DECODING = {"decode": (100.0, 2.1), "round": (165.0, 50.0)}
+_DECODING = {"decode": (100.0, 2.1), "direct": (140.0, 8.0), "round": (165.0, 50.0)}
 _ROUNDING_MXFP4 = 0.85  # takes so many times as long: its tables need no conversion
 _FP8_WEIGHTS = 1.25  # take so many times as long
 _PROMOTING = {"fp8": 2.5, "fold": 2.65, "fold_in_registers": 3.7}  # these methods' clocks for each token
 _SHARED_ISSUE = 1.4  # for each token, while decoding sets the pace
-_FURTHER_STRIP = 10.0  # even where a short tile skips it
-_NARROW_STRIP = 16.0  # more, under 32 tokens: no wgmma is quicker than that of 32
 _TWO_SLABS = 0.04  # for each consumer, which then waits for one slab before it decodes the other's next step
-_LONG_LOOPS = 0.25  # three consumers with four steps of several strips each
-_SHORT_SPANS = 12.0  # more to decode, for twice the loads; a tall strip hides that
+_SHORT_SPANS = 12.0  # more to decode, for twice the loads; a tall tile hides that
 _LONE_LATENCY = 2.0  # a warpgroup cannot hide its own: this times the decoding
 _BARRIERS = 190.0  # for each chunk
 _LONE_BARRIERS = 100.0
@@ -53,7 +49,6 @@ _SHALLOW_RING = 0.55  # over the square of the stages
 _ABLE_TO_SPLIT = 0.012  # such a kernel has fewer registers to spare
 _DEALT_GROUPS = 0.04  # nor do its blocks claim the groups' tiles, so they end further apart
 _CROWDED = (0.02, 0.05)  # three consumers on an SM have too few registers for a tall tile: unsplit, and split
-_IS_SHORT_OF_REGISTERS = triton_version() >= (3, 9)  # which takes CUDA 13's ptxas for SM90
 
 # Microseconds, some for each 128 × 256 of a tile's area.
 _LAUNCHES = 3.0
@@ -71,7 +66,7 @@ _RARELY_SHARED = 0.1  # rows for each group: below this, nearly every row has a 
 
 
 class _Tiles(NamedTuple):
-    """Of all groups together, along M. A short one multiplies only its first strip."""
+    """Of all groups together, along M. A short one multiplies only its first rows."""
 
     total: float
     short: float
@@ -105,13 +100,19 @@ def microseconds(problem: Problem, device: Device, tactic: Tactic) -> float:
 def _likely_heights(problem: Problem, has_pins: bool) -> set[int]:
     """Each height is another kernel to compile, so the uncommon ones must save rows that are worth it.
 
-    A tile that is usually half empty would pay only under very uneven routing. But another knob's pin may need it.
+    A tile that is usually half empty would pay only under very uneven routing, and one of a few rows among many never
+    does. But another knob's pin may need them.
     """
     m = problem.typical_m
     if m < problem.m:
         m += round(2 * m**0.5)  # nearly every group is within this
-    snug = {min(height for height in HEIGHTS if height * tiles >= m) for tiles in (1, 2, 3) if m <= tiles * HEIGHTS[-1]}
-    return snug | {height for height in (8, 16, 32, 64, 128, 192, 256) if has_pins or height <= max(2 * m, 16)}
+    snug = {
+        min(height for height in HEIGHTS if height * tiles >= m)
+        for tiles in range(1, 9)
+        if m <= tiles * HEIGHTS[-1] and (tiles == 1 or m > 96 * tiles)
+    }
+    common = (8, 16, 32, 64, 128, 192, 256)
+    return snug | {height for height in common if has_pins or min(m // 8, 64) <= height <= max(2 * m, 16)}
 
 
 def _times(problem: Problem, device: Device, shape: Tactic) -> Iterator[float]:
@@ -173,7 +174,7 @@ def _reading(problem: Problem, shape: Tactic, groups: float, bandwidth: float) -
 def _footprint(problem: Problem, shape: Tactic, tiles: int) -> float:
     """The bytes of A and B under so many neighbouring tiles."""
     height = min(ceil_div(problem.typical_m or 1, shape.tile_m), int(BAND), tiles)
-    token_bytes = 2 if shape.method == "decode" else 1
+    token_bytes = 2 if shape.in_bf16 else 1
     return max(problem.k, 1) * (
         height * shape.tile_m * token_bytes + tiles / height * shape.tile_n * problem.b.element.bits / 8
     )
@@ -188,8 +189,7 @@ def _row_tiles(problem: Problem, shape: Tactic) -> _Tiles:
     if problem.typical_m >= problem.m:
         return _Tiles(problem.l * ceil_div(problem.m, shape.tile_m), 0.0, problem.l, False)
     mean = problem.m / problem.l if problem.grouping == "contiguous" else max(problem.typical_m, 1)
-    first, *further = strips(problem, shape)
-    tall = _tiles_of_a_group(mean, shape.tile_m, first if further else 0)
+    tall = _tiles_of_a_group(mean, shape.tile_m, short_height(problem, shape))
     total = _tiles_of_a_group(mean, shape.tile_m, 0)
     busy = _tiles_of_a_group(mean, problem.m, 0)
     return _Tiles(problem.l * total, problem.l * (total - tall), problem.l * busy, varies=mean > _RARELY_SHARED)
@@ -230,16 +230,11 @@ def _chunk_clocks(problem: Problem, shape: Tactic, short: float) -> tuple[float,
     elif shape.method == "round" and problem.sfb and problem.sfb.element == E8M0:
         decoding *= _ROUNDING_MXFP4
     terms = 2 if problem.a.element == FP16 and shape.method == "decode" else 1
-    first, *further = strips(problem, shape)
-    decoding += _SHORT_SPANS * (shape.span < shape.chunk and first <= 32)
+    first = short_height(problem, shape)
+    decoding += _SHORT_SPANS * (shape.span < shape.chunk and (first or shape.tile_m) < 64)
     tokens = terms * (short * first + (1 - short) * shape.tile_m)
-    extra = sum(_FURTHER_STRIP + _NARROW_STRIP * (1 - short) * (height < 32) for height in further)
-    step = max(2 * tokens + unhidden, decoding + _SHARED_ISSUE * tokens) + extra
-    if shape.consumers == 3 and terms * (1 + len(further)) > 2 and _IS_SHORT_OF_REGISTERS:
-        step += decoding  # ptxas then serializes the wgmmas, so none hides the decoding
-    step *= 1 + _TWO_SLABS * (slabs > shape.consumers)
-    step *= 1 + _LONG_LOOPS * (shape.consumers * shape.steps > 8 and bool(further))
-    alone = slabs / shape.consumers * shape.steps * (_LONE_LATENCY * decoding + 2 * tokens + extra) + _LONE_BARRIERS
+    step = max(2 * tokens + unhidden, decoding + _SHARED_ISSUE * tokens) * (1 + _TWO_SLABS * (slabs > shape.consumers))
+    alone = slabs / shape.consumers * shape.steps * (_LONE_LATENCY * decoding + 2 * tokens) + _LONE_BARRIERS
     return slabs * shape.steps * step, alone
 
 
@@ -250,6 +245,8 @@ def _preparing(problem: Problem, shape: Tactic, bandwidth: float) -> float:
         return _LAUNCHES - 1.5 + _SCATTERED_CHAIN * (shape.span // 128) * a / 2**22
     if shape.method == "decode":
         return _LAUNCHES + (2 + problem.a.element.bits / 8) * a / bandwidth
+    if shape.method == "direct":
+        return _LAUNCHES - 0.8
     if shape.method == "round":
         reads_scales = problem.sfb and problem.sfb.element == E8M0 and not finds_largest_scales(problem, shape)
         scales = b / problem.sfb.block if problem.sfb and reads_scales else 0

@@ -12,8 +12,8 @@ from cudnn_srelu.engines.hopper.tactics import (
     piece,
     registers,
     shared_memory,
+    short_height,
     stage_count,
-    strips,
 )
 from cudnn_srelu.formats import E4M3, E5M2, E8M0, Element, ceil_div, round_up
 from cudnn_srelu.formats.scale_layout import PANEL_ROWS
@@ -24,6 +24,7 @@ from cudnn_srelu.kernels.hopper.gemm import hopper_gemm
 from cudnn_srelu.kernels.hopper.pipeline import Pace, Tokens, Weights, WeightScales
 from cudnn_srelu.kernels.hopper.team import Team
 from cudnn_srelu.kernels.hopper.unfold import Folding
+from cudnn_srelu.kernels.hopper.wgmma import STEP_BYTES
 from cudnn_srelu.kernels.hopper.work import Split
 from cudnn_srelu.kernels.rounding import find_largest_scales
 from cudnn_srelu.lowering.arguments import is_in_words, scales_argument
@@ -47,7 +48,7 @@ def lower_tactic(lowering: Lowering, tactic: Tactic) -> Gemm:
     if not tiles:
         lowering.epilogue(tactic.tile_m, pieces)  # which clears the reductions
         return None
-    if tactic.method == "decode":
+    if tactic.in_bf16:
         tokens, weights = _operands_to_decode(lowering, tactic, chunks)
     elif tactic.method == "round":
         tokens, weights, a_units = _operands_to_round(lowering, tactic, chunks)
@@ -63,6 +64,7 @@ def lower_tactic(lowering: Lowering, tactic: Tactic) -> Gemm:
         team = (
             tactic.consumers,
             stages,
+            not tactic.decodes_in_steps,
             2 if chunks >= 4 else 4,  # enough to keep the ring full
             piece(problem, tactic),
             finishes_in_registers(problem),
@@ -127,9 +129,11 @@ def _codes(lowering: Lowering, operand: str, dtype: str, box: tuple[int, int]) -
     ), batch_rows
 
 
-def _tokens(lowering: Lowering, descriptor: TensorMap, batch_rows: int, tactic: Tactic, terms: int = 1) -> Tokens:
-    maps = tuple(replace(descriptor, box=(height, descriptor.box[1])) for height in strips(lowering.problem, tactic))
-    return Tokens(maps, batch_rows, constexpr(terms), constexpr(len(maps)))
+def _tokens(lowering: Lowering, matrix: TensorMap, batch_rows: int, tactic: Tactic, terms: int = 1) -> Tokens:
+    short = short_height(lowering.problem, tactic)
+    tall = replace(matrix, declared_rows=8 if tactic.decodes_in_steps else None)
+    constants = map(constexpr, (terms, tactic.steps, tactic.tile_m, short))
+    return Tokens(tall, replace(tall, box=(short, tall.box[1])) if short else None, batch_rows, *constants)
 
 
 def _weights(
@@ -142,6 +146,7 @@ def _weights(
         constexpr(tactic.tile_n // _SLAB),
         scales,
         constexpr(tactic.chunk // tactic.span),
+        tactic.method == "direct",
     )
 
 
@@ -152,12 +157,19 @@ def _packed_weights(lowering: Lowering, tactic: Tactic, scales: WeightScales | N
 
 def _operands_to_decode(lowering: Lowering, tactic: Tactic, chunks: int) -> tuple[Tokens, Weights]:
     problem, terms, pitch = lowering.problem, lowering.terms("a"), chunks * tactic.chunk
-    # TMA is slow to fill in rows that are out of bounds, so the last tile reads spare ones instead.
-    expanded, row_bytes = lowering.expand("a", pitch, tactic.span, spare_rows=tactic.tile_m), 2 * terms * pitch
-    rows = most(lowering.all_rows("a")) + tactic.tile_m
-    tiles = _tiles_of(expanded, "bf16", rows, row_bytes, row_bytes, (tactic.tile_m, 2 * tactic.chunk))
+    box = tactic.tile_m, int(STEP_BYTES)
+    if tactic.method == "direct":
+        pitch, _, batch_stride = problem.a.strides
+        batch_rows = batch_stride // pitch if problem.l > 1 else 0
+        rows = (problem.l - 1) * batch_rows + lowering.m
+        tiles = _tiles_of(lowering.arguments.pointer("a", "bf16"), "bf16", rows, 2 * problem.k, 2 * pitch, box)
+    else:
+        # TMA is slow to fill in rows that are out of bounds, so the last tile reads spare ones instead.
+        expanded, row_bytes = lowering.expand("a", pitch, tactic.span, spare_rows=tactic.tile_m), 2 * terms * pitch
+        rows, batch_rows = most(lowering.all_rows("a")) + tactic.tile_m, problem.m
+        tiles = _tiles_of(expanded, "bf16", rows, row_bytes, row_bytes, box)
     scales = None if problem.sfb is None else _weight_scales(lowering, problem.sfb, tactic, chunks)
-    return _tokens(lowering, tiles, problem.m, tactic, terms), _packed_weights(lowering, tactic, scales)
+    return _tokens(lowering, tiles, batch_rows, tactic, terms), _packed_weights(lowering, tactic, scales)
 
 
 def _operands_to_round(lowering: Lowering, tactic: Tactic, chunks: int) -> tuple[Tokens, Weights, Pointer]:
@@ -165,7 +177,7 @@ def _operands_to_round(lowering: Lowering, tactic: Tactic, chunks: int) -> tuple
     assert problem.sfb is not None
     codes, units = lowering.round_a(pitch, tactic.span, spare_rows=tactic.tile_m)
     rows = most(lowering.all_rows("a")) + tactic.tile_m
-    tiles = _tiles_of(codes, "fp8e4nv", rows, pitch, pitch, (tactic.tile_m, tactic.chunk))
+    tiles = _tiles_of(codes, "fp8e4nv", rows, pitch, pitch, (tactic.tile_m, int(STEP_BYTES)))
     weights = _packed_weights(lowering, tactic, _weight_scales(lowering, problem.sfb, tactic, chunks))
     return _tokens(lowering, tiles, problem.m, tactic), weights, units
 

@@ -1,19 +1,17 @@
 """The kernel's tactics, and what each takes of an SM."""
 
-import functools
 import itertools
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
-from cudnn_srelu.formats import E2M1, E8M0, FORMATS, FP16, ceil_div
+from cudnn_srelu.formats import BF16, E2M1, E8M0, FORMATS, FP16, ceil_div
 from cudnn_srelu.lowering.arguments import is_in_words
 from cudnn_srelu.problem import Device, Matrix, Problem, format_of
 
 SPLITS = (1, 2, 3, 4, 6, 8)
-# Each is the sum of at most three powers of two.
-HEIGHTS = (8, 16, 32, 40, 64, 72, 80, 96, 128, 136, 144, 160, 192, 208, 224, 256)
+HEIGHTS = (*range(8, 80, 8), 80, 96, 112, 128, 136, *range(144, 257, 16))
 KNOBS = {
-    "method": ("decode", "fold", "fold_in_registers", "fp8", "round"),
+    "method": ("decode", "direct", "fold", "fold_in_registers", "fp8", "round"),
     "tile_m": HEIGHTS,
     "tile_n": (64, 128, 192, 256),
     "chunk": (64, 128, 256),
@@ -26,7 +24,8 @@ _TWO_JOBS = 18 * 1024  # of shared memory
 
 @dataclass(frozen=True)
 class Tactic:
-    # decode: B becomes bf16 in registers. fp8: both operands are FP8 already.
+    # decode: B becomes bf16 in registers. direct: likewise, but in K's own order, so that a bf16 A is read in place.
+    # fp8: both operands are FP8 already.
     # fold: both MXFP4 operands become E5M2 first. fold_in_registers: only A does, and B on its way.
     # round: with `allow_fp8`, A is rounded to FP8 first, and B on its way.
     method: str
@@ -46,7 +45,7 @@ class Tactic:
     @property
     def steps(self) -> int:
         """In a chunk."""
-        return self.chunk // (64 if self.method == "decode" else 128)
+        return self.chunk // (64 if self.in_bf16 else 128)
 
     @property
     def span(self) -> int:
@@ -55,11 +54,17 @@ class Tactic:
         A whole chunk lets a thread read its weights in the fewest loads. But the GEMM before it, in a layer, writes 64
         columns at a time, which a longer span would scatter. That costs more, unless rows are few.
         """
+        if self.method == "direct":
+            return 8
         return 64 if self.method == "decode" and self.tile_m > 32 else self.chunk
 
     @property
+    def in_bf16(self) -> bool:
+        return self.method in ("decode", "direct")
+
+    @property
     def decodes_in_steps(self) -> bool:
-        return self.method in ("decode", "round")
+        return self.in_bf16 or self.method == "round"
 
     @property
     def slack(self) -> int:
@@ -79,19 +84,10 @@ class Tactic:
         return self.decodes_in_steps and self.tile_m > 64 and self.tile_n < 256 and not reads_ahead
 
 
-def strips(problem: Problem, tactic: Tactic) -> tuple[int, ...]:
-    """The tokens of each wgmma, tallest first. Gluon takes only powers of two.
-
-    A group's tile skips all but the first if its rows end there. So it has halves even where one wgmma would do.
-    """
-    heights = _powers_of_two(tactic.tile_m)
-    is_halved = problem.grouping != "dense" and tactic.decodes_in_steps and len(heights) == 1 and tactic.tile_m >= 64
-    return (tactic.tile_m // 2,) * 2 if is_halved else heights
-
-
-@functools.cache
-def _powers_of_two(total: int) -> tuple[int, ...]:
-    return tuple(power for power in (256, 128, 64, 32, 16, 8) if total & power)
+def short_height(problem: Problem, tactic: Tactic) -> int:
+    """A group's tile multiplies only so many tokens, if its rows end within those. Zero if no tile does."""
+    has_short_tiles = problem.grouping != "dense" and tactic.decodes_in_steps and tactic.tile_m > 32
+    return 1 << (tactic.tile_m - 1).bit_length() - 1 if has_short_tiles else 0
 
 
 def finishes_in_registers(problem: Problem) -> bool:
@@ -117,13 +113,14 @@ def finds_largest_scales(problem: Problem, tactic: Tactic) -> bool:
 
 def piece(problem: Problem, tactic: Tactic) -> int:
     """The tokens that the epilogue takes at a time. Twice as many hide the wait for a gradient."""
-    heights = strips(problem, tactic)
+    strips = [power for power in (256, 128, 64, 32, 16, 8) if tactic.tile_m & power]
+    tallest = short_height(problem, tactic) or strips[0]
     if finishes_in_registers(problem):
-        return min(heights[0], 64)  # which takes as much shared memory as 32 in fp32
+        return min(tallest, 64)  # which takes as much shared memory as 32 in fp32
     has_registers = tactic.tile_n != 192 and problem.d_col is None
     most = 64 if tactic.method == "fp8" or (problem.backward and has_registers) else 32
     # Only the last strip may be shorter than a piece.
-    return min(most, heights[max(len(heights) - 2, 0)])
+    return min(most, tallest, strips[max(len(strips) - 2, 0)])
 
 
 def registers(tactic: Tactic) -> tuple[int, int, int]:
@@ -138,7 +135,7 @@ def registers(tactic: Tactic) -> tuple[int, int, int]:
 def stage_bytes(problem: Problem, tactic: Tactic) -> int:
     if tactic.method == "fold":
         return (tactic.tile_m + tactic.tile_n) * tactic.chunk
-    token_bytes = 1 if tactic.method != "decode" else 4 if problem.a.element == FP16 else 2
+    token_bytes = 1 if not tactic.in_bf16 else 4 if problem.a.element == FP16 else 2
     atoms = ceil_div(tactic.tile_n, 128) * ceil_div(tactic.chunk, 4 * problem.sfb.block) if problem.sfb else 0
     return (tactic.tile_m * token_bytes + tactic.tile_n // problem.b.element.packing) * tactic.chunk + 512 * atoms
 
@@ -159,6 +156,9 @@ def stage_count(problem: Problem, device: Device, tactic: Tactic) -> int:
 def possible_shapes(problem: Problem, device: Device, heights: Collection[int]) -> Iterator[Tactic]:
     """Unsplit. Each of them also takes every other value of `splits`."""
     shapes = [("decode", *shape) for shape in _shapes_in_registers(problem, heights, step=64)]
+    if _can_read_a_in_place(problem):  # only a tall tile hides the longer decoding, and that has no room for more
+        tall = [shape[1:] for shape in shapes if shape[1] >= 96 and shape[2] < 256 and shape[3] < 256]
+        shapes += [("direct", *shape) for shape in tall]
     if _may_round(problem):
         shapes += [("round", *shape) for shape in _shapes_in_registers(problem, heights, step=128)]
     if _may_use_fp8_cores(problem):
@@ -187,6 +187,13 @@ def _shapes_in_registers(problem: Problem, heights: Collection[int], step: int) 
         yield tile_m, tile_n, 64 if step == 64 and tile_m > 160 else 128
         if has_long_chunks and tile_n < 256 and tile_m <= (64 if tile_n == 192 else 2 * step):
             yield tile_m, tile_n, 256
+
+
+def _can_read_a_in_place(problem: Problem) -> bool:
+    a, (pitch, step, batch_stride) = problem.a, problem.a.strides
+    is_plain = problem.grouping == "dense" and not problem.chained and problem.b.element == E2M1
+    is_aligned = a.alignment == 16 and pitch % 8 == 0 and 0 < problem.k <= pitch
+    return is_plain and a.element == BF16 and step == 1 and is_aligned and (problem.l == 1 or batch_stride % pitch == 0)
 
 
 def _may_round(problem: Problem) -> bool:

@@ -3,11 +3,12 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from cudnn_srelu.kernels.decode import E2M1_BIAS, decode_byte, decode_pairs, unpack
+from cudnn_srelu.kernels.decode import E2M1_BIAS, decode_byte, decode_neighbours, decode_pairs
 from cudnn_srelu.kernels.fold import PANEL, fold_words
-from cudnn_srelu.kernels.hopper.pipeline import Ring, Weights, panels
+from cudnn_srelu.kernels.hopper.pipeline import Ring, Weights, panels, slab_in
+from cudnn_srelu.kernels.hopper.wgmma import STEP_BYTES
 from cudnn_srelu.kernels.memory import per_word, wide
-from cudnn_srelu.kernels.rounding import gain_of, narrow_scales, power_of_two, round_words
+from cudnn_srelu.kernels.rounding import gain_of, narrow_scales, round_words
 from cudnn_srelu.kernels.schedule import Tile, Tiling, ceil_div
 from cudnn_srelu.kernels.tiles import given, indices, split_columns
 
@@ -16,9 +17,9 @@ _NVFP4_GAIN = gl.constexpr(2.0**7)
 
 
 @gluon.constexpr_function
-def step_of(operand_bits: int) -> int:
-    """How much of K is decoded at a time: 16 registers in each thread."""
-    return 1024 // operand_bits
+def left_type(element: str, scale: str) -> gl.dtype:
+    """What weights are rounded to."""
+    return gl.float8e4nv if "e4m3" in (element, scale) else gl.float8e5
 
 
 @gluon.constexpr_function
@@ -40,6 +41,18 @@ def _quad_layout(columns: int, spans: int = 1) -> gl.DistributedLinearLayout:
         warp_bases=[[16, 0], [32, 0]],
         block_bases=[],
         shape=[64, columns],
+    )
+
+
+@gluon.constexpr_function
+def _whole_row_layout(columns: int) -> gl.DistributedLinearLayout:
+    """As `_quad_layout`, but each thread of a quad, along the middle axis, holds every column."""
+    return gl.DistributedLinearLayout(
+        reg_bases=[[0, 0, 1 << bit] for bit in range(columns.bit_length() - 1)] + [[8, 0, 0]],
+        lane_bases=[[0, 1, 0], [0, 2, 0], [1, 0, 0], [2, 0, 0], [4, 0, 0]],
+        warp_bases=[[16, 0, 0], [32, 0, 0]],
+        block_bases=[],
+        shape=[64, 4, columns],
     )
 
 
@@ -90,30 +103,13 @@ def load_largest_scales(
 
 
 @gluon.jit
-def _scale_rows(sums: gl.tuple, factors: gl.tuple) -> gl.tuple:
-    """By a column of factors for each slab."""
-    scaled = ()
-    for each in gl.static_range(len(sums)):
-        column = gl.reshape(factors[each * len(factors) // len(sums)], (64,))
-        scaled += (sums[each] * gl.convert_layout(column, gl.SliceLayout(1, sums[each].type.layout))[:, None],)
-    return scaled
-
-
-@gluon.jit
-def follow_largest_scales(weights: Weights, sums: gl.tuple, before: gl.tuple, largest: gl.tuple) -> gl.tuple:
-    """Sums are in units of their row's largest scale, so they shrink when a larger one is found."""
-    if given(weights.scales) and weights.scales.finds_largest:
-        factors = ()
-        for slab in gl.static_range(len(largest)):
-            factors += (power_of_two(before[slab] - largest[slab]),)
-        sums = _scale_rows(sums, factors)
-    return sums
-
-
-@gluon.jit
 def restore_largest_scales(weights: Weights, sums: gl.tuple, largest: gl.tuple) -> gl.tuple:
     if given(weights.scales) and (given(weights.scales.largest) or weights.scales.finds_largest):
-        sums = _scale_rows(sums, [decode_byte(each, "e8m0") for each in largest])
+        factors, scaled = [gl.reshape(decode_byte(each, "e8m0"), (64,)) for each in largest], ()
+        for each in gl.static_range(len(sums)):
+            column = factors[each * len(factors) // len(sums)]
+            scaled += (sums[each] * gl.convert_layout(column, gl.SliceLayout(1, sums[each].type.layout))[:, None],)
+        sums = scaled
     return sums
 
 
@@ -122,11 +118,12 @@ def _load_scale_codes(
     weights: Weights, ring: Ring, stage: gl.tensor, tile: Tile, chunk: gl.tensor, SLAB: gl.constexpr
 ) -> gl.tuple:
     """For each of a thread's blocks in turn, a word whose low byte is its scale."""
-    BLOCKS: gl.constexpr = weights.scales.chunk_blocks // weights.spans
+    SPANS: gl.constexpr = weights.scales.chunk_blocks if weights.in_order else weights.spans
+    BLOCKS: gl.constexpr = weights.scales.chunk_blocks // SPANS
     words, by_block = _load_scale_words(weights, ring, stage, tile, SLAB), ()
-    for span in gl.static_range(weights.spans):
-        first_block = (chunk * weights.spans + span) * BLOCKS + (indices(words[0], 1) * BLOCKS >> 2)[None, :]
-        own = words[span * len(words) // weights.spans] >> 8 * (first_block & 3)
+    for span in gl.static_range(SPANS):
+        first_block = (chunk * SPANS + span) * BLOCKS + (indices(words[0], 1) * BLOCKS >> 2)[None, :]
+        own = words[span * len(words) // SPANS] >> 8 * (first_block & 3)
         for block in gl.static_range((BLOCKS + 3) // 4):
             codes = own >> 8 * block
             if given(weights.scales.blocks):
@@ -137,11 +134,16 @@ def _load_scale_codes(
 
 @gluon.jit
 def _load_words(weights: Weights, ring: Ring, stage: gl.tensor, SLAB: gl.constexpr) -> gl.tensor:
-    """A row for each thread's part of a row."""
+    """A row for each thread's part of a row. In K's own order, it needs a byte of every word."""
     WORDS: gl.constexpr = ring.weights.shape[2]
-    words = ring.weights.index(stage * weights.slabs + SLAB).load(_quad_layout(WORDS, weights.spans))
-    by_thread = gl.permute(gl.reshape(words, (64, weights.spans, 4, WORDS // weights.spans // 4)), (0, 2, 1, 3))
-    return gl.reshape(by_thread, (256, WORDS // 4))
+    if weights.in_order:
+        words = slab_in(ring, weights, stage, SLAB).load(gl.SliceLayout(1, _whole_row_layout(WORDS)))
+        by_thread, _ = gl.broadcast(words[:, None, :], gl.zeros((64, 4, WORDS), gl.int32, _whole_row_layout(WORDS)))
+        return gl.reshape(by_thread, (256, WORDS))
+    else:
+        words = slab_in(ring, weights, stage, SLAB).load(_quad_layout(WORDS, weights.spans))
+        by_thread = gl.permute(gl.reshape(words, (64, weights.spans, 4, WORDS // weights.spans // 4)), (0, 2, 1, 3))
+        return gl.reshape(by_thread, (256, WORDS // 4))
 
 
 @gluon.jit
@@ -151,22 +153,14 @@ def _beside(scales: gl.tensor, words: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _as_left_operand(values: gl.tensor, total: gl.tensor) -> gl.tensor:
-    """Takes a register from each thread of a quad in turn. The tokens were written in that order of K."""
-    PACKED: gl.constexpr = 32 // values.dtype.primitive_bitwidth
-    WIDTH: gl.constexpr = values.numel // 64
-    by_register = gl.permute(gl.reshape(values, (64, 4, WIDTH // 4 // PACKED, PACKED)), (0, 2, 1, 3))
-    LAYOUT: gl.constexpr = gl.DotOperandLayout(0, total.type.layout, PACKED)
-    return gl.convert_layout(gl.reshape(by_register, (64, WIDTH)), LAYOUT, assert_trivial=True)
-
-
-@gluon.jit
-def _as_bytes(fours: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
+def _as_left_operand(fours: gl.tensor, total: gl.tensor) -> gl.tensor:
+    """Words of E5M2, for Gluon's wgmma, which takes one from each thread of a quad in turn."""
     # Triton splits a register into bytes only for an instruction with as many inputs as outputs.
     copies = gl.join(gl.join(fours, fours), gl.join(fours, fours))
-    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r,r,r", [copies], gl.uint8, True, 4).to(
-        DTYPE, bitcast=True
-    )
+    codes = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r,r,r", [copies], gl.uint8, True, 4)
+    by_register = gl.permute(gl.reshape(codes.to(gl.float8e5, bitcast=True), (64, 4, 8, 4)), (0, 2, 1, 3))
+    LAYOUT: gl.constexpr = gl.DotOperandLayout(0, total.type.layout, 4)
+    return gl.convert_layout(gl.reshape(by_register, (64, 128)), LAYOUT, assert_trivial=True)
 
 
 @gluon.jit
@@ -183,11 +177,12 @@ def load_chunk(
 
     The scales are fp32 for bf16, and fp16 for FP8.
     """
-    BITS: gl.constexpr = ring.tokens[0].dtype.primitive_bitwidth
+    BITS: gl.constexpr = ring.tokens.dtype.primitive_bitwidth
+    STEPS: gl.constexpr = ring.weights.shape[2] * per_word(weights.element) * BITS // 8 // STEP_BYTES
     words, scales, peaks = (), (), ()
     for slab in gl.static_range(len(largest)):
         whole, peak = _load_words(weights, ring, stage, FIRST_SLAB + slab), largest[slab]
-        words += (split_columns(whole, step_of(BITS) // 4 // per_word(weights.element)),)
+        words += (split_columns(whole, whole.shape[1] // STEPS),)
         if not given(weights.scales):
             scales += ((gl.full((64, 4), 1.0, gl.float32, _quad_layout(4)),),)
         else:
@@ -208,28 +203,30 @@ def load_chunk(
 
 
 @gluon.jit
-def decode_step(
-    weights: Weights, words: gl.tuple, scales: gl.tuple, total: gl.tensor, STEP_INDEX: gl.constexpr
-) -> gl.tensor:
-    """One step of one slab, in bf16."""
+def decode_step(weights: Weights, words: gl.tuple, scales: gl.tuple, STEP_INDEX: gl.constexpr) -> gl.tensor:
+    """One step of one slab, in words of bf16."""
     BIASED: gl.constexpr = given(weights.scales) and weights.scales.element == "e4m3"
-    scale = _beside(scales[STEP_INDEX * len(scales) // len(words)], words[STEP_INDEX])
-    return _as_left_operand(unpack(decode_pairs(words[STEP_INDEX], scale, weights.element, BIASED)), total)
+    if weights.in_order:
+        each, pairs = split_columns(words[STEP_INDEX], 1), ()
+        thread = indices(each[0], 0)[:, None] & 3
+        for index in gl.static_range(0, 8, 2):
+            scale = _beside(scales[(8 * STEP_INDEX + index) * len(scales) // (8 * len(words))], each[0])
+            pairs += (gl.join(*decode_neighbours(each[index], each[index + 1], thread, scale, BIASED)),)
+        return gl.permute(gl.join(gl.join(pairs[0], pairs[2]), gl.join(pairs[1], pairs[3])), (0, 1, 3, 4, 2))
+    else:
+        scale = _beside(scales[STEP_INDEX * len(scales) // len(words)], words[STEP_INDEX])
+        return decode_pairs(words[STEP_INDEX], scale, weights.element, BIASED)
 
 
 @gluon.jit
-def round_step(
-    weights: Weights, words: gl.tuple, scales: gl.tuple, total: gl.tensor, STEP_INDEX: gl.constexpr
-) -> gl.tensor:
-    """One step of one slab, in FP8. A thread has one block of a row, or two."""
+def round_step(weights: Weights, words: gl.tuple, scales: gl.tuple, STEP_INDEX: gl.constexpr) -> gl.tensor:
+    """One step of one slab, in words of FP8. A thread has one block of a row, or two."""
     BLOCKS: gl.constexpr = len(scales) // len(words)
     blocks, rounded = split_columns(words[STEP_INDEX], words[0].shape[1] // BLOCKS), ()
     for block in gl.static_range(BLOCKS):
         scale = _beside(scales[STEP_INDEX * BLOCKS + block], blocks[block])
         rounded += (round_words(blocks[block], scale, weights.element, weights.scales.element),)
-    fours = rounded[0] if BLOCKS == 1 else gl.permute(gl.join(rounded[0], rounded[1]), (0, 2, 1))
-    IS_E4M3: gl.constexpr = weights.element == "e4m3" or weights.scales.element == "e4m3"
-    return _as_left_operand(_as_bytes(fours, gl.float8e4nv if IS_E4M3 else gl.float8e5), total)
+    return rounded[0] if BLOCKS == 1 else gl.permute(gl.join(rounded[0], rounded[1]), (0, 2, 1))
 
 
 @gluon.jit
@@ -239,4 +236,4 @@ def fold_slab(
     """A chunk of MXFP4 in E5M2, under scales that a job has folded. Each thread has one block of a row."""
     words = _load_words(weights, ring, stage, SLAB)
     scale = decode_byte(_load_scale_codes(weights, ring, stage, tile, chunk, SLAB)[0], "e5m2")
-    return _as_left_operand(_as_bytes(fold_words(words, _beside(scale, words).to(gl.float16)), gl.float8e5), total)
+    return _as_left_operand(fold_words(words, _beside(scale, words).to(gl.float16)), total)

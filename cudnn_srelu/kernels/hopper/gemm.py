@@ -7,12 +7,7 @@ from cudnn_srelu.kernels.epilogue import Epilogue
 from cudnn_srelu.kernels.hopper.board import Board, has_segment, make_board, post_segments, take_segment
 from cudnn_srelu.kernels.hopper.finish import finish_in_registers, finish_through_staging, load_tile_factors
 from cudnn_srelu.kernels.hopper.fragments import load_largest_scales, missing_gain
-from cudnn_srelu.kernels.hopper.multiply import (
-    multiply_first_strips,
-    multiply_from_registers,
-    multiply_with_promotion,
-    zero_sums,
-)
+from cudnn_srelu.kernels.hopper.multiply import multiply_from_registers, multiply_with_promotion
 from cudnn_srelu.kernels.hopper.pipeline import (
     PRODUCERS,
     Pace,
@@ -21,12 +16,12 @@ from cudnn_srelu.kernels.hopper.pipeline import (
     Weights,
     copy_tokens,
     copy_weights,
-    is_short,
     make_ring,
     produce,
 )
 from cudnn_srelu.kernels.hopper.team import Team, await_turn, pass_turn
 from cudnn_srelu.kernels.hopper.unfold import Folding, load_strays, unfold
+from cudnn_srelu.kernels.hopper.wgmma import declare_sums
 from cudnn_srelu.kernels.hopper.work import Split, combine_parts
 from cudnn_srelu.kernels.schedule import Tiling
 from cudnn_srelu.kernels.tiles import given, let_next_kernel_start, wait_for_previous_kernel
@@ -46,8 +41,7 @@ def _consume(
     GROUP: gl.constexpr,
 ) -> None:
     SLABS: gl.constexpr = weights.slabs // team.consumers
-    BITS: gl.constexpr = tokens.descriptors[0].dtype.primitive_bitwidth
-    PROMOTES: gl.constexpr = BITS == 8 and not given(out.a_units)  # only `allow_fp8` leaves sums in the tensor cores
+    BITS: gl.constexpr = tokens.descriptor.dtype.primitive_bitwidth
     GAIN: gl.constexpr = missing_gain(weights.element, weights.scales.element if given(weights.scales) else None, BITS)
     segment, position = 0, 0
     if team.consumers == GROUP + 1:
@@ -65,18 +59,10 @@ def _consume(
         if given(folding):
             strays = load_strays(folding, tiling, tile, first_column, first, last, split.chunks)
 
-        sums = ()
-        for _ in gl.static_range(SLABS):
-            for strip in gl.static_range(tokens.strips):
-                sums += (zero_sums(ring.tokens[strip].shape[1], BITS),)
-        if PROMOTES:
-            sums = multiply_with_promotion(sums, weights, ring, position, tile, first, last, GROUP)
-        elif tokens.strips > 1 and given(tiling.table) and is_short(ring, tile):
-            sums = multiply_first_strips(sums, tokens, weights, largest, ring, position, tile, first, last, team, GROUP)
+        if team.promotes:
+            sums = multiply_with_promotion(weights, ring, position, tile, first, last, SLABS, GROUP)
         else:
-            sums = multiply_from_registers(
-                sums, tokens, weights, largest, ring, position, tile, first, last, team, GROUP
-            )
+            sums = multiply_from_registers(tokens, weights, largest, ring, position, tile, first, last, team, GROUP)
         position += last - first
         if given(folding):
             sums = unfold(sums, strays, folding, tiling, tile, first_column)
@@ -118,7 +104,8 @@ def hopper_gemm(
 ) -> None:
     if not tiling.leads:
         let_next_kernel_start()
-    ring = make_ring(tokens, weights, team.stages, team.consumers)
+    declare_sums()
+    ring = make_ring(tokens, weights, team)
     board = make_board(team.lookahead, team.consumers + PRODUCERS)
     _specialize(
         team,

@@ -1,4 +1,4 @@
-"""The main loops. Each adds the chunks `[first, last)` to a warpgroup's sums: for each slab, one for each strip."""
+"""The main loops. Each gives a warpgroup's sums over the chunks `[first, last)`: for each slab, one for each strip."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -7,49 +7,30 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warp
 from cudnn_srelu.kernels.hopper.fragments import (
     decode_step,
     fold_slab,
-    follow_largest_scales,
+    left_type,
     load_chunk,
     restore_largest_scales,
     round_step,
-    step_of,
 )
-from cudnn_srelu.kernels.hopper.pipeline import Ring, Tokens, Weights, release, wait_filled
+from cudnn_srelu.kernels.hopper.pipeline import Ring, Tokens, Weights, is_short, release, slab_in, wait_filled
 from cudnn_srelu.kernels.hopper.team import Team, await_turn, pass_turn
+from cudnn_srelu.kernels.hopper.wgmma import (
+    STEP_BYTES,
+    accumulator_layout,
+    await_steps,
+    clear_sums,
+    describe,
+    read_sums,
+    scale_sums,
+    start_step,
+)
+from cudnn_srelu.kernels.rounding import power_of_two
 from cudnn_srelu.kernels.schedule import Tile
 from cudnn_srelu.kernels.tiles import given
 
 
-@gluon.constexpr_function
-def accumulator_layout(tokens: int, operand_bits: int) -> gl.NVMMADistributedLayout:
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, tokens, 256 // operand_bits])
-
-
 @gluon.jit
-def zero_sums(TOKENS: gl.constexpr, OPERAND_BITS: gl.constexpr) -> gl.tensor:
-    return gl.zeros((64, TOKENS), gl.float32, accumulator_layout(TOKENS, OPERAND_BITS))
-
-
-@gluon.jit
-def _start_step(
-    total: gl.tensor,
-    left: gl.tensor,
-    buffers: gl.shared_memory_descriptor,
-    stage: gl.tensor,
-    TERMS: gl.constexpr,
-    STEP_INDEX: gl.constexpr,
-) -> gl.tensor:
-    STEP: gl.constexpr = left.shape[1]
-    # Every strip takes the same registers, but each has a layout of its own name.
-    left = gl.convert_layout(left, gl.DotOperandLayout(0, total.type.layout, STEP // 32), assert_trivial=True)
-    for term in gl.static_range(TERMS):
-        right = buffers.index(stage * TERMS + term).slice(STEP_INDEX * STEP, STEP, dim=1).permute((1, 0))
-        total = warpgroup_mma(left, right, total, is_async=True)
-    return total
-
-
-@gluon.jit
-def multiply_from_registers(
-    sums: gl.tuple,
+def _add_chunks(
     tokens: Tokens,
     weights: Weights,
     largest: gl.tuple,
@@ -60,18 +41,21 @@ def multiply_from_registers(
     last: gl.tensor,
     team: Team,
     GROUP: gl.constexpr,
+    HEIGHT: gl.constexpr,
 ) -> gl.tuple:
     """Decodes each step, to bf16 or FP8, while the one before it multiplies. Other warpgroups fill the gaps.
 
     Nothing may be in flight where a loop turns: ptxas would count those registers against the producers too, and
     then serialize every wgmma.
     """
-    SLABS: gl.constexpr = weights.slabs // team.consumers
-    BITS: gl.constexpr = ring.tokens[0].dtype.primitive_bitwidth
-    STRIPS: gl.constexpr = len(sums) // SLABS
-    STEPS: gl.constexpr = ring.tokens[0].shape[2] // step_of(BITS)
+    SLABS: gl.constexpr = len(largest)
+    RIGHT: gl.constexpr = ring.tokens.dtype
+    IN_BF16: gl.constexpr = RIGHT.is_bf16()
+    LEFT: gl.constexpr = RIGHT if IN_BF16 else left_type(weights.element, weights.scales.element)
+    BOX: gl.constexpr = tokens.height * STEP_BYTES // 16
     # With a single long step, the next chunk is read during it.
-    EARLY: gl.constexpr = STEPS == 1 and team.consumers == 2
+    EARLY: gl.constexpr = tokens.steps == 1 and team.consumers == 2
+    start = describe(ring.tokens)
     if EARLY:
         stage = wait_filled(ring, position)
         words, scales, peaks = load_chunk(weights, ring, stage, tile, first, largest, GROUP * SLABS)
@@ -79,36 +63,36 @@ def multiply_from_registers(
         if not EARLY:
             stage = wait_filled(ring, position)
             words, scales, peaks = load_chunk(weights, ring, stage, tile, chunk, largest, GROUP * SLABS)
-        sums, largest = follow_largest_scales(weights, sums, largest, peaks), peaks
-        for step in gl.static_range(STEPS):
-            advanced = ()
+        if given(weights.scales) and weights.scales.finds_largest:
+            # Sums are in units of their row's largest scale, so they shrink when a larger one is found.
             for slab in gl.static_range(SLABS):
-                if BITS == 8:
-                    left = round_step(weights, words[slab], scales[slab], sums[0], step)
+                scale_sums(slab, HEIGHT, gl.reshape(power_of_two(largest[slab] - peaks[slab]), (64,)))
+        largest = peaks
+        for step in gl.static_range(tokens.steps):
+            right = start + (stage * tokens.steps + step) * (tokens.terms * BOX)
+            rights = (right,) if tokens.terms == 1 else (right, right + BOX)
+            for slab in gl.static_range(SLABS):
+                if IN_BF16:
+                    left = decode_step(weights, words[slab], scales[slab], step)
                 else:
-                    left = decode_step(weights, words[slab], scales[slab], sums[0], step)
+                    left = round_step(weights, words[slab], scales[slab], step)
                 if step == 0 and slab == 0:
                     await_turn(team, GROUP)
-                started = ()
-                for strip in gl.static_range(STRIPS):
-                    total = sums[slab * STRIPS + strip]
-                    started += (_start_step(total, left, ring.tokens[strip], stage, tokens.terms, step),)
-                if step == STEPS - 1 and slab == SLABS - 1:
+                start_step(slab, HEIGHT, gl.reshape(left, (256, 8)), LEFT, rights, RIGHT)
+                if step == tokens.steps - 1 and slab == SLABS - 1:
                     pass_turn(team, GROUP)
-                advanced += [warpgroup_mma_wait(tokens.terms * STRIPS, deps=[each]) for each in started]
-            sums = advanced
+                await_steps(1)
         if EARLY:  # after the last chunk this reads whatever the stage holds, and nothing uses it
             stage = wait_filled(ring, position + 1, chunk + 1 < last)
             words, scales, peaks = load_chunk(weights, ring, stage, tile, chunk + 1, largest, GROUP * SLABS)
-        sums = [warpgroup_mma_wait(0, deps=[each]) for each in sums]
+        await_steps(0)
         release(ring, position)
         position += 1
-    return restore_largest_scales(weights, sums, largest)
+    return largest
 
 
 @gluon.jit
-def multiply_first_strips(
-    sums: gl.tuple,
+def multiply_from_registers(
     tokens: Tokens,
     weights: Weights,
     largest: gl.tuple,
@@ -120,43 +104,48 @@ def multiply_first_strips(
     team: Team,
     GROUP: gl.constexpr,
 ) -> gl.tuple:
-    """`multiply_from_registers` for a tile whose rows end within its first strip, as a group's last one often does."""
-    firsts = ()
-    for each in gl.static_range(0, len(sums), tokens.strips):
-        firsts += (sums[each],)
-    firsts = multiply_from_registers(firsts, tokens, weights, largest, ring, position, tile, first, last, team, GROUP)
-    merged = ()
-    for each in gl.static_range(len(sums)):
-        merged += (sums[each] if each % tokens.strips else firsts[each // tokens.strips],)
-    return merged
+    for slab in gl.static_range(len(largest)):
+        clear_sums(slab, tokens.height)
+    if given(tokens.short) and is_short(tokens, tile):
+        largest = _add_chunks(
+            tokens, weights, largest, ring, position, tile, first, last, team, GROUP, tokens.short_height
+        )
+    else:
+        largest = _add_chunks(tokens, weights, largest, ring, position, tile, first, last, team, GROUP, tokens.height)
+    sums = ()
+    for slab in gl.static_range(len(largest)):
+        sums += read_sums(slab, tokens.height)
+    return restore_largest_scales(weights, sums, largest)
 
 
 @gluon.jit
 def multiply_with_promotion(
-    sums: gl.tuple,
     weights: Weights,
     ring: Ring,
     position: gl.tensor,
     tile: Tile,
     first: gl.tensor,
     last: gl.tensor,
+    SLABS: gl.constexpr,
     GROUP: gl.constexpr,
 ) -> gl.tuple:
     """The FP8 tensor cores keep about 14 bits of a sum, so each chunk's is added to the total in fp32.
 
     The tensor cores serve the other warpgroup meanwhile.
     """
-    SLABS: gl.constexpr = len(sums)
-    part = gl.zeros_like(sums[0])
+    TOKENS: gl.constexpr = ring.tokens.shape[1]
+    part, sums = gl.zeros((64, TOKENS), gl.float32, accumulator_layout(TOKENS, 8)), ()
+    for _ in gl.static_range(SLABS):
+        sums += (part,)
     for chunk in range(first, last):
         stage = wait_filled(ring, position)
-        right = ring.tokens[0].index(stage).permute((1, 0))
+        right = ring.tokens.index(stage).permute((1, 0))
         advanced = ()
         for slab in gl.static_range(SLABS):
             if given(weights.scales):
                 left = fold_slab(weights, ring, stage, tile, chunk, part, GROUP * SLABS + slab)
             else:
-                left = ring.weights.index(stage * weights.slabs + GROUP * SLABS + slab)
+                left = slab_in(ring, weights, stage, GROUP * SLABS + slab)
             part = warpgroup_mma_wait(0, deps=[warpgroup_mma(left, right, part, use_acc=False, is_async=True)])
             if slab == SLABS - 1:
                 release(ring, position)

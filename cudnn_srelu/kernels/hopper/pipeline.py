@@ -7,7 +7,9 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from cudnn_srelu.kernels.hopper.board import Board, has_segment, make_barriers, place_in, take_segment
-from cudnn_srelu.kernels.hopper.compat import sync_warpgroup, tma_load
+from cudnn_srelu.kernels.hopper.compat import reinterpret, sync_warpgroup, tma_load
+from cudnn_srelu.kernels.hopper.team import Team
+from cudnn_srelu.kernels.hopper.wgmma import STEP_BYTES
 from cudnn_srelu.kernels.schedule import Tile, Tiling
 from cudnn_srelu.kernels.tiles import given, wait_for_previous_kernel
 
@@ -16,10 +18,13 @@ REHEARSALS = gl.constexpr(2)
 
 
 class Tokens(NamedTuple):
-    descriptors: gl.tuple  # one for each strip, tallest first: a box's height must be a power of two
+    descriptor: gl.tensor  # a box is a step of a tile
+    short: gl.tensor | None  # likewise for a short tile, if there are groups
     batch_rows: gl.tensor  # a descriptor's rows run through all batches
     terms: gl.constexpr  # matrices to be added, side by side
-    strips: gl.constexpr
+    steps: gl.constexpr  # in a chunk
+    height: gl.constexpr  # Gluon knows a box only by a power of two that divides both of these
+    short_height: gl.constexpr
 
 
 class WeightScales(NamedTuple):
@@ -40,6 +45,7 @@ class Weights(NamedTuple):
     slabs: gl.constexpr  # in a tile
     scales: WeightScales | None
     spans: gl.constexpr  # in a chunk; each thread of a quad takes a consecutive quarter of each
+    in_order: gl.constexpr  # a span is 8 long, as in wgmma itself, so that A need not be reordered
 
 
 class Pace(NamedTuple):
@@ -50,7 +56,7 @@ class Pace(NamedTuple):
 
 
 class Ring(NamedTuple):
-    tokens: gl.tuple  # the buffers of each strip
+    tokens: gl.shared_memory_descriptor
     weights: gl.shared_memory_descriptor
     scales: gl.shared_memory_descriptor | tuple[()]
     filled: gl.shared_memory_descriptor
@@ -71,18 +77,35 @@ def _make_buffers(descriptor: gl.tensor, COUNT: gl.constexpr) -> gl.shared_memor
 
 
 @gluon.jit
-def make_ring(tokens: Tokens, weights: Weights, STAGES: gl.constexpr, CONSUMERS: gl.constexpr) -> Ring:
-    strips = ()
-    for strip in gl.static_range(tokens.strips):
-        strips += (_make_buffers(tokens.descriptors[strip], STAGES * tokens.terms),)
+def make_ring(tokens: Tokens, weights: Weights, team: Team) -> Ring:
+    """The weights follow the tokens in one allocation, which is then the largest, so that its address is known."""
+    if team.promotes:
+        boxes, slabs = (
+            _make_buffers(tokens.descriptor, team.stages),
+            _make_buffers(weights.descriptor, team.stages * weights.slabs),
+        )
+    else:
+        SLAB_BYTES: gl.constexpr = weights.descriptor.block_type.nbytes
+        TOKEN_BYTES: gl.constexpr = team.stages * tokens.steps * tokens.terms * tokens.height * STEP_BYTES
+        COUNT: gl.constexpr = (TOKEN_BYTES + SLAB_BYTES - 1) // SLAB_BYTES + team.stages * weights.slabs
+        slabs = _make_buffers(weights.descriptor, COUNT)
+        BOX: gl.constexpr = tokens.descriptor.block_shape
+        SHAPE: gl.constexpr = [COUNT * SLAB_BYTES // (BOX[0] * STEP_BYTES), BOX[0], BOX[1]]
+        boxes = reinterpret(slabs, tokens.descriptor.dtype, SHAPE, tokens.descriptor.layout)
     return Ring(
-        strips,
-        _make_buffers(weights.descriptor, STAGES * weights.slabs),
-        _make_buffers(weights.scales.descriptor, STAGES * panels(weights.slabs)) if given(weights.scales) else (),
-        make_barriers(STAGES, PRODUCERS),
-        make_barriers(STAGES, CONSUMERS),
+        boxes,
+        slabs,
+        _make_buffers(weights.scales.descriptor, team.stages * panels(weights.slabs)) if given(weights.scales) else (),
+        make_barriers(team.stages, PRODUCERS),
+        make_barriers(team.stages, team.consumers),
         make_barriers(REHEARSALS, PRODUCERS),
     )
+
+
+@gluon.jit
+def slab_in(ring: Ring, weights: Weights, stage: gl.tensor, SLAB: gl.constexpr) -> gl.shared_memory_descriptor:
+    FIRST: gl.constexpr = ring.weights.shape[0] - ring.filled.shape[0] * weights.slabs
+    return ring.weights.index(FIRST + stage * weights.slabs + SLAB)
 
 
 @gluon.jit
@@ -100,31 +123,32 @@ def release(ring: Ring, position: gl.tensor) -> None:
 
 
 @gluon.jit
-def is_short(ring: Ring, tile: Tile) -> gl.tensor:
-    """Whether a group's rows end within this tile's first strip. The others are then neither copied nor multiplied."""
-    return tile.row_end - tile.first_row <= ring.tokens[0].shape[1]
+def is_short(tokens: Tokens, tile: Tile) -> gl.tensor:
+    """Whether a group's rows end early enough in this tile, as in its last one they often do, to leave out the rest."""
+    return tile.row_end - tile.first_row <= tokens.short_height
 
 
 @gluon.jit
-def _copy_strips(
+def _copy_boxes(
     tokens: Tokens,
+    descriptor: gl.tensor,
     ring: Ring,
     stage: gl.tensor,
     filled: gl.shared_memory_descriptor,
     tile: Tile,
     chunk: gl.tensor,
     chunks: gl.tensor,
-    STRIPS: gl.constexpr,
     ROWS: gl.constexpr,
 ) -> None:
-    CHUNK: gl.constexpr = tokens.descriptors[0].block_shape[1]
-    mbarrier.expect(filled, tokens.terms * ROWS * CHUNK * tokens.descriptors[0].dtype.primitive_bitwidth // 8)
+    mbarrier.expect(filled, tokens.steps * tokens.terms * ROWS * STEP_BYTES)
     row = tile.row_batch * tokens.batch_rows + tile.first_row
-    for strip in gl.static_range(STRIPS):
+    for step in gl.static_range(tokens.steps):
         for term in gl.static_range(tokens.terms):
-            target = ring.tokens[strip].index(stage * tokens.terms + term)
-            tma_load(tokens.descriptors[strip], [row, (term * chunks + chunk) * CHUNK], filled, target)
-        row += tokens.descriptors[strip].block_shape[0]
+            column = ((term * chunks + chunk) * tokens.steps + step) * descriptor.block_shape[1]
+            box = (stage * tokens.steps + step) * tokens.terms + term
+            tma_load(
+                descriptor, [row, column], filled, ring.tokens.index(box * (tokens.height // ring.tokens.shape[1]))
+            )
 
 
 @gluon.jit
@@ -138,10 +162,10 @@ def copy_tokens(
     chunk: gl.tensor,
     chunks: gl.tensor,
 ) -> None:
-    if tokens.strips > 1 and given(tiling.table) and is_short(ring, tile):
-        _copy_strips(tokens, ring, stage, filled, tile, chunk, chunks, 1, ring.tokens[0].shape[1])
+    if given(tokens.short) and is_short(tokens, tile):
+        _copy_boxes(tokens, tokens.short, ring, stage, filled, tile, chunk, chunks, tokens.short_height)
     else:
-        _copy_strips(tokens, ring, stage, filled, tile, chunk, chunks, tokens.strips, tiling.tile_m)
+        _copy_boxes(tokens, tokens.descriptor, ring, stage, filled, tile, chunk, chunks, tokens.height)
 
 
 @gluon.jit
@@ -163,8 +187,7 @@ def copy_weights(
     last_slab = (tiling.n - 1) & -64
     for slab in gl.static_range(weights.slabs):
         row = tile.batch * weights.batch_rows + gl.minimum(tile.first_column + 64 * slab, last_slab)
-        target = ring.weights.index(stage * weights.slabs + slab)
-        tma_load(descriptor, [row, chunk * descriptor.block_shape[1]], filled, target)
+        tma_load(descriptor, [row, chunk * descriptor.block_shape[1]], filled, slab_in(ring, weights, stage, slab))
     for panel in gl.static_range(PANELS):
         atom = tile.batch * weights.scales.batch_atoms + (chunk * weights.scales.chunk_blocks >> 2)
         atom += (gl.minimum(tile.first_column + 128 * panel, last_slab) >> 7) * weights.scales.panel_atoms

@@ -11,6 +11,7 @@ _FIRST_TURN = gl.constexpr(12)  # a named barrier; Triton counts its own from 0,
 class Team(NamedTuple):
     consumers: gl.constexpr
     stages: gl.constexpr
+    promotes: gl.constexpr  # each chunk's FP8 sums to fp32; only `allow_fp8` leaves them in the tensor cores
     lookahead: gl.constexpr  # segments that are posted beyond the one being multiplied
     piece: gl.constexpr
     finishes_in_registers: gl.constexpr

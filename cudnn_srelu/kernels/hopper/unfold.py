@@ -9,7 +9,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from cudnn_srelu.kernels.decode import decode_byte, decode_pairs, unpack
 from cudnn_srelu.kernels.fold import BLOCK, PANEL, Folded
 from cudnn_srelu.kernels.hopper.compat import sync_warpgroup
-from cudnn_srelu.kernels.hopper.multiply import accumulator_layout
+from cudnn_srelu.kernels.hopper.wgmma import accumulator_layout
 from cudnn_srelu.kernels.memory import Matrix, element_pointers, scale_pointers, wide
 from cudnn_srelu.kernels.schedule import Tile, Tiling, ceil_div
 from cudnn_srelu.kernels.tiles import indices

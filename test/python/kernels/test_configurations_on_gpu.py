@@ -6,7 +6,7 @@ import pytest
 import test_gemm_srelu_numerics as numerics
 import torch
 from oracle import BF16, E4M3, E5M2, FP16, FP32
-from test_gemm_srelu_utils import Call, Case, label
+from test_gemm_srelu_utils import Call, Case, PlainCall, PlainCase, label
 
 from cudnn_srelu.dispatch.observers import record
 from cudnn_srelu.planning import pinned
@@ -105,11 +105,32 @@ def test_hopper_epilogues(case, tile_m, tile_n, splits):
         (208, 128, 2, Case("nvfp4", TALL, backward=True)),
         (224, 192, 1, Case("mxfp8", (704, 424, 416, 4), d_dtype=E4M3, offsets=(32, 32, 352, 672))),
         (136, 128, 6, Case("mxfp4", TALL, majors="kkm")),
+        (24, 64, 2, Case("nvfp4", RAGGED)),
+        (56, 128, 1, Case("mxfp8", RAGGED, d_dtype=FP32, masked_m=(150, 89))),
+        (112, 256, 2, Case("mxfp4", TALL, backward=True)),
+        (176, 192, 1, Case("nvfp4", TALL, d_dtype=FP32)),
+        (240, 128, 2, Case("nvfp4", TALL, masked_m=(700, 368))),
     ],
     ids=label,
 )
-def test_hopper_tiles_of_several_wgmmas(tile_m, tile_n, splits, case):
+def test_hopper_heights_that_are_no_power_of_two(tile_m, tile_n, splits, case):
     run("hopper", case, method="decode", tile_m=tile_m, tile_n=tile_n, splits=splits)
+
+
+@pytest.mark.parametrize(
+    ("tile_m", "tile_n", "splits", "case"),
+    [
+        (256, 128, 1, PlainCase(BF16, "nvfp4", TALL, bias=True, return_c=True)),
+        (176, 192, 2, PlainCase(BF16, "mxfp4", (701, 424, 1192, 1), out_dtype=FP32)),
+        (112, 128, 4, PlainCase(BF16, "nvfp4", (97, 281, 328, 1), out_dtype=FP32)),
+        (160, 192, 1, PlainCase(BF16, "mxfp4", RAGGED)),
+        (208, 192, 3, PlainCase(BF16, "mxfp4_16", (3, 424, 1184, 1), activation=None)),
+    ],
+    ids=label,
+)
+def test_hopper_reading_a_in_place(tile_m, tile_n, splits, case):
+    with only("hopper", method="direct", tile_m=tile_m, tile_n=tile_n, splits=splits):
+        PlainCall(case, torch.device("cuda")).run().check("hopper")
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """The Hopper kernel and its cost model, without a GPU."""
 
 import itertools
+import re
 import subprocess
 import warnings
 from dataclasses import replace
@@ -29,9 +30,13 @@ def build(workload, **knobs):
     return hopper.build(problem_of(workload), H100, best(workload, **knobs))
 
 
-def machine_code(plan, folder):
+def gemm_of(plan):
     (binary,) = (each.binary for each in plan.launches if each.binary.metadata.name == "hopper_gemm")
-    (folder / "kernel.cubin").write_bytes(binary.kernel)
+    return binary
+
+
+def machine_code(plan, folder):
+    (folder / "kernel.cubin").write_bytes(gemm_of(plan).kernel)
     command = [triton.knobs.nvidia.cuobjdump.path, "-sass", folder / "kernel.cubin"]
     return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
@@ -52,7 +57,7 @@ def assert_asynchronous(plan, instruction, folder):
         (Workload("fp8", 16, 4096, 4127, per_channel=True), {}, "QGMMA"),
         (Workload("nvfp4", 64, 2688, 464, backward=True, transposed=True), {"tile_m": 64}, "HGMMA"),
         (Workload("mxfp4", 4096, 1856, 2688, 32, grouping="contiguous", a_dtype="fp16", d_dtype="nvfp4"), {}, "HGMMA"),
-        (Workload("nvfp4", 24576, 1856, 2688, 128, grouping="contiguous", a_dtype="bf16"), {}, "HGMMA"),
+        (Workload("nvfp4", 24576, 1856, 2688, 128, grouping="contiguous"), {"tile_m": 224, "tile_n": 192}, "HGMMA"),
         (Workload("nvfp4", 24576, 1856, 2688, 128, grouping="contiguous", allow_fp8=True), {}, "QGMMA"),
     ],
     ids=str,
@@ -74,17 +79,49 @@ def test_so_it_does_beside_every_output_of_the_grouped_backward(tmp_path):
 @pytest.mark.parametrize(
     ("format", "knobs"),
     [
-        ("nvfp4", {"method": "decode", "tile_m": 208}),
+        ("nvfp4", {"method": "decode", "tile_m": 208, "tile_n": 192}),
+        ("mxfp4", {"method": "direct", "tile_m": 176}),
         ("nvfp4", {"method": "round", "tile_m": 144, "tile_n": 192}),
         ("mxfp8", {"method": "round", "tile_m": 224, "splits": 2}),
     ],
     ids=str,
 )
-def test_strips_and_rounding_keep_them_asynchronous_too(format, knobs, tmp_path):
+def test_odd_heights_and_rounding_keep_them_asynchronous_too(format, knobs, tmp_path):
     problem = replace(problem_of(Workload(format, *CUBE, a_dtype="bf16")), allow_fp8=True)
     code = machine_code(hopper.build(problem, H100, hopper.candidates(problem, H100, knobs)[0]), tmp_path)
     lines = [line for line in code.splitlines() if ("QGMMA" if knobs["method"] == "round" else "HGMMA") in line]
     assert 0 < sum("gsb0" in line for line in lines) <= len(lines) / 2
+
+
+@pytest.mark.parametrize(
+    ("workload", "tile_m", "tile_n"),
+    [(Workload("nvfp4", 8, 512, 512), 8, 64), (Workload("mxfp8", 512, 512, 512, d_dtype="mxfp8"), 64, 256)],
+    ids=str,
+)
+def test_the_ring_lies_at_the_start_of_shared_memory(workload, tile_m, tile_n, tmp_path):
+    """Our wgmmas count on that wherever Triton cannot be asked for an address. So its allocator is run again here."""
+    from triton._C.libtriton import ir, nvidia, passes
+
+    (tmp_path / "kernel.ttgir").write_text(gemm_of(build(workload, tile_m=tile_m, tile_n=tile_n)).asm["ttgir"])
+    context = ir.context()
+    ir.load_dialects(context)
+    nvidia.load_dialects(context)
+    module, manager = ir.parse_mlir_module(str(tmp_path / "kernel.ttgir"), context), ir.pass_manager(context)
+    passes.convert.add_scf_to_cf(manager)
+    passes.gluon.add_inliner(manager)
+    nvidia.passes.ttgpuir.add_allocate_shared_memory_nv(manager, 90, 80)
+    manager.run(module, "allocating")
+    offsets = re.findall(r"local_alloc .*allocation.offset = (\d+).*memdesc<\d+x64x\d+xi32", str(module))
+    assert offsets == ["0"]
+
+
+def test_only_an_aligned_bf16_a_is_read_in_place():
+    problem = problem_of(Workload("nvfp4", 4096, 512, 4096, a_dtype="bf16"))
+    plan = hopper.build(problem, H100, hopper.candidates(problem, H100, {"splits": 1})[0])
+    assert (len(plan.launches), plan.workspace_size) == (1, 0)
+    for change in ({"alignment": 8}, {"strides": (4100, 1, 0)}, {"strides": (0, 1, 0)}, {"strides": (8192, 2, 0)}):
+        offered = hopper.candidates(replace(problem, a=replace(problem.a, **change)), H100)
+        assert {each["method"] for each in offered} == {"decode"}
 
 
 @pytest.mark.parametrize("format", ["nvfp4", "mxfp4", "mxfp8"])
@@ -94,7 +131,7 @@ def test_rounding_needs_permission_and_exact_outranks_that(format):
         return [each["method"] for each in hopper.candidates(problem, H100)]
 
     assert methods(allow_fp8=True)[0] == "round"
-    assert set(methods()) == set(methods(allow_fp8=True, exact=True)) == {"decode"}
+    assert set(methods()) == set(methods(allow_fp8=True, exact=True)) <= {"decode", "direct"}
 
 
 def test_few_rows_need_no_workspace_that_grows_with_the_weights():
