@@ -41,6 +41,7 @@ _FP8_WEIGHTS = 1.25  # take so many times as long
 _PROMOTING = {"fp8": 2.5, "fold": 2.65, "fold_in_registers": 3.7}  # these methods' clocks for each token
 _SHARED_ISSUE = 1.4  # for each token, while decoding sets the pace
 _TWO_SLABS = 0.04  # for each consumer, which then waits for one slab before it decodes the other's next step
+_LONG_LOOPS = 0.3  # for a group's tall tile, where three consumers each have two loops of four steps
 _SHORT_SPANS = 12.0  # more to decode, for twice the loads; a tall tile hides that
 _LONE_LATENCY = 2.0  # a warpgroup cannot hide its own: this times the decoding
 _BARRIERS = 190.0  # for each chunk
@@ -234,6 +235,7 @@ def _chunk_clocks(problem: Problem, shape: Tactic, short: float) -> tuple[float,
     decoding += _SHORT_SPANS * (shape.span < shape.chunk and (first or shape.tile_m) < 64)
     tokens = terms * (short * first + (1 - short) * shape.tile_m)
     step = max(2 * tokens + unhidden, decoding + _SHARED_ISSUE * tokens) * (1 + _TWO_SLABS * (slabs > shape.consumers))
+    step *= 1 + _LONG_LOOPS * (1 - short) * (shape.consumers * shape.steps > 8 and first > 0)
     alone = slabs / shape.consumers * shape.steps * (_LONE_LATENCY * decoding + 2 * tokens) + _LONE_BARRIERS
     return slabs * shape.steps * step, alone
 
