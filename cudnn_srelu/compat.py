@@ -39,20 +39,34 @@ def run_while_tracing(function: Any) -> Any:
 def layout_matcher(
     tensors: Sequence[torch.Tensor], shapes: Sequence[Pattern], strides: Sequence[Pattern]
 ) -> Callable[..., bool]:
-    """Tests whether other tensors are of the same kinds as these, and fit the patterns. It keeps no tensor."""
+    """Tests whether other tensors are of the same kinds as these, and fit the patterns. It keeps no tensor.
+
+    Under autocast, every tensor is of another kind.
+    """
     if guards := getattr(_guards, "TensorGuards", None):
         patterns = {"dynamic_dims_sizes": list(map(list, shapes)), "dynamic_dims_strides": list(map(list, strides))}
         return guards(*tensors, **patterns).check
 
     def kind(tensor: torch.Tensor) -> tuple[Any, ...]:
-        return type(tensor), tensor.dtype, tensor.device, tensor.ndim, tensor.is_neg()
+        return (
+            type(tensor),
+            tensor.dtype,
+            tensor.device,
+            tensor.ndim,
+            tensor.is_neg(),
+            tensor.requires_grad,
+            is_autocasting(),
+        )
 
     def fits(values: Sequence[int], pattern: Pattern) -> bool:
         return all(wanted in (None, value) for value, wanted in zip(values, pattern, strict=True))
 
     known = list(zip(map(kind, tensors), shapes, strides, strict=True))
     return lambda *others: all(
-        kind(other) == its_kind and fits(other.shape, shape) and fits(other.stride(), steps)
+        isinstance(other, torch.Tensor)
+        and kind(other) == its_kind
+        and fits(other.shape, shape)
+        and fits(other.stride(), steps)
         for other, (its_kind, shape, steps) in zip(others, known, strict=True)
     )
 

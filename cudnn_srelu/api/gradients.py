@@ -12,7 +12,7 @@ import torch
 
 from cudnn_srelu.api.quantize import empty_parts, quantize
 from cudnn_srelu.api.routing import launch
-from cudnn_srelu.dispatch.layers import token_matrix
+from cudnn_srelu.dispatch.layer_validation import token_matrix
 from cudnn_srelu.formats import ELEMENTS, BlockScaledTensor, block_format
 from cudnn_srelu.problem import describe_device
 from cudnn_srelu.problem.counts import row_range

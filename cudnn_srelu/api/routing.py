@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from cudnn_srelu import compat
-from cudnn_srelu.dispatch.layers import token_matrix
+from cudnn_srelu.dispatch.layer_validation import token_matrix
 from cudnn_srelu.dispatch.spellings import check_tensor
 from cudnn_srelu.problem import describe_device
 from cudnn_srelu.problem.counts import row_range

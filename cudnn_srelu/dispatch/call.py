@@ -11,9 +11,10 @@ from typing import Any
 import torch
 
 from cudnn_srelu import compat
+from cudnn_srelu.dispatch import ahead
 from cudnn_srelu.dispatch.entry import Call
 from cudnn_srelu.dispatch.observers import dry_calls, records, zeroed
-from cudnn_srelu.dispatch.prepared import Prepared, given_layouts, plan, validate
+from cudnn_srelu.dispatch.prepared import Prepared, Validated, given_layouts, plan, validate, with_rows
 from cudnn_srelu.dispatch.spellings import FREED_BELOW
 from cudnn_srelu.dispatch.streams import current_handle, switched_to
 from cudnn_srelu.formats.memory import check_memory
@@ -62,7 +63,7 @@ def run(call: Call) -> dict[str, Any]:
             else:
                 break
     else:
-        prepared = _find_or_plan(call, present, _variants(key, shape), variants)
+        prepared = _find_or_plan(call, present, key, shape)
         m = m if len(prepared.row_counts) > 1 else prepared.row_counts[0]
     _, _, _, lay_out, check_overlap, torch_device, index, planned, pick = prepared
 
@@ -91,16 +92,34 @@ def run(call: Call) -> dict[str, Any]:
     return tensors
 
 
-def _find_or_plan(
-    call: Call, present: tuple[torch.Tensor, ...], for_this_count: list[Prepared], for_this_range: list[Prepared]
-) -> Prepared:
-    for prepared in for_this_count:
+def _find_or_plan(call: Call, present: tuple[torch.Tensor, ...], key: Hashable, shape: torch.Size) -> Prepared:
+    for prepared in _variants(key, shape):
         if prepared.matches(*present):
             return prepared
-    prepared = plan(call)
-    variants = for_this_range if len(prepared.row_counts) > 1 else for_this_count
-    variants[:] = [prepared, *variants[: _VARIANTS - 1]]
+    kernels, validated = ahead.kernels_built(), validate(call, given_layouts(call))
+    prepared = plan(call, validated)
+    is_shared = prepared.row_counts == row_range(shape[0])
+    _keep(prepared, _variants(key, rows_key(shape[0]) if is_shared else shape))
+    if ahead.kernels_built() > kernels and is_shared:
+        tallest = with_rows(validated, ahead.MOST_ROWS).values()
+        family = key, *((each.shape, each.used_strides, each.dtype, each.device) for each in tallest)
+        ahead.plan_other_counts(family, shape[0], functools.partial(_prepare_ahead, call, validated, key))
     return prepared
+
+
+def _prepare_ahead(call: Call, like: Validated, key: Hashable, m: int) -> Any:
+    validated = validate(call, with_rows(like, m))
+    if validated.check_overlap or validated.problem.row_counts != row_range(m) or not ahead.is_quick(*validated[:2]):
+        return None
+    prepared = plan(call, validated)
+    if prepared.row_counts != row_range(m) or prepared.pick is None:
+        return None
+    _keep(prepared, _variants(key, rows_key(m)))
+    return prepared.planned.selection.plan
+
+
+def _keep(prepared: Prepared, variants: list[Prepared]) -> None:
+    variants[:] = [prepared, *variants[: _VARIANTS - 1]]
 
 
 def _run_dry(call: Call, collected: list[Any]) -> dict[str, Any]:

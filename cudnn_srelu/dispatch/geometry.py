@@ -26,6 +26,11 @@ class Layout(NamedTuple):
     def alignment(self) -> int:
         return self.misalignment & -self.misalignment or 16
 
+    @property
+    def used_strides(self) -> tuple[int | None, ...]:
+        """None for an axis of size 1."""
+        return tuple(None if size == 1 else stride for size, stride in zip(self.shape, self.strides, strict=True))
+
 
 Layouts = Mapping[str, Layout]  # by role
 Sizes = Mapping[str, int]

@@ -26,7 +26,7 @@ from cudnn_srelu.problem.counts import as_function, count_over
 _accepts_meta = ContextVar("accepts_meta", default=False)
 
 
-Pick = Callable[[Sequence[int]], Sequence[int]]
+Pick = Callable[[Sequence[int]], tuple[int, ...]]
 
 
 class Validated(NamedTuple):
@@ -119,8 +119,18 @@ def address_picker(plan: Any, names: Sequence[str]) -> Pick | None:
     return operator.itemgetter(*map(names.index, wanted), -1) if wanted else None
 
 
-def plan(call: Call) -> Prepared:
-    problem, device, geometry, given, outputs, check_overlap = validate(call, given_layouts(call))
+def with_rows(validated: Validated, m: int) -> dict[str, Layout]:
+    """The given tensors' layouts if they had `m` rows."""
+    layouts = dict(validated.given)
+    for role, layout in validated.given.items():
+        if found := row_axis(validated.geometry, role, layout):
+            (axis, step), shape = found, layout.shape
+            layouts[role] = layout._replace(shape=(*shape[:axis], ceil_div(m, step), *shape[axis + 1 :]))
+    return layouts
+
+
+def plan(call: Call, validated: Validated) -> Prepared:
+    problem, device, geometry, given, outputs, check_overlap = validated
     selection = select(problem, device)
     axes = {role: axis for role, layout in given.items() if (axis := row_axis(geometry, role, layout))}
     # A warm call finds its count on A's first axis, and the overlap check is made for one count.
@@ -134,7 +144,7 @@ def plan(call: Call) -> Prepared:
     for role, layout in given.items():
         free = axes[role][0] if role in axes else None
         shapes.append([None if axis == free else size for axis, size in enumerate(layout.shape)])
-        strides.append([None if size == 1 else step for size, step in zip(layout.shape, layout.strides, strict=True)])
+        strides.append(layout.used_strides)
     sizes = {**geometry.sizes, "M": count_over(row_counts)}
     allocated = {role: geometry.output(role, layout, sizes) for role, layout in outputs.items()}
     lay_out = as_function(tuple((role, layout.shape, layout.strides) for role, layout in allocated.items()))

@@ -7,13 +7,13 @@ wanted it ends in `Postponed`. No cache keeps a plan that was broken off, so tha
 import contextlib
 from collections.abc import Callable, Generator, Hashable, Iterator
 from contextvars import ContextVar
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cudnn_srelu.jit.forks import in_forks
 
 
 class Postponed(Exception):
-    """A kernel has yet to be compiled."""
+    """Kernels have yet to be built. The arguments are their keys in `binaries`."""
 
 
 class Compilation(NamedTuple):
@@ -36,7 +36,19 @@ class Backlog:
         yield from in_forks([(f"compiling {each.kernel}", each.run) for each in longest_first])
 
 
+binaries: dict[Hashable, Any] = {}  # those in this process's memory
 current: ContextVar[Backlog | None] = ContextVar("backlog", default=None)
+may_build = ContextVar("may_build", default=True)
+
+
+@contextlib.contextmanager
+def building_nothing() -> Iterator[None]:
+    """For this thread, any kernel that is not in memory is postponed, and joins no backlog."""
+    token = may_build.set(False)
+    try:
+        yield
+    finally:
+        may_build.reset(token)
 
 
 @contextlib.contextmanager

@@ -157,22 +157,23 @@ def _signature(tree: Any) -> Any:
     return "constexpr"
 
 
-_binaries: dict[object, Any] = {}
 _compiling = ForkSafeLock()
 
 
 def compilations() -> int:
     """How many distinct kernels this process has compiled, or found on disk."""
-    return len(_binaries)
+    return len(backlog.binaries)
 
 
 def compile_kernel(launch: Launch, arch: int) -> Any:
     """Raises `Unsupported` if this Triton cannot compile it for this architecture, and `Postponed` for a backlog."""
     key = arch, launch._parts[0]
-    if (binary := _binaries.get(key)) is None:
+    if (binary := backlog.binaries.get(key)) is None:
+        if not backlog.may_build.get():
+            raise backlog.Postponed(key)
         with _compiling:
-            if (binary := _binaries.get(key)) is None:
-                binary = _binaries[key] = _compile(key, launch, arch)
+            if (binary := backlog.binaries.get(key)) is None:
+                binary = backlog.binaries[key] = _compile(key, launch, arch)
     return binary
 
 
@@ -194,7 +195,7 @@ def _source(key: Hashable, launch: Launch) -> Any:
 def _compile(key: Hashable, launch: Launch, arch: int) -> Any:
     later = backlog.current.get()
     if later is not None and key in later.waiting:
-        raise backlog.Postponed
+        raise backlog.Postponed(key)
     source = _source(key, launch)
     options = {"enable_fp_fusion": True, **launch.options}  # Triton 3.9 warns that its default will change
     run = functools.partial(triton.compile, target=GPUTarget("cuda", arch, 32), options=options)
@@ -203,7 +204,7 @@ def _compile(key: Hashable, launch: Launch, arch: int) -> Any:
 
         def postpone(*_: object) -> NoReturn:
             later.waiting[key] = compilation
-            raise backlog.Postponed
+            raise backlog.Postponed(key)
 
         source.make_ir = postpone  # Triton's first step after a miss in its disk cache
     with failures.explained(source.name, arch):

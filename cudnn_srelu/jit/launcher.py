@@ -4,7 +4,6 @@ A plan knows every argument but the addresses and a few scalars. So each thread 
 and a warm launch overwrites only the words that have changed.
 """
 
-import contextlib
 import ctypes
 import functools
 import struct
@@ -34,8 +33,10 @@ from cudnn_srelu.problem.counts import Count, as_function, most
 WORKSPACE = "workspace"  # the name that a Pointer gives it
 
 _SCRATCH_POINTERS = 2  # which Triton adds to every kernel's parameters
-_KNOWN_MAPS = 128
+_REMEMBERED = 128  # addresses: more than a model has layers
 _address_of = torch.Tensor.data_ptr
+
+Addresses = tuple[int, ...]
 
 
 class Fitting(NamedTuple):
@@ -83,26 +84,34 @@ class KernelPlan:
         self.workspace_size, self.device, self.row_counts = workspace_size, device, row_counts
         wanted = [each for each in launches if each and (isinstance(each, Fitting) or most(each.blocks))]
         self.launches: list[LoadedKernel] = []
+        lacking: list[Hashable] = []
         for launch in wanted:
-            with contextlib.suppress(Postponed):  # so that the others join the backlog too
+            try:
                 self.launches.append(LoadedKernel(fitted(launch, device.arch), device))
-        if len(self.launches) < len(wanted):
-            raise Postponed
+            except Postponed as postponed:
+                lacking += postponed.args  # and go on, so that the others join the backlog too
+        if lacking:
+            raise Postponed(*lacking)
         arguments = [getattr(each, "base", each) for launch in self.launches for each in launch.arguments]
         self.tensor_names = sorted({each.tensor for each in arguments if isinstance(each, Pointer)} - {WORKSPACE})
         self._thread = threading.local()
 
-    def launch(self, tensors: Tensors, scalars: Scalars, workspace: torch.Tensor | None, stream: int) -> None:
-        addresses = [*map(_address_of, map(tensors.__getitem__, self.tensor_names))]
-        addresses.append(0 if workspace is None else workspace.data_ptr())
-        self.launch_at(addresses, scalars, stream)
+    def get_ready(self) -> None:
+        """Does now what this thread's first launch would have to."""
+        if self.device.index is not None and not hasattr(self._thread, "frame"):
+            self._thread.frame = _Frame(self)
 
-    def launch_at(self, addresses: Sequence[int], scalars: Scalars, stream: int) -> None:
+    def launch(self, tensors: Tensors, scalars: Scalars, workspace: torch.Tensor | None, stream: int) -> None:
+        addresses = map(_address_of, map(tensors.__getitem__, self.tensor_names))
+        self.launch_at((*addresses, 0 if workspace is None else workspace.data_ptr()), scalars, stream)
+
+    def launch_at(self, addresses: Addresses, scalars: Scalars, stream: int) -> None:
         """`addresses` are those of `tensor_names`, and then the workspace's."""
         try:
             frame = self._thread.frame
         except AttributeError:
-            frame = self._thread.frame = _Frame(self)
+            self.get_ready()
+            frame = self._thread.frame
         if (m := scalars.get("m")) != frame.m:
             frame.count(m)
         if addresses != frame.addresses:
@@ -128,14 +137,17 @@ class _Frame:
         self.launch = driver.library().cuLaunchKernelEx
         # As last set.
         self.m: int | None = None
-        self.addresses: Sequence[int] | None = None  # None until the maps are encoded
+        self.addresses: Addresses | None = None  # None until the maps are encoded
         self.stream: int | None = None
 
         arguments = [each for kernel in plan.launches for each in kernel.arguments]
         matrices = [each for each in arguments if isinstance(each, TensorMap)]
         self._index_of = [*plan.tensor_names, WORKSPACE].index
         pointers = [each for each in arguments if isinstance(each, Pointer)] + [each.base for each in matrices]
-        self._pointers = _Cells(map(self._place, pointers))
+        # All that follows the addresses lies together, so that one copy restores it: a model's layers take turns here.
+        self._bound = _aligned(driver.TENSOR_MAP_SIZE * len(matrices) + 8 * len(pointers))
+        self._bindings: dict[Addresses, bytes] = {}
+        self._pointers = _Cells(map(self._place, pointers), self._bound[driver.TENSOR_MAP_SIZE * len(matrices) :])
         self._pick = _picker([index for index, _ in self._pointers.places])
         self._offsets = [offset for _, offset in self._pointers.places]
 
@@ -166,19 +178,25 @@ class _Frame:
         self._evaluate = as_function((counts, tuple(blocks for _, blocks in varying)))
 
     def count(self, m: int) -> None:
-        counts, blocks = self._evaluate(m)
+        self.m, (counts, blocks) = None, self._evaluate(m)
         self._counts.write(*counts)
         for grid, value in zip(self._grids, blocks):  # noqa: B905  (a keyword takes longer than the loop)
             grid.value = value
-        if self._growing_maps and (bound := self.addresses) is not None:
-            self.m = self.addresses = None  # an error leaves nothing bound
-            for each in self._growing_maps:
+        self._bindings.clear()
+        if self._growing_maps:
+            bound, self.addresses = self.addresses, None  # after an error, `bind` encodes them all
+            for each in self._growing_maps if bound else ():
                 each.encode()
             self.addresses = bound
         self.m = m
 
-    def bind(self, addresses: Sequence[int]) -> None:
+    def bind(self, addresses: Addresses) -> None:
+        if binding := self._bindings.get(addresses):
+            self._bound[:], self.addresses = binding, addresses
+            return
         before, self.addresses = self.addresses, None  # an error leaves nothing bound
+        if len(self._bindings) == _REMEMBERED:
+            self._bindings.clear()
         self._pointers.write(*map(add, self._pick(addresses), self._offsets))
         if before is None:
             for each in self._maps:
@@ -187,7 +205,7 @@ class _Frame:
             for index, encoded, known, tensor_map in self._targets:
                 if (address := addresses[index]) != before[index]:
                     encoded[:] = known.get(address) or tensor_map.retarget(address)
-        self.addresses = addresses
+        self._bindings[addresses], self.addresses = self._bound.tobytes(), addresses
 
     def switch_to(self, stream: int) -> None:
         for config in self._configs:
@@ -227,18 +245,26 @@ class _Frame:
         place, cells = self._place(matrix.base), [*map(self._integer, (*matrix.shape, matrix.pitch, 1))]
         if matrix.declared_rows:
             layout = layout | {"block_size": matrix.box}
-        self._maps.append(_Map(layout, place[0], self._pointers.places[place], cells[:3]))
+        memory = self._bound[driver.TENSOR_MAP_SIZE * len(self._maps) :][: driver.TENSOR_MAP_SIZE]
+        self._maps.append(_Map(memory, layout, place[0], self._pointers.places[place], cells[:3]))
         return self._maps[-1].address, *cells
 
 
 class _Cells:
     """An int64 for each distinct key, at the address in `places`. `write` sets them all, in that order."""
 
-    def __init__(self, keys: Iterable[Hashable]) -> None:
+    def __init__(self, keys: Iterable[Hashable], within: memoryview | None = None) -> None:
         distinct = dict.fromkeys(keys)
-        memory = (ctypes.c_int64 * len(distinct))()
+        array = ctypes.c_int64 * len(distinct)
+        memory = array() if within is None else array.from_buffer(within)
         self.places: dict[Any, int] = {key: ctypes.addressof(memory) + 8 * index for index, key in enumerate(distinct)}
         self.write = functools.partial(struct.Struct(f"{len(distinct)}q").pack_into, memory, 0)
+
+
+def _aligned(size: int) -> memoryview:
+    """As a tensor map must be."""
+    memory = ctypes.create_string_buffer(size + driver.TENSOR_MAP_SIZE)
+    return memoryview(memory).cast("B")[-ctypes.addressof(memory) % driver.TENSOR_MAP_SIZE :][:size]
 
 
 def _picker(indices: Sequence[int]) -> Callable[[Sequence[int]], Sequence[int]]:
@@ -249,12 +275,9 @@ def _picker(indices: Sequence[int]) -> Callable[[Sequence[int]], Sequence[int]]:
 class _Map:
     """A CUtensorMap. What it points at, its shape and its pitch are in the cells at these addresses."""
 
-    def __init__(self, layout: dict[str, Any], index: int, target: int, sizes: Sequence[int]) -> None:
-        self._memory = ctypes.create_string_buffer(2 * driver.TENSOR_MAP_SIZE)
-        start = ctypes.addressof(self._memory)
-        self.address = start + -start % driver.TENSOR_MAP_SIZE
-        self.bytes = memoryview(self._memory).cast("B")[self.address - start :][: driver.TENSOR_MAP_SIZE]
-        self.known: dict[int, bytes] = {}  # by its tensor's address: a model's layers take turns at one plan
+    def __init__(self, memory: memoryview, layout: dict[str, Any], index: int, target: int, sizes: list[int]) -> None:
+        self.bytes, self.address = memory, ctypes.addressof(ctypes.c_char.from_buffer(memory))
+        self.known: dict[int, bytes] = {}  # by its tensor's address, for when only the activations are somewhere new
         # ctypes passes these two as they are, and would have to convert ints.
         self._handle, self._target = ctypes.c_void_p(self.address), ctypes.c_void_p.from_address(target)
         self._replace_address = driver.library().cuTensorMapReplaceAddress
@@ -263,7 +286,7 @@ class _Map:
     def retarget(self, address: int) -> bytes:
         if status := self._replace_address(self._handle, self._target):
             driver.check(status, "point a tensor map at an operand")
-        if len(self.known) == _KNOWN_MAPS:
+        if len(self.known) == _REMEMBERED:
             self.known.clear()
         encoded = self.known[address] = bytes(self.bytes)
         return encoded

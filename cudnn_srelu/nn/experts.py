@@ -72,7 +72,7 @@ class SquaredReluExperts(FeedForward):
 
         An index outside `[0, num_experts)` adds nothing: expert parallelism marks another rank's experts that way.
         """
-        if (y := self._repeat({"x": hidden_states, "ids": top_k_index, "weights": top_k_weights})) is not None:
+        if (y := self._repeat(hidden_states, top_k_index, top_k_weights)) is not None:
             return y
         rows, dtype = self._rows(hidden_states)
         _check_routing(hidden_states, top_k_index, top_k_weights)

@@ -7,7 +7,8 @@ from typing import Any, ClassVar, TypeVar
 import torch
 
 from cudnn_srelu import compat
-from cudnn_srelu.dispatch.layers import LayerOptions, run_layer
+from cudnn_srelu.dispatch.layer_validation import LayerOptions
+from cudnn_srelu.dispatch.repeat import Repeat
 from cudnn_srelu.nn.adapters import PROJECTIONS
 from cudnn_srelu.nn.checks import as_rows, naming
 from cudnn_srelu.nn.inference import infer
@@ -18,17 +19,17 @@ from cudnn_srelu.nn.training import Call
 from cudnn_srelu.nn.weights import Weights
 
 Module = TypeVar("Module", bound="FeedForward")
+Tensors = tuple[torch.Tensor, ...]
 
-_UP_NAMES, _DOWN_NAMES = (
-    tuple(f"{name}.{role}" for role in ("b", "sfb", "b_scale", "bias")) for name in ("up", "down")
-)
-_ONLY_TENSORS = {torch.Tensor}
+_PACKED_NAMES = tuple(f"{name}.{role}" for name in ("up", "down") for role in ("b", "sfb", "b_scale"))
+_MEMORY = ("_last_call", "_last_shape")
 
 
 class FeedForward(torch.nn.Module):
     _weight_axes: ClassVar[tuple[str, ...]]  # of the up projection
     allow_fp8 = False  # also for a module that was pickled without it
     _shard: Shard | None = None
+    _last_call: tuple[int, Any, Repeat] | None = None  # after its number of inputs, and its modes
 
     def __init__(
         self,
@@ -98,29 +99,54 @@ class FeedForward(torch.nn.Module):
     def _rows(self, x: torch.Tensor, keeps_batches: bool = False) -> tuple[torch.Tensor, torch.dtype]:
         return as_rows(x, self.hidden_size, self._modules["up_proj"].device, keeps_batches)  # type: ignore[union-attr,arg-type]
 
-    def _repeat(self, tensors: dict[str, Any]) -> torch.Tensor | None:
+    def _repeat(self, *inputs: Any) -> torch.Tensor | None:
         """`_infer` before any check, which takes the host longer: inputs just like earlier ones would pass them all."""
-        if torch.compiler.is_compiling() or compat.is_autocasting() or {*map(type, tensors.values())} != _ONLY_TENSORS:
+        if torch.compiler.is_compiling() or (last := self._last_call) is None:
             return None
-        options = self._add_weights(tensors, tensors["x"].dtype)
-        return None if options is None else run_layer(tensors, options, False)
+        packed, biases, modes = self._stored()
+        return last[2](inputs + biases, packed) if last[0] == len(inputs) and last[1] == modes else None
 
-    def _infer(self, tensors: dict[str, torch.Tensor], dtype: torch.dtype) -> torch.Tensor | None:
-        """The layer as one plan, given its inputs. None if it has more to do than two GEMMs, or a gradient to give."""
-        options = self._add_weights(tensors, dtype)
-        return None if options is None else infer(tensors, options)
+    def _infer(self, inputs: dict[str, torch.Tensor], dtype: torch.dtype) -> torch.Tensor | None:
+        """The layer as one plan. None if it has more to do than two GEMMs, or a gradient to give."""
+        packed, biases, modes = self._stored()
+        if modes is None:
+            return None
+        up_format, down_format, bias_names, *_ = modes
+        tensors = {**inputs, **dict(zip(bias_names + _PACKED_NAMES, biases + packed, strict=True))}
+        if torch.is_grad_enabled() and any(each.requires_grad for each in tensors.values()):
+            return None
+        options = LayerOptions(up_format, down_format, dtype, self.allow_fp8)
+        if torch.compiler.is_compiling() or inputs["x"].dtype != dtype:
+            return infer(tensors, options)
+        state, shape = vars(self), inputs["x"].shape
+        if state.get("_last_shape") != shape:  # only one that comes twice in a row is likely to come again
+            state.update(_last_shape=shape, _last_call=None)
+            return infer(tensors, options)
+        return infer(tensors, options, lambda repeat: state.update(_last_call=(len(inputs), modes, repeat)))
 
-    def _add_weights(self, tensors: dict[str, torch.Tensor], dtype: torch.dtype) -> LayerOptions | None:
-        """The host's time matters here, so this goes round `torch.nn.Module.__getattr__`."""
+    def _stored(self) -> tuple[Tensors, Tensors, Any]:
+        """The packed tensors, the biases, and all else that tells calls apart, which is None unless one plan will do.
+
+        The host's time matters here, so this calls nothing, and goes round `torch.nn.Module.__getattr__`.
+        """
         modules: Any = self._modules
         up, down = modules["up_proj"], modules["down_proj"]
         if self.quantize_activations or self._shard or type(up) is not Projection or type(down) is not Projection:
-            return None
-        if not (up.add_packed(tensors, _UP_NAMES) and down.add_packed(tensors, _DOWN_NAMES)):
-            return None
-        if torch.is_grad_enabled() and any(each.requires_grad for each in tensors.values()):
-            return None
-        return LayerOptions(up.format, down.format, dtype, self.allow_fp8)
+            return (), (), None
+        u, d = up._buffers, down._buffers
+        biases: Any = ()
+        bias_names: Any = ()
+        for name, buffers, parameters in ("up.bias", u, up._parameters), ("down.bias", d, down._parameters):
+            if buffers["data"] is None or buffers["pre_quant_scale"] is not None or "bias" not in parameters:
+                return (), (), None  # pruning and FSDP make the bias a plain attribute
+            if parameters["bias"] is not None:
+                biases, bias_names = (*biases, parameters["bias"]), (*bias_names, name)
+        packed: Any = u["data"], u["scales"], u["global_scale"], d["data"], d["scales"], d["global_scale"]
+        return packed, biases, (up.format, down.format, bias_names, up.shape, self.allow_fp8, torch.is_grad_enabled())
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Plans belong to their process."""
+        return {name: value for name, value in super().__getstate__().items() if name not in _MEMORY}
 
     def _run(
         self, rows: torch.Tensor, gate: torch.Tensor | None, ids: torch.Tensor | None, dtype: torch.dtype

@@ -1,17 +1,23 @@
 """The forward pass of a layer with packed weights and 16-bit activations, when no gradient is wanted."""
 
+from collections.abc import Callable
+
 import torch
 
-from cudnn_srelu.dispatch.layers import LayerOptions, run_layer
+from cudnn_srelu.dispatch.layer_validation import LayerOptions
+from cudnn_srelu.dispatch.layers import run_layer
+from cudnn_srelu.dispatch.repeat import Repeat
 from cudnn_srelu.nn.passes import project, project_experts
 from cudnn_srelu.nn.weights import Weights, from_storage
 
 
-def infer(tensors: dict[str, torch.Tensor], options: LayerOptions) -> torch.Tensor:
+def infer(
+    tensors: dict[str, torch.Tensor], options: LayerOptions, remember: Callable[[Repeat], None] | None = None
+) -> torch.Tensor:
     """The arguments are those of `run_layer`. To torch's compiler the whole layer is one op."""
     if torch.compiler.is_compiling():
         return _layer_op([each.detach() for each in tensors.values()], " ".join(tensors), *options)
-    y = run_layer(tensors, options)
+    y = run_layer(tensors, options, remember)
     return _gemm_by_gemm(tensors, options) if y is None else y
 
 

@@ -72,7 +72,7 @@ class SquaredReluMLP(FeedForward):
 
     def forward(self, x: torch.Tensor, prob: torch.Tensor | None = None) -> torch.Tensor:
         """`x` is `(..., hidden_size)`, and `prob` has a value for each of its rows: `(...)` or `(..., 1)`."""
-        if prob is None and (y := self._repeat({"x": x})) is not None:
+        if prob is None and (y := self._repeat(x)) is not None:
             return y
         if not self._is_fused():
             hidden = _through(self.up_proj, x).relu().square()

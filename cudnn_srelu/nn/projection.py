@@ -123,17 +123,6 @@ class Projection(torch.nn.Linear):
         values = matrix.dequantize(dtype if factors is None else torch.float32)
         return (values if factors is None else (values * factors).to(dtype)).contiguous()
 
-    def add_packed(self, tensors: dict[str, torch.Tensor], names: tuple[str, ...]) -> bool:
-        """Adds its data, scales, global scale and bias under `names`, if a GEMM on those is all that it does."""
-        buffers: Any = self._buffers
-        if buffers["data"] is None or buffers["pre_quant_scale"] is not None or "bias" not in self._parameters:
-            return False  # pruning and FSDP make the bias a plain attribute
-        tensors[names[0]], tensors[names[1]] = buffers["data"], buffers["scales"]
-        tensors[names[2]] = buffers["global_scale"]
-        if (bias := self._parameters["bias"]) is not None:
-            tensors[names[3]] = bias
-        return True
-
     def weights(self) -> Weights:
         if self.master is None:
             matrix = from_storage(self.data, self.scales, self.global_scale, self.format, len(self.shape) == 3)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from cudnn_srelu.dispatch.layers import LayerOptions
+from cudnn_srelu.dispatch.layer_validation import LayerOptions
 from cudnn_srelu.nn.backward import Backward, Options, named_parts, named_weights
 from cudnn_srelu.nn.inference import infer
 from cudnn_srelu.nn.passes import Operand, Shard, project, project_experts

@@ -29,6 +29,9 @@ class Settings(NamedTuple):
     forced_engine: str | None
 
 
+_DEFAULTS = Settings(_NO_CONFIG, None)
+
+
 class _Block(ContextDecorator):
     """It can be entered any number of times, from any thread."""
 
@@ -63,8 +66,9 @@ def settings() -> Settings:
     if (blocks := _blocks.open or _main_blocks) and (innermost := blocks[-1:]):  # another thread may empty the list
         block = innermost[0]
         return _settings(block.config, None if block.overrides_engine else forced)
-    path = _environment.get(_CONFIG_KEY)
-    return _settings(_watched_config(path) if path else _NO_CONFIG, forced)
+    if path := _environment.get(_CONFIG_KEY):
+        return _settings(_watched_config(path), forced)
+    return _settings(_NO_CONFIG, forced) if forced else _DEFAULTS
 
 
 def engine_config(path: str | os.PathLike[str]) -> AbstractContextManager[None]:

@@ -1,6 +1,6 @@
 """A whole MLP or expert layer: two GEMMs, of which the second takes the first one's D as its A."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from cudnn_srelu.problem.problem import Matrix, Problem
 
@@ -24,3 +24,7 @@ class Layer:
     token_counts: range
     x: Matrix
     routes: Routes | None = None
+
+    def gemms(self, tokens: int) -> tuple[Problem, Problem]:
+        rows = tokens * (self.routes.top_k if self.routes else 1)
+        return replace(self.up, m=rows), replace(self.down, m=rows)

@@ -53,7 +53,7 @@ def cold_cache(request, monkeypatch):
 
 
 def test_new_tensors_and_alphas_in_a_known_layout_are_not_validated_again(monkeypatch):
-    validations = counted(monkeypatch, prepared, "validate")
+    validations = counted(monkeypatch, call, "validate")
     results = [gemm_srelu(*operands(), alpha=alpha, out_dtype=torch.float32) for alpha in (1.0, 2, 4.0)]
     assert len(validations) == 1
     assert torch.equal(results[2], 16 * results[0])
@@ -66,7 +66,7 @@ def test_layouts_that_share_their_shapes_are_told_apart_and_all_kept(monkeypatch
         memory.as_strided((4, 64), strides, offset) for strides in ((64, 1), (128, 1), (1, 4)) for offset in (0, 1)
     ]
     views.append(views[0].half())
-    validations = counted(monkeypatch, prepared, "validate")
+    validations = counted(monkeypatch, call, "validate")
     for a in views * 2:
         with record() as launches:
             d = gemm_srelu(a, b, activation=None, out_dtype=torch.float32)
@@ -95,7 +95,7 @@ def test_the_cache_is_bounded(monkeypatch):
     monkeypatch.setattr(call, "_VARIANTS", 2)
     _, b = operands()
     views = [torch.ones(4, pitch, dtype=torch.bfloat16)[:, :64] for pitch in (64, 72, 80)]
-    validations = counted(monkeypatch, prepared, "validate")
+    validations = counted(monkeypatch, call, "validate")
     for a in (*views, views[0]):
         gemm_srelu(a, b)
     assert len(validations) == 4
@@ -223,7 +223,7 @@ def test_the_ranges_of_row_counts_leave_no_gap_and_never_cross_a_panel_of_scales
 
 @pytest.mark.parametrize("counts", [range(2, 9), (2049, 2176, 2177, 2560)])
 def test_a_range_of_row_counts_is_validated_once(monkeypatch, counts):
-    validations = counted(monkeypatch, prepared, "validate")
+    validations = counted(monkeypatch, call, "validate")
     for m in counts:
         (a, b), prob = operands(m), torch.linspace(1, 2, m)
         with record() as launches:

@@ -76,7 +76,7 @@ def test_every_launch_gets_its_own_addresses_stream_alpha_and_row_count(monkeypa
         if moved is not None:
             addresses[moved] ^= 4096
         seen.clear()
-        plan.launch_at(list(addresses.values()), {"m": m, "alpha": alpha}, stream)
+        plan.launch_at(tuple(addresses.values()), {"m": m, "alpha": alpha}, stream)
         assert [each for each, _ in seen] == [stream, stream]
         assert seen[-1][1].pop("alpha") == alpha
         for _, values in seen:

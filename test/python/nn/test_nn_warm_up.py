@@ -1,15 +1,14 @@
 """After `warm_up` no call compiles or plans. Without a GPU, the CPU passes for an H100 whose launches do nothing."""
 
-import contextlib
 import os
 import signal
 import warnings
-from types import SimpleNamespace
 
 import mlp_oracle as judge
 import pytest
 import torch
 import triton
+from idle_gpu import idle_h100, plans_made
 from interpreter import interpreted_device, standing_for
 from tiny_models import tiny_model
 
@@ -22,38 +21,8 @@ from cudnn_srelu.nn.passes import Shard
 
 @pytest.fixture
 def disk(monkeypatch, tmp_path):
-    """A compiler whose binaries are files that name the process that wrote them."""
-
-    def compile(source, **_):
-        file = tmp_path / source.hash()
-        if not file.exists():
-            if "make_ir" in vars(source):
-                source.make_ir()
-            file.write_text(str(os.getpid()))
-        return SimpleNamespace(kernel=b"code", asm={"ptx": "code"}, metadata=SimpleNamespace(shared=0))
-
-    def load(launch, device):
-        return SimpleNamespace(binary=compiler.compile_kernel(launch, device.arch), arguments=())
-
-    monkeypatch.setattr(triton, "compile", compile)
-    monkeypatch.setattr(compiler, "_binaries", {})
-    monkeypatch.setattr(launcher, "LoadedKernel", load)
-    monkeypatch.setattr(launcher.KernelPlan, "launch_at", lambda *_: None)
-    with standing_for(interpreted_device(90, name=f"an idle SM90 for {tmp_path.name}")):
+    with idle_h100(monkeypatch, tmp_path):
         yield tmp_path
-
-
-@contextlib.contextmanager
-def plans_made():
-    made, build = [], launcher.KernelPlan.__init__
-
-    def counted(plan, *arguments):
-        build(plan, *arguments)
-        made.append(plan.row_counts)
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(launcher.KernelPlan, "__init__", counted)
-        yield made
 
 
 def serve(module, tokens, device="cpu", dtype=torch.bfloat16, top_k=3):
@@ -102,7 +71,7 @@ def test_no_call_compiles_or_plans_afterwards(disk, kind, how):
 def test_a_later_process_forks_nothing_and_a_like_layer_runs_nothing(disk, monkeypatch):
     warm_up(MODULES["mlp"](), 9, dtype=torch.float16, prob_dtype=torch.float32)
     compiled = compiler.compilations()
-    compiler._binaries.clear()
+    backlog.binaries.clear()
     monkeypatch.setattr(os, "fork", lambda: pytest.fail("everything is on disk"))
     with standing_for(interpreted_device(90, name="the same in a later process")), torch.no_grad():
         warm_up(mlp := MODULES["mlp"](), 9, dtype=torch.float16, prob_dtype=torch.float32)
@@ -166,7 +135,7 @@ def test_a_lost_worker_is_an_error_and_none_is_left_behind(task, message, monkey
 
 def test_the_real_compiler_runs_in_a_worker(monkeypatch, tmp_path):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(compiler, "_binaries", {})
+    monkeypatch.setattr(backlog, "binaries", {})
     launch = run_together([job(jobs.clear, 1, compiler.Pointer("target", "i32"), 5, 1)])
     with backlog.postponing() as later:
         with pytest.raises(backlog.Postponed):

@@ -1,6 +1,7 @@
 """Whole layers as one plan, on the portable kernels in the interpreter, and on every engine of a GPU."""
 
 import contextlib
+import pickle
 
 import mlp_oracle as judge
 import oracle
@@ -29,6 +30,14 @@ def on(engine, **knobs):
         assert {up.engine, down.engine} == {engine.replace("interpreter", "triton")}
         assert knobs.items() <= up.knobs.items() and knobs.items() <= down.knobs.items()
         assert len(up.plan.launches) <= (3 if problem.grouping == "dense" else 5)
+
+
+def repeated(module, *inputs):
+    """The result of the call that skips the checks, which is the third."""
+    module(*inputs), module(*inputs)
+    y = module._repeat(*inputs)
+    assert y is not None
+    return y
 
 
 def gpu(*values):
@@ -87,7 +96,8 @@ def test_experts_are_at_most_five_launches(engine, experts, top_k, counts):
         module.to(device)
         for tokens in counts:
             x, (ids, weights) = judge.sample(tokens, judge.HIDDEN, seed=0), hostile_routing(tokens, top_k, experts)
-            y, again = (module(x.to(device), ids.to(device), weights.to(device)) for _ in range(2))
+            inputs = x.to(device), ids.to(device), weights.to(device)
+            y, again = module(*inputs), repeated(module, *inputs)
             judge.assert_close(y, judge.mixture(x, ids, weights, *layers))
             assert torch.equal(y, again)
 
@@ -128,9 +138,10 @@ def test_a_warm_layer_still_refuses_a_freed_weight_and_tensors_that_disagree():
         mlp(x, prob)
         with pytest.raises(ValueError, match=r"prob is of shape \(5,\)"):
             mlp._infer({"x": x, "prob": prob[:5]}, x.dtype)  # as the operator of a compiled model could be called
+        repeated(mlp, x)
         mlp.down_proj.data.untyped_storage().resize_(0)
         with pytest.raises(ValueError, match=r"down\.b has a storage of 0 bytes"):
-            mlp(x, prob)
+            mlp(x)
 
 
 def test_a_warm_call_skips_no_check_that_other_inputs_would_fail():
@@ -138,7 +149,6 @@ def test_a_warm_call_skips_no_check_that_other_inputs_would_fail():
     experts = SquaredReluExperts.from_weights(**judge.mlp_weights(judge.EXPERTS))
     x, (ids, weights) = judge.sample(7, judge.HIDDEN, seed=0), judge.routing(7)
     with on("interpreter"):
-        assert torch.equal(mlp(x), mlp(x)) and torch.equal(experts(x, ids, weights), experts(x, ids, weights))
         for module, arguments, message in [
             (mlp, [x[:, 1:]], "its last axis must be"),
             (mlp, [x.to("meta")], "x is on meta"),
@@ -147,11 +157,69 @@ def test_a_warm_call_skips_no_check_that_other_inputs_would_fail():
             (experts, [x, ids, weights[:5]], r"top_k_weights has shape \(5,"),
             (experts, [x, ids.float(), weights], "must be int32 or int64"),
         ]:
+            repeated(module, *(x, ids, weights)[: len(arguments)])
             with pytest.raises(ValueError, match=message):
                 module(*arguments)
-        assert mlp(x[0]).shape == x[0].shape and mlp(x.float()).dtype == torch.float32
-        with torch.autocast("cpu", torch.float16):
+        repeated(mlp, x)
+        assert mlp(x.float()).dtype == torch.float32 and mlp(x[0]).shape == x[0].shape
+
+
+@pytest.mark.parametrize("engine", ["interpreter", gpu("hopper")])
+def test_a_repeated_call_notices_autocast_addresses_and_settings(engine):
+    mlp, memory = SquaredReluMLP.from_weights(**judge.mlp_weights()), judge.sample(8 * judge.HIDDEN, seed=0)
+    with on(engine) as device:
+        mlp, memory = mlp.to(device), memory.to(device)
+        x, moved, misaligned = (memory[start:][: 7 * judge.HIDDEN].view(7, -1) for start in (0, 8, 1))
+        for each in (moved, misaligned):
+            repeated(mlp, x)
+            judge.assert_close(mlp(each), judge.mlp(each.cpu().double(), *judge.layers_of(mlp)))
+        with torch.autocast(device, torch.bfloat16):
+            assert {mlp(x).dtype for _ in range(3)} == {torch.bfloat16}
+        with torch.autocast(device, torch.float16):
             assert mlp(x).dtype == torch.float16
+        repeated(mlp, x)
+        with torch.autocast(device, torch.float16):
+            assert mlp(x).dtype == torch.float16
+        repeated(mlp, x)
+        with pinned("triton", {"tile_m": 7}), pytest.raises(ValueError, match="tile_m"):
+            mlp(x)
+        memory.untyped_storage().resize_(0)
+        with pytest.raises(ValueError, match="x has a storage of 0 bytes"):
+            mlp(x)
+
+
+def test_a_warm_call_follows_every_change_of_its_module():
+    mlp = SquaredReluMLP.from_weights(**judge.mlp_weights(hidden=96, intermediate=96))
+    other = SquaredReluMLP.from_weights(**judge.mlp_weights(hidden=96, intermediate=96), format="mxfp8")
+    x, bias = judge.sample(7, 96, seed=0), mlp.up_proj.bias
+    changes = [
+        {},
+        {"up_proj.bias": None},
+        {"up_proj.bias": bias, "down_proj.bias": None},
+        {"up_proj.bias": torch.nn.Parameter(bias.half())},
+        {"down_proj.data": mlp.up_proj.data},
+        {"up_proj": other.up_proj},
+    ]
+    with on("interpreter"):
+        for change in changes:
+            for path, value in change.items():
+                owner, _, name = path.rpartition(".")
+                setattr(mlp.get_submodule(owner), name, value)
+            judge.assert_close(mlp(x), judge.mlp(x.double(), *judge.layers_of(mlp)))
+            assert torch.equal(repeated(mlp, x), mlp(x))
+        assert torch.equal(pickle.loads(pickle.dumps(mlp))(x), mlp(x))
+
+
+def test_a_warm_call_still_gives_a_gradient_that_is_wanted():
+    mlp, x = SquaredReluMLP.from_weights(**judge.mlp_weights()), judge.sample(3, judge.HIDDEN, seed=0)
+    with interpreted():
+        mlp.requires_grad_(False)
+        assert not repeated(mlp, x).requires_grad
+        assert mlp(x.clone().requires_grad_()).requires_grad
+        mlp.requires_grad_(True)
+        with torch.no_grad():
+            repeated(mlp, x)
+        assert mlp(x).requires_grad
 
 
 def test_a_pruned_bias_is_used_as_pruned():

@@ -1,0 +1,48 @@
+"""The CPU as an H100 whose launches do nothing, for tests of what gets compiled and planned."""
+
+import contextlib
+import os
+from types import SimpleNamespace
+
+import pytest
+import triton
+from interpreter import interpreted_device, standing_for
+
+from cudnn_srelu.jit import backlog, compiler, launcher
+
+
+@contextlib.contextmanager
+def idle_h100(monkeypatch, tmp_path):
+    """With a compiler whose binaries are files that name the process that wrote them."""
+
+    def compile(source, **_):
+        file = tmp_path / source.hash()
+        if not file.exists():
+            if "make_ir" in vars(source):
+                source.make_ir()
+            file.write_text(str(os.getpid()))
+        return SimpleNamespace(kernel=b"code", asm={"ptx": "code"}, metadata=SimpleNamespace(shared=0))
+
+    def load(launch, device):
+        binary = compiler.compile_kernel(launch, device.arch)
+        return SimpleNamespace(binary=binary, arguments=compiler.passed_arguments(launch))
+
+    monkeypatch.setattr(triton, "compile", compile)
+    monkeypatch.setattr(backlog, "binaries", {})
+    monkeypatch.setattr(launcher, "LoadedKernel", load)
+    monkeypatch.setattr(launcher.KernelPlan, "launch_at", lambda *_: None)
+    with standing_for(interpreted_device(90, name=f"an idle SM90 for {tmp_path.name}")):
+        yield
+
+
+@contextlib.contextmanager
+def plans_made():
+    made, build = [], launcher.KernelPlan.__init__
+
+    def counted(plan, *arguments):
+        build(plan, *arguments)
+        made.append(plan.row_counts)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(launcher.KernelPlan, "__init__", counted)
+        yield made
