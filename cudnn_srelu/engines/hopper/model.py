@@ -1,6 +1,7 @@
 """A model of the kernel's time, good enough to rank its tactics.
 
-The constants are fitted to sweeps of tactics in whole layers on an H100. Bandwidth and clock come from the device.
+The constants are fitted to sweeps of tactics in whole layers, on an H100 and an H200. Bandwidth and clock come from
+the device.
 """
 
 import functools
@@ -27,39 +28,41 @@ from cudnn_srelu.problem import Device, Problem
 # Shares of what the device promises.
 _CLOCK_SHARE = 0.88
 _BANDWIDTH_SHARE = 0.83
-_L2_BYTES_A_CLOCK = 44.0  # for each SM
+_L2_BYTES_A_CLOCK = 45.0  # for each SM
 _IDLE_SMS_BOOST = 0.18  # with SMs idle, the clock is higher
-_UNEVEN_BLOCKS = 0.18  # blocks that share an SM drift apart over several waves, and the last one reads alone
-_WIDE_STAGES = 0.054  # so large that pacing cannot keep the queue to memory short
+_UNEVEN_BLOCKS = 0.28  # blocks that share an SM drift apart over several waves, and the last one reads alone
+_WIDE_STAGES = 0.045  # so large that pacing cannot keep the queue to memory short
 _L2_SHARE = 0.76  # of its size, that holds operands while blocks walk K out of step
 
 # Clocks of one SM. A step is 64 weight rows by 64 of K in bf16, or by 128 in FP8; each token costs it two clocks.
 # By method: to decode a step, and the part of that which shows even where the tensor cores set the pace.
-_DECODING = {"decode": (100.0, 2.1), "direct": (140.0, 8.0), "round": (165.0, 50.0)}
+_DECODING = {"decode": (104.0, 2.1), "direct": (185.0, 47.0), "round": (168.0, 50.0)}
 _ROUNDING_MXFP4 = 0.85  # takes so many times as long: its tables need no conversion
 _FP8_WEIGHTS = 1.25  # take so many times as long
 _PROMOTING = {"fp8": 2.5, "fold": 2.65, "fold_in_registers": 3.7}  # these methods' clocks for each token
 _SHARED_ISSUE = 1.4  # for each token, while decoding sets the pace
-_TWO_SLABS = 0.04  # for each consumer, which then waits for one slab before it decodes the other's next step
-_LONG_LOOPS = 0.3  # for a group's tall tile, where three consumers each have two loops of four steps
-_SHORT_SPANS = 12.0  # more to decode, for twice the loads; a tall tile hides that
-_LONE_LATENCY = 2.0  # a warpgroup cannot hide its own: this times the decoding
-_BARRIERS = 190.0  # for each chunk
-_LONE_BARRIERS = 100.0
-_SHALLOW_RING = 0.55  # over the square of the stages
+_TWO_SLABS = 0.055  # for each consumer, which then waits for one slab before it decodes the other's next step
+_OUT_OF_STEP = (0.7, 0.93)  # consumers in blocks of their own fill each other's gaps: dense, and with groups
+_LONG_LOOPS = 0.32  # for a group's tall tile, where three consumers each have two loops of four steps
+_SHORT_SPANS = 15.0  # more to decode, for twice the loads; a tall tile hides that
+_LONE_LATENCY = 2.25  # a warpgroup cannot hide its own: this times the decoding
+_BARRIERS = 240.0  # for each chunk
+_LONE_BARRIERS = 130.0
+_SHALLOW_RING = 0.65  # over the square of the stages
 _ABLE_TO_SPLIT = 0.012  # such a kernel has fewer registers to spare
 _DEALT_GROUPS = 0.04  # nor do its blocks claim the groups' tiles, so they end further apart
-_CROWDED = (0.02, 0.05)  # three consumers on an SM have too few registers for a tall tile: unsplit, and split
+_CROWDED = (0.045, 0.06)  # three consumers on an SM have too few registers for a tall tile: unsplit, and split
 
 # Microseconds, some for each 128 × 256 of a tile's area.
 _LAUNCHES = 3.0
 _FINISH, _FINISH_AREA, _STAGED_FINISH_AREA = 0.12, 0.55, 1.6
-_COMBINE, _COMBINE_AREA, _PART_AREA, _STRADDLE_AREA = 1.3, 1.6, 1.5, 8.7
-_RELAY, _RELAY_AREA = 2.0, 7.0
-_NO_ROOM = 0.91  # the next kernel cannot start beside this one
+_COMBINE, _COMBINE_AREA, _PART_AREA, _STRADDLE_AREA = 1.4, 1.35, 1.5, 6.5
+_RELAY, _RELAY_AREA = 2.6, 3.9
+_NO_REWRITE = 2.4  # less, where A is read in place
+_NO_ROOM = 0.45  # the next kernel cannot start beside this one
 _ROUNDED_CHAIN = 1.5  # a launch between the two GEMMs
 _SCALES_PASS = 1.5  # for the rows' largest scales: so many times as long as reading them
-_SCATTERED_CHAIN = 2.5  # the GEMM before it stores pairs of values, for each 2^22 of those
+_SCATTERED_CHAIN = 2.4  # the GEMM before it stores pairs of values, for each 2^22 of those
 
 _SKEWED_SHARE = 0.45  # of routings
 _FAVOURED_SHARE = 0.6  # of the groups, that skewed routing uses
@@ -232,6 +235,8 @@ def _chunk_clocks(problem: Problem, shape: Tactic, short: float) -> tuple[float,
         decoding *= _ROUNDING_MXFP4
     terms = 2 if problem.a.element == FP16 and shape.method == "decode" else 1
     first = short_height(problem, shape)
+    if shape.blocks_per_sm > 1 and shape.tile_m <= 32:
+        decoding *= _OUT_OF_STEP[problem.grouping != "dense"]
     decoding += _SHORT_SPANS * (shape.span < shape.chunk and (first or shape.tile_m) < 64)
     tokens = terms * (short * first + (1 - short) * shape.tile_m)
     step = max(2 * tokens + unhidden, decoding + _SHARED_ISSUE * tokens) * (1 + _TWO_SLABS * (slabs > shape.consumers))
@@ -248,7 +253,7 @@ def _preparing(problem: Problem, shape: Tactic, bandwidth: float) -> float:
     if shape.method == "decode":
         return _LAUNCHES + (2 + problem.a.element.bits / 8) * a / bandwidth
     if shape.method == "direct":
-        return _LAUNCHES - 0.8
+        return _LAUNCHES - _NO_REWRITE
     if shape.method == "round":
         reads_scales = problem.sfb and problem.sfb.element == E8M0 and not finds_largest_scales(problem, shape)
         scales = b / problem.sfb.block if problem.sfb and reads_scales else 0
