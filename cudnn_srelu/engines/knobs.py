@@ -1,4 +1,4 @@
-"""Choosing among an engine's configurations, which are dataclasses of its knobs."""
+"""Choosing among an engine's configurations, which are named tuples of its knobs."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +8,7 @@ from cudnn_srelu.errors import Unsupported
 
 
 def agreeing(configs: Sequence[Any], pinned: Knobs | None) -> list[Knobs]:
-    settings: list[Knobs] = [vars(config) for config in configs]
+    settings: list[Knobs] = [config._asdict() for config in configs]
     for name, value in (pinned or {}).items():
         kept = [each for each in settings if each.get(name) == value]
         if not kept:

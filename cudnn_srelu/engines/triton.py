@@ -1,6 +1,6 @@
 """The portable engine: every problem, on SM80 and later."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from triton.language import constexpr
 
@@ -29,8 +29,7 @@ _ASYNCHRONOUS_MMA = range(90, 120)
 _NATIVE_ON_SM121 = (3, 8)
 
 
-@dataclass(frozen=True)
-class Tactic:
+class Tactic(NamedTuple):
     # expanded: both are first written out in bf16. streamed: only A is, and B is decoded in the main loop.
     # native: the block-scaled tensor cores take both as they are.
     operands: str

@@ -59,6 +59,7 @@ def _serve(tasks: Sequence[Task], parent: Connection, parents_end: Connection) -
     """Runs none of the parent's finalizers, signal handlers or exit hooks."""
     try:
         gc.freeze()
+        gc.enable()
         signal.set_wakeup_fd(-1)
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, signal.SIG_DFL)

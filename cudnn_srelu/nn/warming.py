@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import gc
 import itertools
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -77,7 +78,7 @@ def warm_up(
                 counts = _counts_left(key, settings(), int(max_tokens), choices)
                 calls[key] = functools.partial(_rehearse, _alone(layer), device, form, counts)
 
-    with postponing() as backlog, warnings.catch_warnings():
+    with postponing() as backlog, warnings.catch_warnings(), _collecting_no_garbage():
         warnings.filterwarnings("ignore", "Running all_reduce on .* which does not belong")
         while True:
             for rehearse in calls.values():
@@ -85,6 +86,18 @@ def warm_up(
             if not backlog.waiting:
                 return
             _compile(backlog)
+
+
+@contextlib.contextmanager
+def _collecting_no_garbage() -> Iterator[None]:
+    """Plans are many small objects that all stay, and Python would spend a quarter of the time looking through them."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _check_count(name: str, value: Any) -> int:

@@ -6,7 +6,6 @@ the device.
 
 import functools
 import math
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from cudnn_srelu.engines.hopper.tactics import (
@@ -64,6 +63,9 @@ _ROUNDED_CHAIN = 1.5  # a launch between the two GEMMs
 _SCALES_PASS = 1.5  # for the rows' largest scales: so many times as long as reading them
 _SCATTERED_CHAIN = 2.4  # the GEMM before it stores pairs of values, for each 2^22 of those
 
+_COMMON_HEIGHTS = (8, 16, 32, 64, 128, 192, 256)
+_WORTH_COMPILING = 0.02  # the least gain for which any other height is chosen
+
 _SKEWED_SHARE = 0.45  # of routings
 _FAVOURED_SHARE = 0.6  # of the groups, that skewed routing uses
 _RARELY_SHARED = 0.1  # rows for each group: below this, nearly every row has a group to itself
@@ -89,16 +91,16 @@ class _Cut(NamedTuple):
 
 def ranked_tactics(problem: Problem, device: Device, pinned: Knobs | None = None) -> list[Tactic]:
     heights = HEIGHTS if pinned and "tile_m" in pinned else _likely_heights(problem, has_pins=bool(pinned))
-    timed = [
-        (time, splits, shape.method, shape.tile_m, shape.tile_n, shape.chunk)
-        for shape in possible_shapes(problem, device, heights)
-        for splits, time in zip(SPLITS, _times(problem, device, shape), strict=True)
-    ]
-    return [Tactic(method, m, n, chunk, splits) for _, splits, method, m, n, chunk in sorted(timed)]
+    timed = []
+    for shape, stages in possible_shapes(problem, device, heights):
+        handicap = 1 if shape.tile_m in _COMMON_HEIGHTS else 1 + _WORTH_COMPILING
+        times = zip(_times(problem, device, shape, stages), SPLITS, strict=True)
+        timed += [(time * handicap, splits, shape[:-1]) for time, splits in times]
+    return [Tactic(*shape, splits) for _, splits, shape in sorted(timed)]
 
 
 def microseconds(problem: Problem, device: Device, tactic: Tactic) -> float:
-    return list(_times(problem, device, tactic))[SPLITS.index(tactic.splits)]
+    return _times(problem, device, tactic, stage_count(problem, device, tactic))[SPLITS.index(tactic.splits)]
 
 
 def _likely_heights(problem: Problem, has_pins: bool) -> set[int]:
@@ -115,11 +117,11 @@ def _likely_heights(problem: Problem, has_pins: bool) -> set[int]:
         for tiles in range(1, 9)
         if m <= tiles * HEIGHTS[-1] and (tiles == 1 or m > 96 * tiles)
     }
-    common = (8, 16, 32, 64, 128, 192, 256)
-    return snug | {height for height in common if has_pins or min(m // 8, 64) <= height <= max(2 * m, 16)}
+    lowest = min(m // 8, 64 if m < 4096 else 128)
+    return snug | {height for height in _COMMON_HEIGHTS if has_pins or lowest <= height <= max(2 * m, 16)}
 
 
-def _times(problem: Problem, device: Device, shape: Tactic) -> Iterator[float]:
+def _times(problem: Problem, device: Device, shape: Tactic, stages: int) -> list[float]:
     """For each of `SPLITS`."""
     clocks, bandwidth = _CLOCK_SHARE * device.clock_mhz, _BANDWIDTH_SHARE * 1e3 * device.memory_gb_per_s
     rows = _row_tiles(problem, shape)
@@ -131,7 +133,7 @@ def _times(problem: Problem, device: Device, shape: Tactic) -> Iterator[float]:
     copying = tile_bytes / (_L2_BYTES_A_CLOCK * device.sm_count * clocks)
     short = rows.short / rows.total if rows.total else 0.0
     shared, alone = _chunk_clocks(problem, shape, short)
-    shallowness = 1 + _SHALLOW_RING / (stage_count(problem, device, shape) * shape.blocks_per_sm) ** 2
+    shallowness = 1 + _SHALLOW_RING / (stages * shape.blocks_per_sm) ** 2
 
     def chunk_time(resident: float) -> float:
         return max(resident * shared + _BARRIERS, alone) * shallowness / clocks
@@ -148,7 +150,6 @@ def _times(problem: Problem, device: Device, shape: Tactic) -> Iterator[float]:
         """Of a tile. Shares that straddle no longer read the rows that they have in common at the same time."""
         return max(1 - _L2_SHARE * device.l2_size / _footprint(problem, shape, tiles), 0) * tile_bytes / bandwidth
 
-    @functools.cache
     def last_wave(cut: _Cut) -> float:
         if cut.relays:
             return _longest(left / slots * whole_wave, left * missed(slots)) + _RELAY + _RELAY_AREA * area
@@ -163,10 +164,13 @@ def _times(problem: Problem, device: Device, shape: Tactic) -> Iterator[float]:
         return time
 
     is_crowded = shape.tile_m > {64: 32, 192: 128}.get(shape.tile_n, HEIGHTS[-1])
+    times, cut, last = [], None, 0.0
     for splits in SPLITS:
+        if cut != (cut := _cut(shape, splits, left, chunks, slots, tiles > slots)):
+            last = last_wave(cut)
         penalty = (splits > 1) * (_ABLE_TO_SPLIT + _DEALT_GROUPS * rows.varies)
-        time = whole_waves * (1 + penalty) + last_wave(_cut(shape, splits, left, chunks, slots, tiles > slots))
-        yield fixed + time * (1 + _CROWDED[splits > 1] * is_crowded)
+        times.append(fixed + (whole_waves * (1 + penalty) + last) * (1 + _CROWDED[splits > 1] * is_crowded))
+    return times
 
 
 def _reading(problem: Problem, shape: Tactic, groups: float, bandwidth: float) -> float:

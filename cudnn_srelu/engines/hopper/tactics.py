@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from cudnn_srelu.formats import BF16, E2M1, E8M0, FORMATS, FP16, ceil_div
 from cudnn_srelu.lowering.arguments import is_in_words
@@ -22,8 +22,7 @@ _LONGEST_ROUNDED_ROW = 1 << 16  # one program holds it in registers
 _TWO_JOBS = 18 * 1024  # of shared memory
 
 
-@dataclass(frozen=True)
-class Tactic:
+class Tactic(NamedTuple):
     # decode: B becomes bf16 in registers. direct: likewise, but in K's own order, so that a bf16 A is read in place.
     # fp8: both operands are FP8 already.
     # fold: both MXFP4 operands become E5M2 first. fold_in_registers: only A does, and B on its way.
@@ -153,8 +152,8 @@ def stage_count(problem: Problem, device: Device, tactic: Tactic) -> int:
     return min((shared_memory(device, tactic) - epilogue - spare - 512) // stage_bytes(problem, tactic), 6)
 
 
-def possible_shapes(problem: Problem, device: Device, heights: Collection[int]) -> Iterator[Tactic]:
-    """Unsplit. Each of them also takes every other value of `splits`."""
+def possible_shapes(problem: Problem, device: Device, heights: Collection[int]) -> Iterator[tuple[Tactic, int]]:
+    """Unsplit, each with its stages. It also takes every other value of `splits`."""
     shapes = [("decode", *shape) for shape in _shapes_in_registers(problem, heights, step=64)]
     if _can_read_a_in_place(problem):  # only a tall tile hides the longer decoding, and that has no room for more
         tall = [shape[1:] for shape in shapes if shape[1] >= 96 and shape[2] < 256 and shape[3] < 256]
@@ -171,10 +170,9 @@ def possible_shapes(problem: Problem, device: Device, heights: Collection[int]) 
     whole_rows = problem.sfd_col.block if problem.sfd_col else 1
     for shape in shapes:
         unsplit = Tactic(*shape, 1)
-        if unsplit.tile_m % whole_rows == 0 and stage_count(problem, device, unsplit) >= (
-            3 if unsplit.tile_n == 64 else 2
-        ):
-            yield unsplit
+        stages = stage_count(problem, device, unsplit)
+        if unsplit.tile_m % whole_rows == 0 and stages >= (3 if unsplit.tile_n == 64 else 2):
+            yield unsplit, stages
 
 
 def _shapes_in_registers(problem: Problem, heights: Collection[int], step: int) -> Iterator[tuple[int, int, int]]:
