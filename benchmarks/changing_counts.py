@@ -42,7 +42,8 @@ def report(name: str, call: Callable[..., Any], inputs: Callable[[int], Sequence
             times["the same count again"].append(again)
         ranges.add(row_range(count))
     medians = ", ".join(f"{kind} {statistics.median(each):.0f} µs" for kind, each in times.items() if each)
-    print(f"{name}: {medians}; {compilations() - before} kernels built")
+    slowest = max(times["first count of a range"] + times["another new count"], default=0)
+    print(f"{name}: {medians}; the slowest new count {slowest:.0f} µs; {compilations() - before} kernels built")
 
 
 @torch.no_grad()

@@ -129,7 +129,7 @@ def main(argv: Sequence[str] | None = None, sizes: dict[str, Any] = AFM) -> None
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--format", default="nvfp4", choices=["nvfp4", "mxfp4", "mxfp8"])
     parser.add_argument("--tokens", type=int, default=24, help="new tokens in each round")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--output", type=user_path, help="also write JSON to this file")
     args = parser.parse_args(argv)
     if min(args.tokens, args.rounds) < 1:
