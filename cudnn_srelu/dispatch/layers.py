@@ -36,7 +36,7 @@ class Ready(NamedTuple):
     matches: Callable[..., bool]
     device_index: int | None
     torch_device: torch.device
-    plan: Any  # None if the GEMMs must run one by one, and then so is the rest
+    plan: Any  # None if the GEMMs must run one by one
     pick: Pick  # from the call's addresses, y's and the workspace's
     report: Callable[[int], None]  # the launches for so many tokens, to whoever is recording
 
@@ -125,9 +125,8 @@ def _find_or_plan(tensors: dict[str, torch.Tensor], tokens: int, key: Any) -> Re
         plan = selections and selections[0].plan
         is_shared = layer is None or layer.token_counts == row_range(count)
         pick: Any = address_picker(plan, names)
-        ready = Ready(
-            matches, device.index, x.device, plan, pick, functools.partial(_report, layer, device, selections)
-        )
+        report_launches = functools.partial(_report, layer, device, selections)
+        ready = Ready(matches, device.index, x.device, plan, pick, report_launches)
         variants = _variants(key, rows_key(count) if is_shared else x.shape)
         variants[:] = [ready, *variants[: _VARIANTS - 1]]
         return ready

@@ -79,7 +79,7 @@ class SquaredReluExperts(FeedForward):
         ids, weights = top_k_index, top_k_weights
         if ids.ndim != 2:
             ids, weights = ids.reshape(-1, ids.shape[-1]), weights.reshape(-1, ids.shape[-1])
-        y = self._infer({"x": rows, "ids": ids, "weights": weights}, dtype)
+        y = self._infer({"x": rows, "ids": ids, "weights": weights}, dtype, rows is hidden_states)
         if y is None:
             y = self._run(rows, weights, ids, dtype)
         return y if hidden_states.ndim == 2 else y.view_as(hidden_states)

@@ -29,7 +29,7 @@ class FeedForward(torch.nn.Module):
     _weight_axes: ClassVar[tuple[str, ...]]  # of the up projection
     allow_fp8 = False  # also for a module that was pickled without it
     _shard: Shard | None = None
-    _last_call: tuple[int, Any, Repeat] | None = None  # after its number of inputs, and its modes
+    _last_call: tuple[Any, Repeat] | None = None  # with the modes that it was made in
 
     def __init__(
         self,
@@ -104,10 +104,15 @@ class FeedForward(torch.nn.Module):
         if torch.compiler.is_compiling() or (last := self._last_call) is None:
             return None
         packed, biases, modes = self._stored()
-        return last[2](inputs + biases, packed) if last[0] == len(inputs) and last[1] == modes else None
+        return last[1](inputs + biases, packed) if last[0] == modes else None
 
-    def _infer(self, inputs: dict[str, torch.Tensor], dtype: torch.dtype) -> torch.Tensor | None:
-        """The layer as one plan. None if it has more to do than two GEMMs, or a gradient to give."""
+    def _infer(
+        self, inputs: dict[str, torch.Tensor], dtype: torch.dtype, as_given: bool = False
+    ) -> torch.Tensor | None:
+        """The layer as one plan. None if it has more to do than two GEMMs, or a gradient to give.
+
+        If the inputs are `as_given` to `_repeat`, that may take the next call.
+        """
         packed, biases, modes = self._stored()
         if modes is None:
             return None
@@ -116,13 +121,13 @@ class FeedForward(torch.nn.Module):
         if torch.is_grad_enabled() and any(each.requires_grad for each in tensors.values()):
             return None
         options = LayerOptions(up_format, down_format, dtype, self.allow_fp8)
-        if torch.compiler.is_compiling() or inputs["x"].dtype != dtype:
+        if torch.compiler.is_compiling() or not as_given:
             return infer(tensors, options)
         state, shape = vars(self), inputs["x"].shape
         if state.get("_last_shape") != shape:  # only one that comes twice in a row is likely to come again
             state.update(_last_shape=shape, _last_call=None)
             return infer(tensors, options)
-        return infer(tensors, options, lambda repeat: state.update(_last_call=(len(inputs), modes, repeat)))
+        return infer(tensors, options, lambda repeat: state.update(_last_call=(modes, repeat)))
 
     def _stored(self) -> tuple[Tensors, Tensors, Any]:
         """The packed tensors, the biases, and all else that tells calls apart, which is None unless one plan will do.

@@ -80,9 +80,11 @@ class SquaredReluMLP(FeedForward):
                 hidden = (hidden * _by_row(prob, x).view(*x.shape[:-1], 1)).to(hidden.dtype)
             return _through(self.down_proj, hidden)
         rows, dtype = self._rows(x, not torch.compiler.is_compiling())
-        if prob is not None:
+        if prob is None:
+            y = self._infer({"x": rows}, dtype, rows is x)
+        else:
             prob = _by_row(prob, x)
-        y = self._infer({"x": rows} if prob is None else {"x": rows, "prob": prob}, dtype)
+            y = self._infer({"x": rows, "prob": prob}, dtype)
         if y is None:
             y = self._run(rows.flatten(0, -2), prob, None, dtype)
         return y if y.ndim == x.ndim else y.view_as(x)
