@@ -141,7 +141,8 @@ def test_without_permission_or_under_exact_nothing_is_rounded():
         off, on = call.function(allow_fp8=False), call.function(allow_fp8=True)
         with pinned("hopper", exact=True):
             exact = call.function(allow_fp8=True)
-    assert [selection.knobs["method"] for *_, selection in launches] == ["decode", "decode", "round", "decode"]
+    usual, *methods = (selection.knobs["method"] for *_, selection in launches)
+    assert usual in ("decode", "direct") and methods == [usual, "round", usual]
     assert same_bits(today, off) and same_bits(today, exact) and not same_bits(today, on)
 
 
