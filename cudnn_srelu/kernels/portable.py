@@ -36,7 +36,11 @@ def _load(
     if given(operand.descriptor):
         values = operand.descriptor.load([batch * batch_rows + first_row, first_k])
     else:
-        values = load_values(operand.matrix, batch, first_row + tl.arange(0, ROWS), row_end, first_k, k, WIDTH)
+        rows = first_row + tl.arange(0, ROWS)
+        values = load_values(operand.matrix, batch, rows, row_end, first_k, k, WIDTH)
+        if not operand.matrix.in_words and operand.matrix.element != "bf16" and operand.matrix.element != "fp16":
+            # The mask keeps Triton 3.6 from moving the decoder's reshape into shared memory, and failing.
+            values = tl.where(rows[:, None] < row_end, values, 0.0)
     return values
 
 

@@ -40,6 +40,11 @@ def test_it_fits_and_uses_the_tensor_cores(name, arch):
     assert ("mma.sync" if name == "few_rows" else TENSOR_CORES[arch]) in gemm_ptx(build(WORKLOADS[name], arch))
 
 
+@pytest.mark.parametrize(("format", "arch"), [("nvfp4", 90), ("mxfp8", 100)])
+def test_weights_whose_rows_are_not_whole_words_reach_the_asynchronous_instructions(format, arch):
+    assert TENSOR_CORES[arch] in gemm_ptx(build(Workload(format, 60, 384, 82, a_dtype="bf16"), arch))
+
+
 @pytest.mark.parametrize("arch", [100, 120])
 @pytest.mark.parametrize("format", ["nvfp4", "mxfp4", "mxfp8"])
 def test_blackwell_multiplies_the_codes_themselves(format, arch):
