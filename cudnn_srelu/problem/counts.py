@@ -6,13 +6,13 @@ from typing import Any
 
 
 def row_range(m: int) -> range:
-    """The counts that share a plan with `m`: 16 ranges an octave while a tile's height matters, then four.
+    """The counts that share a plan with `m`: 16 ranges an octave, and fewer once a row of tiles costs little.
 
     One row is alone, because the stride of an axis of size 1 says nothing about the next row.
     """
     if m <= 1:
         return range(m, m + 1)
-    step = max((1 << (m - 1).bit_length()) >> (5 if m <= 2048 else 3), 8)
+    step = max((1 << (m - 1).bit_length()) >> (5 if m <= 4096 else 4 if m <= 8192 else 3), 8)
     top = m + -m % step
     return range(max(top - step + 1, 2), top + 1)
 

@@ -217,11 +217,11 @@ def test_a_launch_switches_only_when_it_must(
 def test_the_ranges_of_row_counts_leave_no_gap_and_never_cross_a_panel_of_scales():
     ranges = list(dict.fromkeys(map(row_range, range(16385))))
     assert [m for each in ranges for m in each] == list(range(16385))
-    assert len(ranges) < 100
+    assert len(ranges) < 128
     assert all(each[0] > 128 or each[-1] <= 128 for each in ranges)
 
 
-@pytest.mark.parametrize("counts", [range(2, 9), (2049, 2176, 2177, 2560)])
+@pytest.mark.parametrize("counts", [range(2, 9), (4097, 4352, 4353, 4608)])
 def test_a_range_of_row_counts_is_validated_once(monkeypatch, counts):
     validations = counted(monkeypatch, call, "validate")
     for m in counts:
@@ -237,12 +237,12 @@ def test_a_range_of_row_counts_is_validated_once(monkeypatch, counts):
 
 
 def test_a_shared_plan_refuses_tensors_that_disagree_about_the_count():
-    (a, b), (shorter, _) = operands(2560), operands(2100)
-    gemm_srelu(a, b, prob=torch.ones(2560))
-    with pytest.raises(ValueError, match=r"^prob has shape \(2100,\)"):
-        gemm_srelu(a, b, prob=torch.ones(2100))
+    (a, b), (shorter, _) = operands(4608), operands(4100)
+    gemm_srelu(a, b, prob=torch.ones(4608))
+    with pytest.raises(ValueError, match=r"^prob has shape \(4100,\)"):
+        gemm_srelu(a, b, prob=torch.ones(4100))
     with pytest.raises(ValueError, match=r"^a\.scales has shape"):
-        gemm_srelu(replace(a, scales=shorter.scales), b, prob=torch.ones(2560))
+        gemm_srelu(replace(a, scales=shorter.scales), b, prob=torch.ones(4608))
 
 
 def test_a_rule_that_ends_inside_a_range_is_obeyed_to_the_row(tmp_path):
