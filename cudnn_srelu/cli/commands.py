@@ -106,8 +106,8 @@ def quantize(
     """Quantize a model's weights into a folder in ModelOpt's layout, and print its size and their error."""
     if find_spec("transformers") is None:
         raise ValueError("quantize needs transformers, which says what a model's layers are: pip install transformers")
-    from cudnn_srelu.nn.loading.export_layout import EXPORTED_FORMATS
-    from cudnn_srelu.nn.loading.export_quantized import quantize_checkpoint
+    from cudnn_srelu.checkpoints.export_layout import EXPORTED_FORMATS
+    from cudnn_srelu.checkpoints.export_quantized import quantize_checkpoint
 
     name = options.word(format, "--format", EXPORTED_FORMATS)
     with ProgressBars() as progress:

@@ -12,7 +12,6 @@ from cudnn_srelu.dispatch.repeat import Repeat
 from cudnn_srelu.nn.adapters import PROJECTIONS
 from cudnn_srelu.nn.checks import as_rows, naming
 from cudnn_srelu.nn.inference import infer
-from cudnn_srelu.nn.loading.checkpoint import Checkpoint
 from cudnn_srelu.nn.passes import Shard
 from cudnn_srelu.nn.projection import Projection, State, Weight
 from cudnn_srelu.nn.training import Call
@@ -84,17 +83,12 @@ class FeedForward(torch.nn.Module):
             path: a safetensors file, an index of shards, or the folder that holds either.
             prefix: the module's name in the checkpoint, such as `"backbone.layers.1.mixer"`.
         """
-        module = cls._read(Checkpoint.at(path), prefix, quantize_activations, torch.device(device))
-        module.allow_fp8 = allow_fp8
-        return module
+        from cudnn_srelu.checkpoints.checkpoint import Checkpoint  # That package builds on this one.
 
-    @classmethod
-    def _read(
-        cls: type[Module], checkpoint: Checkpoint, prefix: str, quantize_activations: bool, device: torch.device
-    ) -> Module:
+        checkpoint = Checkpoint.at(path)
         read = checkpoint.read_experts if "experts" in cls._weight_axes else checkpoint.read_mlp
-        up, down = read(prefix, device, quantize_activations)
-        return cls._assemble(up, down, up.bias, down.bias, up.matrix.format, quantize_activations)
+        up, down = read(prefix, torch.device(device), quantize_activations)
+        return cls._assemble(up, down, up.bias, down.bias, up.matrix.format, quantize_activations, False, allow_fp8)
 
     def _rows(self, x: torch.Tensor, keeps_batches: bool = False) -> tuple[torch.Tensor, torch.dtype]:
         return as_rows(x, self.hidden_size, self._modules["up_proj"].device, keeps_batches)  # type: ignore[union-attr,arg-type]

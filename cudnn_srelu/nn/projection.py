@@ -9,7 +9,7 @@ import torch
 from cudnn_srelu.formats import FLOATS, BlockScaledTensor, block_format
 from cudnn_srelu.nn.checks import as_rows, check_floats, check_shape
 from cudnn_srelu.nn.linear_call import LinearCall
-from cudnn_srelu.nn.loading.torchao_tensors import from_torchao, is_torchao
+from cudnn_srelu.nn.torchao_tensors import from_torchao, is_torchao
 from cudnn_srelu.nn.weights import Weights, cut, from_storage, quantize_master, quantize_weight, to_storage
 
 # 2 has an input scale for each expert. A state that has no such thing is written as 1, which every release reads.

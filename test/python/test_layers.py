@@ -14,6 +14,7 @@ LAYERS = [
     "measure",
     "integrations",
     "__init__",
+    "checkpoints",
     "nn",
     "api",
     "dispatch",
@@ -27,6 +28,8 @@ LAYERS = [
     "formats",
     "compat errors files interrupts locks resources",
 ]
+# The public ways into `checkpoints` are spelled `cudnn_srelu.nn.convert`, `SquaredReluMLP.from_checkpoint` and so on.
+RE_EXPORTS = ["cudnn_srelu.nn.__init__ imports checkpoints", "cudnn_srelu.nn.feed_forward imports checkpoints"]
 DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer.split()}
 
 
@@ -63,7 +66,7 @@ def test_layers_import_only_downwards():
         parts = path.relative_to(PACKAGE.parent).with_suffix("").parts
         imported = set(imported_layers(path.read_text(encoding="utf-8"), list(parts[:-1])))
         upwards += [f"{'.'.join(parts)} imports {layer}" for layer in imported if DEPTH[layer] < DEPTH[parts[1]]]
-    assert upwards == []
+    assert upwards == RE_EXPORTS
 
 
 def test_the_public_names():

@@ -101,7 +101,7 @@ def test_a_converted_model_has_its_weights_under_transformers_names(family, tmp_
     ],
 )
 def test_shards_load_with_the_same_logits(options, algorithm, tmp_path, monkeypatch):
-    monkeypatch.setattr("cudnn_srelu.nn.loading.export_folder.SHARD_BYTES", 50_000)
+    monkeypatch.setattr("cudnn_srelu.checkpoints.export_folder.SHARD_BYTES", 50_000)
     model = tiny_model("NemotronH", **HYBRID)
     convert(model, **options)
     export(torch.compile(model), tmp_path)

@@ -10,8 +10,8 @@ from mlp_oracle import assert_close
 from safetensors.torch import save_file
 from tiny_models import TOKENS, WITH_MAMBA, tiny_model
 
+from cudnn_srelu.checkpoints import tensor_files
 from cudnn_srelu.nn import BlockScaledLinear, SquaredReluExperts, SquaredReluMLP, convert, from_pretrained
-from cudnn_srelu.nn.loading import tensor_files
 
 transformers = pytest.importorskip("transformers", minversion="5")
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # the exporters', about calibrating a toy

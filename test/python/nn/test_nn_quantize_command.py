@@ -10,9 +10,9 @@ from safetensors.torch import save_file
 from test_nn_export import HYBRID, logits
 from tiny_models import tiny_model
 
+from cudnn_srelu.checkpoints import export_folder
 from cudnn_srelu.cli import main
 from cudnn_srelu.nn import convert, export, from_pretrained
-from cudnn_srelu.nn.loading import export_folder
 
 OTHER_FILES = {"tokenizer.json": "{}", "chat_template.jinja": "é", "additional_chat_templates/tools.jinja": "x"}
 

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 
 import torch
 
+from cudnn_srelu.checkpoints.declaration import SIDECAR, Declaration
+from cudnn_srelu.checkpoints.tensor_files import TensorFiles, join, read_json
 from cudnn_srelu.formats import FLOATS, BlockScaledTensor, block_format, ceil_div
 from cudnn_srelu.nn.checks import check_block_scales, check_global_scale, check_shape
-from cudnn_srelu.nn.loading.declaration import SIDECAR, Declaration
-from cudnn_srelu.nn.loading.tensor_files import TensorFiles, join, read_json
 from cudnn_srelu.nn.weights import Weights, stack
 
 # The up and down projections, as models name them.

@@ -14,15 +14,15 @@ import torch
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from cudnn_srelu.checkpoints.checkpoint import CACHE_SCALES, Checkpoint
+from cudnn_srelu.checkpoints.conversion import Keep, build, survey, swap
+from cudnn_srelu.checkpoints.declaration import OWN_METHOD, Declaration
+from cudnn_srelu.checkpoints.names import Names
+from cudnn_srelu.checkpoints.origins import ExportedWeights, Recipe, UnquantizedWeights
+from cudnn_srelu.checkpoints.saved_weights import SavedWeights, undeclared_config
+from cudnn_srelu.checkpoints.saving import SavedConfig, make_saveable
+from cudnn_srelu.checkpoints.tensor_files import TensorFiles, ancestors, is_within, listed
 from cudnn_srelu.nn.checks import check_shape
-from cudnn_srelu.nn.loading.checkpoint import CACHE_SCALES, Checkpoint
-from cudnn_srelu.nn.loading.conversion import Keep, build, survey, swap
-from cudnn_srelu.nn.loading.declaration import OWN_METHOD, Declaration
-from cudnn_srelu.nn.loading.names import Names
-from cudnn_srelu.nn.loading.origins import ExportedWeights, Recipe, UnquantizedWeights
-from cudnn_srelu.nn.loading.saved_weights import SavedWeights, undeclared_config
-from cudnn_srelu.nn.loading.saving import SavedConfig, make_saveable
-from cudnn_srelu.nn.loading.tensor_files import TensorFiles, ancestors, is_within, listed
 
 
 @dataclass(frozen=True)

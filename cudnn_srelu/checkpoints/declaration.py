@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from cudnn_srelu.nn.loading.tensor_files import read_json
+from cudnn_srelu.checkpoints.tensor_files import read_json
 
 SIDECAR = "hf_quant_config.json"  # some ModelOpt folders declare their scheme only here
 OWN_METHOD = "cudnn_srelu_packed"  # what `save_pretrained` writes

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from cudnn_srelu.api.quantize import SCALE_RULES
+from cudnn_srelu.checkpoints.conversion import Keep, check_keep
+from cudnn_srelu.checkpoints.declaration import SIDECAR, Declaration
+from cudnn_srelu.checkpoints.saving import DETOUR, SavedConfig
+from cudnn_srelu.checkpoints.tensor_files import listed
 from cudnn_srelu.errors import check_choice
 from cudnn_srelu.formats import block_format
-from cudnn_srelu.nn.loading.conversion import Keep, check_keep
-from cudnn_srelu.nn.loading.declaration import SIDECAR, Declaration
-from cudnn_srelu.nn.loading.saving import DETOUR, SavedConfig
-from cudnn_srelu.nn.loading.tensor_files import listed
 
 _HUB_ARGUMENTS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 _CODE_ARGUMENTS = ("trust_remote_code", "code_revision")
@@ -40,7 +40,7 @@ def from_pretrained(
     """
     import transformers
 
-    from cudnn_srelu.nn.loading.quantizer import PackedConfig, Request
+    from cudnn_srelu.checkpoints.quantizer import PackedConfig, Request
 
     check_keep(keep)
     if format is not None:

@@ -9,17 +9,17 @@ from typing import Any
 import torch
 
 from cudnn_srelu.api.quantize import SCALE_RULES
+from cudnn_srelu.checkpoints.checkpoint import Checkpoint
+from cudnn_srelu.checkpoints.names import Names
+from cudnn_srelu.checkpoints.origins import ExportedWeights, ModelWeights, Recipe, Unfused
+from cudnn_srelu.checkpoints.recognition import Match, Skip, is_candidate, linears_of, recognize
+from cudnn_srelu.checkpoints.saving import make_saveable
+from cudnn_srelu.checkpoints.tensor_files import is_within, join, listed
 from cudnn_srelu.errors import check_choice, refuse
 from cudnn_srelu.formats import FLOATS, block_format
 from cudnn_srelu.nn.adapters import PROJECTIONS, is_adapter, lora_set_aside
 from cudnn_srelu.nn.checks import naming
 from cudnn_srelu.nn.linear import BlockScaledLinear
-from cudnn_srelu.nn.loading.checkpoint import Checkpoint
-from cudnn_srelu.nn.loading.names import Names
-from cudnn_srelu.nn.loading.origins import ExportedWeights, ModelWeights, Recipe, Unfused
-from cudnn_srelu.nn.loading.recognition import Match, Skip, is_candidate, linears_of, recognize
-from cudnn_srelu.nn.loading.saving import make_saveable
-from cudnn_srelu.nn.loading.tensor_files import is_within, join, listed
 from cudnn_srelu.nn.projection import Projection
 
 Keep = Callable[[str], bool] | None

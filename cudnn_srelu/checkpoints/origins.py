@@ -6,15 +6,15 @@ from typing import Any
 
 import torch
 
+from cudnn_srelu.checkpoints.checkpoint import Checkpoint
+from cudnn_srelu.checkpoints.names import Names, transformers_models
+from cudnn_srelu.checkpoints.recognition import Match, Part, Skip
+from cudnn_srelu.checkpoints.tensor_files import join
 from cudnn_srelu.nn.checks import check_floats, check_shape, naming
 from cudnn_srelu.nn.experts import SquaredReluExperts
 from cudnn_srelu.nn.linear import BlockScaledLinear
-from cudnn_srelu.nn.loading.checkpoint import Checkpoint
-from cudnn_srelu.nn.loading.names import Names, transformers_models
-from cudnn_srelu.nn.loading.recognition import Match, Part, Skip
-from cudnn_srelu.nn.loading.tensor_files import join
-from cudnn_srelu.nn.loading.torchao_tensors import is_torchao
 from cudnn_srelu.nn.mlp import SquaredReluMLP
+from cudnn_srelu.nn.torchao_tensors import is_torchao
 from cudnn_srelu.nn.weights import Weights, quantize_weight, stack
 
 

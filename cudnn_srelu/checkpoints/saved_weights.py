@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
+from cudnn_srelu.checkpoints.checkpoint import Checkpoint
+from cudnn_srelu.checkpoints.names import Names
+from cudnn_srelu.checkpoints.origins import Recipe, StoredWeights
+from cudnn_srelu.checkpoints.recognition import Match, Skip
+from cudnn_srelu.checkpoints.saving import SavedConfig
+from cudnn_srelu.checkpoints.tensor_files import TensorFiles
 from cudnn_srelu.nn.linear import BlockScaledLinear
-from cudnn_srelu.nn.loading.checkpoint import Checkpoint
-from cudnn_srelu.nn.loading.names import Names
-from cudnn_srelu.nn.loading.origins import Recipe, StoredWeights
-from cudnn_srelu.nn.loading.recognition import Match, Skip
-from cudnn_srelu.nn.loading.saving import SavedConfig
-from cudnn_srelu.nn.loading.tensor_files import TensorFiles
 from cudnn_srelu.nn.projection import State, read_header
 from cudnn_srelu.nn.weights import quantize_weight
 

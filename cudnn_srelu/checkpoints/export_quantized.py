@@ -11,18 +11,18 @@ from typing import Any, NamedTuple
 import torch
 
 from cudnn_srelu.api.quantize import quantize
+from cudnn_srelu.checkpoints.checkpoint import Checkpoint
+from cudnn_srelu.checkpoints.conversion import survey
+from cudnn_srelu.checkpoints.declaration import SIDECAR
+from cudnn_srelu.checkpoints.export import without_weights
+from cudnn_srelu.checkpoints.export_folder import FolderWriter
+from cudnn_srelu.checkpoints.export_layout import algorithm_of, fused_with
+from cudnn_srelu.checkpoints.names import Names
+from cudnn_srelu.checkpoints.origins import Recipe, UnquantizedWeights
+from cudnn_srelu.checkpoints.tensor_files import TensorFiles, ancestors, join, read_json
 from cudnn_srelu.files import replacing_model, user_path
 from cudnn_srelu.formats import block_format
 from cudnn_srelu.nn.checks import check_floats, check_shape
-from cudnn_srelu.nn.loading.checkpoint import Checkpoint
-from cudnn_srelu.nn.loading.conversion import survey
-from cudnn_srelu.nn.loading.declaration import SIDECAR
-from cudnn_srelu.nn.loading.export import without_weights
-from cudnn_srelu.nn.loading.export_folder import FolderWriter
-from cudnn_srelu.nn.loading.export_layout import algorithm_of, fused_with
-from cudnn_srelu.nn.loading.names import Names
-from cudnn_srelu.nn.loading.origins import Recipe, UnquantizedWeights
-from cudnn_srelu.nn.loading.tensor_files import TensorFiles, ancestors, join, read_json
 from cudnn_srelu.nn.weights import Weights
 
 _OTHER_WEIGHTS = ("*.bin", "*.pt", "*.pth", "*.gguf", "*.h5", "*.msgpack", "*.onnx", "*.nemo")

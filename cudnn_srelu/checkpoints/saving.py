@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 
 import torch
 
+from cudnn_srelu.checkpoints.declaration import OWN_METHOD
+from cudnn_srelu.checkpoints.names import transformers_models
+from cudnn_srelu.checkpoints.tensor_files import read_json
 from cudnn_srelu.files import replacing_model, user_path
 from cudnn_srelu.nn.feed_forward import FeedForward
 from cudnn_srelu.nn.linear import BlockScaledLinear
-from cudnn_srelu.nn.loading.declaration import OWN_METHOD
-from cudnn_srelu.nn.loading.names import transformers_models
-from cudnn_srelu.nn.loading.tensor_files import read_json
 from cudnn_srelu.nn.projection import Projection
 
 SAVED_VERSION = 1

@@ -11,8 +11,8 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
-from cudnn_srelu.nn.loading.declaration import SIDECAR
-from cudnn_srelu.nn.loading.export_layout import declarations, layer_tensors
+from cudnn_srelu.checkpoints.declaration import SIDECAR
+from cudnn_srelu.checkpoints.export_layout import declarations, layer_tensors
 from cudnn_srelu.nn.weights import Weights
 
 SHARD_BYTES = 4 * 10**9

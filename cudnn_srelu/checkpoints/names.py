@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from cudnn_srelu.nn.loading.tensor_files import TensorFiles, join
+from cudnn_srelu.checkpoints.tensor_files import TensorFiles, join
 
 _DRAFT_HEAD = "mtp"  # a root whose layers are numbered like the model's own
 

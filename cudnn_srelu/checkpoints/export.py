@@ -9,17 +9,17 @@ from typing import Any, NamedTuple
 import torch
 
 from cudnn_srelu.api.quantize import quantize
+from cudnn_srelu.checkpoints.export_folder import FolderWriter
+from cudnn_srelu.checkpoints.export_layout import algorithm_of, fused_with
+from cudnn_srelu.checkpoints.names import transformers_models
+from cudnn_srelu.checkpoints.recognition import Skip, recognize
+from cudnn_srelu.checkpoints.tensor_files import join, listed, read_json
 from cudnn_srelu.dispatch.spellings import check_tensor
 from cudnn_srelu.errors import refuse
 from cudnn_srelu.files import replacing_model, user_path
 from cudnn_srelu.nn.checks import check_shape, naming
 from cudnn_srelu.nn.feed_forward import FeedForward
 from cudnn_srelu.nn.linear import BlockScaledLinear
-from cudnn_srelu.nn.loading.export_folder import FolderWriter
-from cudnn_srelu.nn.loading.export_layout import algorithm_of, fused_with
-from cudnn_srelu.nn.loading.names import transformers_models
-from cudnn_srelu.nn.loading.recognition import Skip, recognize
-from cudnn_srelu.nn.loading.tensor_files import join, listed, read_json
 from cudnn_srelu.nn.projection import Projection
 
 Tensors = dict[str, torch.Tensor]

@@ -1,1 +1,0 @@
-"""Ways into our modules from models and checkpoints, and back."""
