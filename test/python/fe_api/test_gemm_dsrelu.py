@@ -5,8 +5,7 @@ from dataclasses import replace
 import oracle
 import pytest
 import torch
-from oracle import BF16, E4M3, E5M2, FP16, FP32
-from test_gemm_srelu_utils import (
+from gemm_calls import (
     FEW_ROWS,
     MANY_ROWS,
     SMALL,
@@ -21,6 +20,7 @@ from test_gemm_srelu_utils import (
     on_engines,
     ones,
 )
+from oracle import BF16, E4M3, E5M2, FP16, FP32
 
 from cudnn_srelu.api import gemm_dsrelu
 

@@ -10,8 +10,7 @@ from operator import attrgetter
 import oracle
 import pytest
 import torch
-from oracle import BF16, E4M3, E5M2, FORMATS, FP16, FP32
-from test_gemm_srelu_utils import (
+from gemm_calls import (
     FEW_ROWS,
     MANY_ROWS,
     SMALL,
@@ -24,6 +23,7 @@ from test_gemm_srelu_utils import (
     on_gpu_engines,
     same_bits,
 )
+from oracle import BF16, E4M3, E5M2, FORMATS, FP16, FP32
 
 import cudnn_srelu
 from cudnn_srelu.dispatch.observers import record

@@ -3,8 +3,8 @@
 import oracle
 import pytest
 import torch
+from gemm_calls import Call, Case, assert_all, both_regimes, label, on_engines, ones
 from oracle import BF16, CODES, E4M3, E5M2, FORMATS, FP16, FP32, Interval, Operand
-from test_gemm_srelu_utils import Call, Case, assert_all, both_regimes, label, on_engines, ones
 
 from cudnn_srelu.planning import pinned
 

@@ -5,8 +5,7 @@ from dataclasses import replace
 import oracle
 import pytest
 import torch
-from oracle import E4M3, FP16, FP32
-from test_gemm_srelu_utils import (
+from gemm_calls import (
     FEW_ROWS,
     MANY_ROWS,
     Call,
@@ -20,6 +19,7 @@ from test_gemm_srelu_utils import (
     ones,
     same_bits,
 )
+from oracle import E4M3, FP16, FP32
 
 from cudnn_srelu.planning import select
 from cudnn_srelu.problem import KNOWN_GPUS

@@ -10,10 +10,10 @@ from pathlib import Path
 import oracle
 import pytest
 import torch
+from gemm_calls import captured, on_engines, on_own_engines, same_bits
+from grouped_calls import GroupedCall, GroupedCase
 from interpreter import interpreted
 from oracle import BF16, E4M3, E5M2, FP16, FP32
-from test_gemm_srelu_utils import captured, on_engines, on_own_engines, same_bits
-from test_grouped_gemm_utils import GroupedCall, GroupedCase
 
 import cudnn_srelu
 from cudnn_srelu import GroupedGemmDsreluSm100

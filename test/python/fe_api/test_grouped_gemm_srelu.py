@@ -5,8 +5,8 @@ from dataclasses import replace
 import oracle
 import pytest
 import torch
+from gemm_calls import Call, Case, captured, label, on_engines, on_own_engines
 from oracle import BF16, E4M3, E5M2, FP16, FP32
-from test_gemm_srelu_utils import Call, Case, captured, label, on_engines, on_own_engines
 
 # Empty experts first, in the middle and last; one row; and rows that belong to no expert.
 SPARSE = Case(size=(45, 304, 416, 8), offsets=(0, 1, 1, 18, 21, 37, 40, 40))

@@ -3,7 +3,7 @@
 import oracle
 import pytest
 import torch
-from test_quantize import awkward, stored, varied
+from formats_support import awkward, stored, varied
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from cudnn_srelu import quantize

@@ -8,6 +8,7 @@ from dataclasses import replace
 import oracle
 import pytest
 import torch
+from formats_support import with_scales
 
 from cudnn_srelu import BlockScaledTensor, quantize
 from cudnn_srelu.formats import FORMATS
@@ -22,18 +23,6 @@ def values(*shape):
     generator = torch.Generator().manual_seed(sum(shape))
     exponents = torch.randint(-4, 4, (*shape[:-1], shape[-1] // 16), generator=generator)
     return torch.randn(shape, generator=generator) * 2.0 ** exponents.repeat_interleave(16, dim=-1)
-
-
-def with_scales(matrix, layout):
-    """By the documented index. Padding is NaN."""
-    if layout == "unpermuted":
-        return replace(matrix, scales=matrix.scales.permute(5, 2, 4, 0, 1, 3))
-    rows, blocks = matrix.shape[-2], -(-matrix.shape[-1] // FORMATS[matrix.format].block)
-    r, b = torch.arange(rows)[:, None], torch.arange(blocks)
-    scales = matrix.scales.view(torch.uint8)[r % 32, r // 32 % 4, r // 128, b % 4, b // 4]
-    if layout == "padded row-major":
-        scales = torch.nn.functional.pad(scales, (0, 0, 0, -blocks % 16), value=255)
-    return replace(matrix, scales=scales.view(matrix.scales.dtype))
 
 
 def saved_and_loaded(matrix):

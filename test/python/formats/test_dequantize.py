@@ -5,7 +5,7 @@ from dataclasses import replace
 import oracle
 import pytest
 import torch
-from test_block_scaled_tensor import with_scales
+from formats_support import with_scales
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from cudnn_srelu import BlockScaledTensor

@@ -2,36 +2,13 @@ import math
 
 import pytest
 import torch
+from formats_support import awkward, stored, varied
 
 from cudnn_srelu import quantize
 from cudnn_srelu.formats import E2M1, FORMATS, swizzle, unswizzle
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 PUBLIC_FORMATS = ["nvfp4", "mxfp4", "mxfp8"]
-
-
-def varied(*shape, dtype=torch.float32, spread=6):
-    generator = torch.Generator().manual_seed(sum(shape))
-    sizes = torch.randint(-spread, spread, (*shape[:-1], math.ceil(shape[-1] / 16)), generator=generator)
-    return (torch.randn(shape, generator=generator) * (2.0**sizes).repeat_interleave(16, -1)[..., : shape[-1]]).to(
-        dtype
-    )
-
-
-def awkward():
-    """A row each of zeros, ties, subnormals, huge values, infinities and NaN."""
-    x = varied(8, 128)
-    x[0] = 0
-    x[1] = torch.tensor([6, 0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5, -0.25, -0.75, -1.25, -1.75, -2.5, -3.5, -5, -0.0] * 8)
-    x[2] *= 1e-41
-    x[3] = torch.finfo(torch.float32).max * x[3].sign() * torch.linspace(0, 1, 128)
-    x[4, 3], x[4, 70] = math.inf, -math.inf
-    x[5, 40] = math.nan
-    return x
-
-
-def stored(tensor):
-    return [part.cpu().view(torch.uint8) for part in (tensor.data, tensor.scales, tensor.global_scale.reshape(-1))]
 
 
 @pytest.mark.parametrize("format", FORMATS)

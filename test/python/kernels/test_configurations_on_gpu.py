@@ -5,8 +5,8 @@ from contextlib import contextmanager
 import pytest
 import test_gemm_srelu_numerics as numerics
 import torch
+from gemm_calls import Call, Case, PlainCall, PlainCase, label
 from oracle import BF16, E4M3, E5M2, FP16, FP32
-from test_gemm_srelu_utils import Call, Case, PlainCall, PlainCase, label
 
 from cudnn_srelu.dispatch.observers import record
 from cudnn_srelu.planning import pinned

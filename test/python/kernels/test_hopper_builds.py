@@ -7,8 +7,8 @@ import warnings
 from dataclasses import replace
 
 import pytest
+from grouped_calls import GroupedCall, GroupedCase
 from oracle import E4M3
-from test_grouped_gemm_utils import GroupedCall, GroupedCase
 
 from cudnn_srelu.errors import Unsupported
 from cudnn_srelu.measure.inputs import problem_of

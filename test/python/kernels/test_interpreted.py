@@ -6,9 +6,9 @@ from dataclasses import replace
 import oracle
 import pytest
 import torch
+from gemm_calls import Call, Case, PlainCall, PlainCase, label, packed
 from interpreter import interpreted
 from oracle import BF16, E4M3, E5M2, FORMATS, FP16, FP32
-from test_gemm_srelu_utils import Call, Case, PlainCall, PlainCase, label, packed
 
 import cudnn_srelu
 from cudnn_srelu.dispatch.observers import record

@@ -3,9 +3,9 @@
 import oracle
 import pytest
 import torch
+from gemm_calls import Call, Case
 from interpreter import interpreted, interpreted_device
 from oracle import BF16, E5M2, FP32
-from test_gemm_srelu_utils import Call, Case
 
 from cudnn_srelu.dispatch.observers import dry_run
 from cudnn_srelu.kernels import fold

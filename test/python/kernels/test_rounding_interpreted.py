@@ -5,9 +5,9 @@ import pytest
 import torch
 import triton
 import triton.language as tl
+from gemm_calls import PlainCall, PlainCase, label
 from interpreter import interpreted, interpreted_device, language
 from oracle import BF16, CODES, E2M1, E4M3, E5M2, E8M0, FORMATS, FP16, FP32
-from test_gemm_srelu_utils import PlainCall, PlainCase, label
 from test_interpreted_hopper_jobs import Jobs, K, L, N, padded
 
 from cudnn_srelu.dispatch.observers import dry_run

@@ -10,9 +10,9 @@ import mlp_oracle as judge
 import oracle
 import pytest
 import torch
+from gemm_calls import PlainCall, PlainCase, label, packed, same_bits
 from oracle import BF16, E4M3, FORMATS, FP16, FP32
 from rounding_support import allowed, hopper, layer_intervals, plain, rounding, thinned
-from test_gemm_srelu_utils import PlainCall, PlainCase, label, packed, same_bits
 
 from cudnn_srelu.api import gemm_dsrelu
 from cudnn_srelu.dispatch.observers import record

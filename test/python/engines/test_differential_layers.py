@@ -6,11 +6,10 @@ import mlp_oracle as judge
 import oracle
 import pytest
 import torch
+from engines_support import draw_inputs, draw_plain, draw_size, resident_bytes
+from gemm_calls import PlainCall, on_engines, same_bits
 from oracle import BF16, FP16, FP32
 from rounding_support import allowed, rounding
-from test_differential import draw_inputs, draw_plain, draw_size
-from test_gemm_srelu_utils import PlainCall, on_engines, same_bits
-from test_soak import resident_bytes
 
 from cudnn_srelu.nn import SquaredReluExperts, SquaredReluMLP
 

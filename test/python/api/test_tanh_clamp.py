@@ -6,8 +6,8 @@ from dataclasses import replace
 import oracle
 import pytest
 import torch
+from gemm_calls import SMALL, Call, Case, PlainCall, PlainCase, label, on_engines, packed
 from oracle import BF16, E4M3, FP32
-from test_gemm_srelu_utils import SMALL, Call, Case, PlainCall, PlainCase, label, on_engines, packed
 
 import cudnn_srelu
 from cudnn_srelu.jit.compiler import compilations

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import oracle
 import torch
+from gemm_calls import Call, Case
 from oracle import BF16, E4M3, E5M2, FORMATS, FP32, ceil_div
-from test_gemm_srelu_utils import Call, Case
 
 import cudnn_srelu
 from cudnn_srelu.dispatch.observers import dry_run

@@ -5,8 +5,8 @@ from dataclasses import replace
 import oracle
 import pytest
 import torch
+from gemm_calls import Call, Case, PlainCall, PlainCase, on_engines, packed
 from oracle import BF16, E4M3, E5M2, E8M0, FP16, FP32
-from test_gemm_srelu_utils import Call, Case, PlainCall, PlainCase, on_engines, packed
 
 FP4 = Case("nvfp4", (40, 96, 128, 2))
 FP8 = Case("mxfp8", (40, 96, 128, 2), d_dtype=E4M3)

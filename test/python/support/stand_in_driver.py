@@ -13,7 +13,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-ROOT = Path(__file__).parents[2]
+SUPPORT = Path(__file__).parent
 CUDA_ERROR_STUB_LIBRARY = 34
 ENTRY_POINTS = {
     "cu": "DriverGetVersion GetErrorName GetErrorString OccupancyMaxPotentialClusterSize StreamGetCtx",
@@ -67,7 +67,7 @@ def _stand_in_folder(willing):
 def run_beside_stand_in(command, *, willing=False, env=None, timeout=600, **options):
     """`subprocess.run` with captured text. The child can import the package and the tests' helpers."""
     env, folder = {**os.environ, **(env or {})}, _stand_in_folder(willing)
-    first = {"LD_LIBRARY_PATH": [folder], "PYTHONPATH": [str(ROOT), str(ROOT / "test" / "python")]}
+    first = {"LD_LIBRARY_PATH": [folder], "PYTHONPATH": [str(SUPPORT.parents[2]), str(SUPPORT.parent), str(SUPPORT)]}
     for name, folders in first.items():
         env[name] = os.pathsep.join(filter(None, [*folders, env.get(name)]))
     if willing:

@@ -1,16 +1,15 @@
 """What a server does to a library: threads, many calls, huge outputs and running out of memory."""
 
 import gc
-import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
-from pathlib import Path
 
 import oracle
 import pytest
 import torch
-from test_gemm_srelu_utils import (
+from engines_support import resident_bytes
+from gemm_calls import (
     FEW_ROWS,
     MANY_ROWS,
     Call,
@@ -20,7 +19,7 @@ from test_gemm_srelu_utils import (
     on_own_engines,
     same_bits,
 )
-from test_grouped_gemm_utils import GroupedCall, GroupedCase
+from grouped_calls import GroupedCall, GroupedCase
 
 from cudnn_srelu.dispatch.observers import record
 from cudnn_srelu.planning import pinned
@@ -59,11 +58,6 @@ def serve_from_eight_threads(engine, device, calls):
     with ThreadPoolExecutor(8) as pool:
         assert list(pool.map(serve, calls)) == [{engine}] * 8
     calls[0].wrap().check(engine)
-
-
-def resident_bytes():
-    gc.collect()
-    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
 
 @on_gpu_engines

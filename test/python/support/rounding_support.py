@@ -6,7 +6,7 @@ import functools
 import oracle
 import pytest
 import torch
-from test_gemm_srelu_utils import Routing
+from gemm_calls import Routing
 
 from cudnn_srelu.dispatch.observers import record
 from cudnn_srelu.planning import pinned

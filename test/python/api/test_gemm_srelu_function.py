@@ -3,8 +3,7 @@
 import oracle
 import pytest
 import torch
-from oracle import BF16, E4M3, FP16, FP32
-from test_gemm_srelu_utils import (
+from gemm_calls import (
     FEW_ROWS,
     MANY_ROWS,
     SMALL,
@@ -19,6 +18,7 @@ from test_gemm_srelu_utils import (
     on_own_engines,
     packed,
 )
+from oracle import BF16, E4M3, FP16, FP32
 
 import cudnn_srelu
 from cudnn_srelu.planning import pinned
