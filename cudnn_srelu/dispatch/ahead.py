@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 from cudnn_srelu.engines import load_engine
-from cudnn_srelu.jit import backlog
+from cudnn_srelu.jit import compile_queue
 from cudnn_srelu.planning import settings
 from cudnn_srelu.planning.ranking import choices, under
 from cudnn_srelu.problem import Device, Problem
@@ -19,7 +19,7 @@ MOST_ROWS = 16384
 
 
 def kernels_built() -> int:
-    return len(backlog.binaries)
+    return len(compile_queue.binaries)
 
 
 def is_quick(problem: Problem, device: Device) -> bool:
@@ -39,18 +39,18 @@ def _unplanned(family: Hashable) -> dict[int, tuple[Hashable, ...]]:
 
 def plan_other_counts(family: Hashable, planned: int, prepare: Callable[[int], Any]) -> None:
     """`family` is equal for calls that differ only in their counts. `prepare` caches one, and gives its plan if any."""
-    if backlog.current.get() is not None:
+    if compile_queue.current.get() is not None:
         return  # `warm_up` is making every call itself
     unplanned = _unplanned(family)
     unplanned.pop(row_range(planned)[-1], None)
-    with backlog.building_nothing():
+    with compile_queue.building_nothing():
         for count, lacking in list(unplanned.items()):
-            if not all(kernel in backlog.binaries for kernel in lacking):
+            if not all(kernel in compile_queue.binaries for kernel in lacking):
                 continue
             try:
                 if plan := prepare(count):
                     plan.get_ready()
-            except backlog.Postponed as postponed:
+            except compile_queue.Postponed as postponed:
                 unplanned[count] = postponed.args
                 continue
             except ValueError:

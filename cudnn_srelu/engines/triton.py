@@ -11,7 +11,7 @@ from cudnn_srelu.formats import BF16, E2M1, E8M0, ceil_div, round_up
 from cudnn_srelu.jit.compiler import Launch, TensorMap, hinted
 from cudnn_srelu.jit.failures import decline, triton_version
 from cudnn_srelu.jit.launcher import KernelPlan
-from cudnn_srelu.kernels.portable import PIECE, Operand, portable_gemm
+from cudnn_srelu.kernels.portable import PIECE, OperandRef, portable_gemm
 from cudnn_srelu.lowering.arguments import matrix_argument
 from cudnn_srelu.lowering.gemm import KNOWN_ACTIVATIONS, KNOWN_ROLES, Gemm, Lowering
 from cudnn_srelu.problem import Device, Matrix, Problem
@@ -90,16 +90,16 @@ def lower(lowering: Lowering, knobs: Knobs) -> Gemm:
     tile_k = 64 if tactic.operands == "expanded" else 128
     pitch = round_up(problem.k, 8 if terms == 1 else tile_k)
 
-    def operand(name: str, tile_rows: int, expanded: bool) -> Operand:
+    def operand(name: str, tile_rows: int, expanded: bool) -> OperandRef:
         if not expanded:
-            return Operand(lowering.arguments.matrix(name, words=not native), None)
+            return OperandRef(lowering.arguments.matrix(name, words=not native), None)
         base, columns = lowering.expand(name, pitch), lowering.terms(name) * pitch
         if device.arch >= 90 and columns:
-            return Operand(
+            return OperandRef(
                 None, TensorMap(base, (most(lowering.all_rows(name)), columns), columns, (tile_rows, tile_k))
             )
         layout = Matrix.compact(BF16, most(lowering.rows(name)), columns)
-        return Operand(matrix_argument(base, layout, lowering.arguments.batches(name)), None)
+        return OperandRef(matrix_argument(base, layout, lowering.arguments.batches(name)), None)
 
     tiling, tiles = lowering.tiling(tactic.tile_m, tactic.tile_n)
     epilogue = lowering.epilogue(tactic.tile_m, (tactic.tile_m, int(PIECE)))

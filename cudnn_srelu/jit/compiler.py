@@ -20,7 +20,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from cudnn_srelu import kernels
-from cudnn_srelu.jit import backlog, failures, switches
+from cudnn_srelu.jit import compile_queue, failures, switches
 from cudnn_srelu.locks import ForkSafeLock
 from cudnn_srelu.problem.counts import Count, most
 
@@ -162,18 +162,18 @@ _compiling = ForkSafeLock()
 
 def compilations() -> int:
     """How many distinct kernels this process has compiled, or found on disk."""
-    return len(backlog.binaries)
+    return len(compile_queue.binaries)
 
 
 def compile_kernel(launch: Launch, arch: int) -> Any:
-    """Raises `Unsupported` if this Triton cannot compile it for this architecture, and `Postponed` for a backlog."""
+    """Raises `Unsupported` if this Triton cannot compile it, and `Postponed` if it has joined a compile queue."""
     key = arch, launch._parts[0]
-    if (binary := backlog.binaries.get(key)) is None:
-        if not backlog.may_build.get():
-            raise backlog.Postponed(key)
+    if (binary := compile_queue.binaries.get(key)) is None:
+        if not compile_queue.may_build.get():
+            raise compile_queue.Postponed(key)
         with _compiling:
-            if (binary := backlog.binaries.get(key)) is None:
-                binary = backlog.binaries[key] = _compile(key, launch, arch)
+            if (binary := compile_queue.binaries.get(key)) is None:
+                binary = compile_queue.binaries[key] = _compile(key, launch, arch)
     return binary
 
 
@@ -193,18 +193,20 @@ def _source(key: Hashable, launch: Launch) -> Any:
 
 
 def _compile(key: Hashable, launch: Launch, arch: int) -> Any:
-    later = backlog.current.get()
+    later = compile_queue.current.get()
     if later is not None and key in later.waiting:
-        raise backlog.Postponed(key)
+        raise compile_queue.Postponed(key)
     source = _source(key, launch)
     options = {"enable_fp_fusion": True, **launch.options}  # Triton 3.9 warns that its default will change
     run = functools.partial(triton.compile, target=GPUTarget("cuda", arch, 32), options=options)
     if later is not None and key not in later.tried:
-        compilation = backlog.Compilation(source.name, functools.partial(run, copy.copy(source)), source.fn.is_gluon())
+        compilation = compile_queue.Compilation(
+            source.name, functools.partial(run, copy.copy(source)), source.fn.is_gluon()
+        )
 
         def postpone(*_: object) -> NoReturn:
             later.waiting[key] = compilation
-            raise backlog.Postponed(key)
+            raise compile_queue.Postponed(key)
 
         source.make_ir = postpone  # Triton's first step after a miss in its disk cache
     with failures.explained(source.name, arch):

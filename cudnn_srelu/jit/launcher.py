@@ -16,7 +16,7 @@ import torch
 
 from cudnn_srelu.errors import Unsupported
 from cudnn_srelu.jit import driver
-from cudnn_srelu.jit.backlog import Postponed
+from cudnn_srelu.jit.compile_queue import Postponed
 from cudnn_srelu.jit.compiler import (
     Launch,
     Multiple,
@@ -89,7 +89,7 @@ class KernelPlan:
             try:
                 self.launches.append(LoadedKernel(fitted(launch, device.arch), device))
             except Postponed as postponed:
-                lacking += postponed.args  # and go on, so that the others join the backlog too
+                lacking += postponed.args  # and go on, so that the others join the compile queue too
         if lacking:
             raise Postponed(*lacking)
         arguments = [getattr(each, "base", each) for launch in self.launches for each in launch.arguments]

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from cudnn_srelu.kernels.memory import Matrix, element_pointers, load_scale_codes, load_words, per_word
+from cudnn_srelu.kernels.memory import MatrixRef, element_pointers, load_scale_codes, load_words, per_word
 from cudnn_srelu.kernels.tiles import arch_at_least, given
 
 # With its three magnitude bits at 6 to 8 and its sign at 15, an E2M1 code reads in bf16 as its value over 2^126.
@@ -147,7 +147,7 @@ def decode_words(words: tl.tensor, scales: tl.tensor, ELEMENT: tl.constexpr) -> 
 
 @triton.jit
 def load_values(
-    matrix: Matrix,
+    matrix: MatrixRef,
     batch: tl.tensor,
     rows: tl.tensor,
     row_end: tl.tensor,

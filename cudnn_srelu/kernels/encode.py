@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from cudnn_srelu.kernels.decode import decode_byte
-from cudnn_srelu.kernels.memory import Matrix, Scales, element_pointers, scale_pointers
+from cudnn_srelu.kernels.memory import MatrixRef, ScalesRef, element_pointers, scale_pointers
 from cudnn_srelu.kernels.tiles import arch_at_least, coalesced, indices
 
 
@@ -130,7 +130,7 @@ def unit_of(peak_bits: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def store_values(
-    matrix: Matrix,
+    matrix: MatrixRef,
     values: tl.tensor,
     batch: tl.tensor,
     first_row: tl.tensor,
@@ -152,7 +152,7 @@ def store_values(
 
 @triton.jit
 def store_scale_codes(
-    scales: Scales,
+    scales: ScalesRef,
     codes: tl.tensor,
     batch: tl.tensor,
     first_row: tl.tensor,

@@ -7,10 +7,10 @@ import triton.language as tl
 
 from cudnn_srelu.kernels.decode import decode_byte
 from cudnn_srelu.kernels.encode import quantize_blocks, store_scale_codes, store_values
-from cudnn_srelu.kernels.feed import Feed, store_chained
 from cudnn_srelu.kernels.groups import ColumnSums, column_sums_of
-from cudnn_srelu.kernels.memory import Matrix, Vector, element_pointers, load_vector, wide
+from cudnn_srelu.kernels.memory import MatrixRef, VectorRef, element_pointers, load_vector, wide
 from cudnn_srelu.kernels.schedule import Tile, rows_in_groups
+from cudnn_srelu.kernels.staging import StagedOperand, store_chained
 from cudnn_srelu.kernels.tiles import given, indices
 
 
@@ -21,25 +21,25 @@ class Epilogue(NamedTuple):
     n: tl.tensor
     ragged: tl.constexpr  # N ends inside a piece
     alpha: tl.tensor
-    batch_alpha: Vector | None
-    a_scale: Vector | None
-    a_units: Vector | None  # of an A that was rounded to E4M3
-    b_batch_scale: Vector | None
-    b_scale: Vector | None  # only if it varies by column
-    bias: Vector | None
-    prob: Vector | None
-    norm_const: Vector | None
-    d_scale: Vector | None
-    grad: Matrix | None  # or the saved C, if the product is the gradient
+    batch_alpha: VectorRef | None
+    a_scale: VectorRef | None
+    a_units: VectorRef | None  # of an A that was rounded to E4M3
+    b_batch_scale: VectorRef | None
+    b_scale: VectorRef | None  # only if it varies by column
+    bias: VectorRef | None
+    prob: VectorRef | None
+    norm_const: VectorRef | None
+    d_scale: VectorRef | None
+    grad: MatrixRef | None  # or the saved C, if the product is the gradient
     product_is_grad: tl.constexpr
-    c: Matrix | None
-    d: Matrix
-    chain: Feed | None  # the next GEMM's A, which is written in place of `d`
-    d_transposed: Matrix | None  # quantized along M
-    amax: Vector | None
-    dprob_parts: Matrix | None  # a column for each piece along N, which `sum_rows` adds up in a fixed order
+    c: MatrixRef | None
+    d: MatrixRef
+    chain: StagedOperand | None  # the next GEMM's A, which is written in place of `d`
+    d_transposed: MatrixRef | None  # quantized along M
+    amax: VectorRef | None
+    dprob_parts: MatrixRef | None  # a column for each piece along N, which `sum_rows` adds up in a fixed order
     dbias_parts: ColumnSums | None
-    recomputed: Matrix | None  # transposed, if it is quantized
+    recomputed: MatrixRef | None  # transposed, if it is quantized
 
 
 class Factors(NamedTuple):
@@ -50,7 +50,7 @@ class Factors(NamedTuple):
 
 @triton.jit
 def _store_quantized(
-    matrix: Matrix,
+    matrix: MatrixRef,
     values: tl.tensor,
     batch: tl.tensor,
     first_row: tl.tensor,
@@ -184,11 +184,11 @@ def record_amax(out: Epilogue, tile: Tile, peaks: tl.tensor) -> None:
 @triton.jit
 def sum_rows(
     program: tl.tensor,
-    parts: Matrix,
-    sums: Vector,
+    parts: MatrixRef,
+    sums: VectorRef,
     m: tl.tensor,
     columns: tl.tensor,
-    group_rows: Vector | None,
+    group_rows: VectorRef | None,
     groups: tl.tensor,
     CONTIGUOUS: tl.constexpr,
     ROWS: tl.constexpr,

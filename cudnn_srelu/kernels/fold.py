@@ -1,7 +1,7 @@
 """Folds MXFP4's scales into E5M2 codes, exactly, so that the FP8 tensor cores can take it.
 
 With one power of two taken out of a row, `e2m1 * 2^s` is an E5M2 number for 29 values of `s`. A non-zero block
-outside that window is a stray. Its column of blocks is zeroed in the whole panel of 128 rows and flagged, and the
+outside that window is an outlier. Its column of blocks is zeroed in the whole panel of 128 rows and flagged, and the
 GEMM adds the flagged columns afterwards in bf16, from the original operands.
 """
 
@@ -13,8 +13,8 @@ import triton.language as tl
 from cudnn_srelu.kernels.decode import decode_byte
 from cudnn_srelu.kernels.jobs import Extent, place
 from cudnn_srelu.kernels.memory import (
-    Matrix,
-    Scales,
+    MatrixRef,
+    ScalesRef,
     element_pointers,
     load_scale_codes,
     load_words,
@@ -36,9 +36,9 @@ UNIT_RANGE = tl.constexpr(60)
 class Folded(NamedTuple):
     """What the GEMM needs beside the codes. Both arrays cover whole panels."""
 
-    source: Matrix | None
+    source: MatrixRef | None
     units: tl.tensor  # fp32, (batch, rows): the power of two taken out
-    strays: tl.tensor  # uint8, (batch, panels, blocks)
+    outliers: tl.tensor  # uint8, (batch, panels, blocks)
 
 
 @triton.jit
@@ -59,13 +59,13 @@ def atom_rows() -> tl.tensor:
 
 
 @triton.jit
-def _panel_words(scales: Scales, batch: tl.tensor, first_row: tl.tensor, atoms: tl.tensor) -> tl.tensor:
+def _panel_words(scales: ScalesRef, batch: tl.tensor, first_row: tl.tensor, atoms: tl.tensor) -> tl.tensor:
     start = tl.multiple_of(scale_pointers(scales, batch, first_row, 0), 16).to(tl.pointer_type(tl.int32))
     return start + atoms * PANEL + tl.arange(0, PANEL)[None, :]
 
 
 @triton.jit
-def largest_scales(program: tl.tensor, scales: Scales, extent: Extent) -> tl.tensor:
+def largest_scales(program: tl.tensor, scales: ScalesRef, extent: Extent) -> tl.tensor:
     """The largest E8M0 code in each of one panel's `atom_rows`. Its swizzled scales are read as words of four."""
     ATOMS: tl.constexpr = 32
     panels, blocks = tl.cdiv(extent.rows, PANEL), tl.cdiv(extent.k, scales.block)
@@ -150,10 +150,10 @@ def fold(program: tl.tensor, folded: Folded, extent: Extent, target: tl.tensor, 
     words = tl.reshape(load_words(folded.source, batch, rows, row_end, first_k, extent.k, WIDTH), (PANEL, BLOCKS, 4))
     codes = load_scale_codes(folded.source.scales, batch, rows, row_end, first_k, extent.k, WIDTH).to(tl.int32)
     panel, scales = _shifted_scales(folded, extent, batch, first_row, tl.arange(0, PANEL)[:, None], codes)
-    stray = tl.max(((scales == 0) & ((tl.max(words & 0x77777777, 2) != 0) | (codes == 255))).to(tl.int32), 0)
-    tl.store(folded.strays + panel * (pitch // 8) + first_k // BLOCK + tl.arange(0, BLOCKS), stray)
+    flagged = tl.max(((scales == 0) & ((tl.max(words & 0x77777777, 2) != 0) | (codes == 255))).to(tl.int32), 0)
+    tl.store(folded.outliers + panel * (pitch // 8) + first_k // BLOCK + tl.arange(0, BLOCKS), flagged)
 
-    by_block = fold_words(words, tl.where(stray[None, :] == 0, scales, 0.0).to(tl.float16)[:, :, None])
+    by_block = fold_words(words, tl.where(flagged[None, :] == 0, scales, 0.0).to(tl.float16)[:, :, None])
     columns = tl.multiple_of(first_k // 4, WIDTH // 4) + tl.arange(0, WIDTH // 4)[None, :]
     pointers = target + (wide(batch) * extent.rows + rows[:, None]) * pitch + columns
     tl.store(pointers, tl.reshape(tl.permute(by_block, (0, 2, 3, 1)), (PANEL, WIDTH // 4)), rows[:, None] < row_end)
@@ -178,9 +178,9 @@ def fold_scales(program: tl.tensor, folded: Folded, extent: Extent, target: tl.t
             values = tl.load(element_pointers(folded.source, batch, row, 16 * atom + word), wanted, other=0)
             occupied |= (values & 0x77777777 != 0).to(tl.int32) << word
         outlying &= ((occupied[:, :, None] >> 4 * byte & 15 != 0) | (codes == 255)).to(tl.int32)
-    stray = tl.max(outlying, 1, keep_dims=True)
-    tl.store(folded.strays + panel * (4 * atoms) + blocks, stray, blocks < 4 * atoms)
+    flagged = tl.max(outlying, 1, keep_dims=True)
+    tl.store(folded.outliers + panel * (4 * atoms) + blocks, flagged, blocks < 4 * atoms)
 
-    kept = tl.where(inside & (stray == 0), scales.to(tl.int16, bitcast=True).to(tl.int32) >> 8, 0)
+    kept = tl.where(inside & (flagged == 0), scales.to(tl.int16, bitcast=True).to(tl.int32) >> 8, 0)
     pointers = target + (panel * atoms + atom) * PANEL + tl.arange(0, PANEL)[None, :]
     tl.store(pointers, tl.sum(kept << 8 * byte, 2), atom < atoms)

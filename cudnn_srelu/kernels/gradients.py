@@ -6,7 +6,7 @@ import triton.language as tl
 from cudnn_srelu.kernels.decode import decode_byte, decode_words, load_values
 from cudnn_srelu.kernels.encode import quantize_blocks, store_scale_codes, store_values
 from cudnn_srelu.kernels.jobs import corner
-from cudnn_srelu.kernels.memory import Matrix, Vector, element_pointers, load_scale_codes, load_words, wide
+from cudnn_srelu.kernels.memory import MatrixRef, VectorRef, element_pointers, load_scale_codes, load_words, wide
 from cudnn_srelu.kernels.schedule import Tiling, count_tiles, locate
 from cudnn_srelu.kernels.tiles import let_next_kernel_start, wait_for_previous_kernel
 
@@ -25,7 +25,7 @@ def multiply_by_slope(program: tl.tensor, gradient: tl.tensor, activated: tl.ten
 
 
 @triton.jit
-def quantize_columns(program: tl.tensor, source: Matrix, m: tl.tensor, n: tl.tensor, target: Matrix) -> None:
+def quantize_columns(program: tl.tensor, source: MatrixRef, m: tl.tensor, n: tl.tensor, target: MatrixRef) -> None:
     """A job that quantizes the transpose of `(m, n)` values, and clears the padding of its scales.
 
     Read two columns at a time, a block lies within one thread, and only its codes have to be transposed.
@@ -42,7 +42,13 @@ def quantize_columns(program: tl.tensor, source: Matrix, m: tl.tensor, n: tl.ten
 
 @triton.jit
 def input_gradient_gemm(
-    dy: Matrix, weights: Matrix, scale: Vector, dx: Matrix, tiling: Tiling, k: tl.tensor, TILE_K: tl.constexpr
+    dy: MatrixRef,
+    weights: MatrixRef,
+    scale: VectorRef,
+    dx: MatrixRef,
+    tiling: Tiling,
+    k: tl.tensor,
+    TILE_K: tl.constexpr,
 ) -> None:
     """`dx = dy @ weights` for each group of rows. The weights have `k` rows, and are decoded on their way."""
     TILE_N: tl.constexpr = tiling.tile_n
@@ -73,10 +79,10 @@ def input_gradient_gemm(
 
 @triton.jit
 def weight_gradient_gemm(
-    dy: Matrix,
-    x: Matrix,
+    dy: MatrixRef,
+    x: MatrixRef,
     ends: tl.tensor,
-    dw: Matrix,
+    dw: MatrixRef,
     n: tl.tensor,
     k: tl.tensor,
     TILE: tl.constexpr,

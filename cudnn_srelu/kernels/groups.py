@@ -5,7 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from cudnn_srelu.kernels.memory import Vector, wide
+from cudnn_srelu.kernels.memory import VectorRef, wide
 
 ATOM = tl.constexpr(512)  # bytes of swizzled scales
 STACKED = tl.constexpr(32768)  # bytes that one program copies
@@ -13,7 +13,7 @@ SUMMED = tl.constexpr(64)  # columns that one program adds up
 
 
 class Groups(NamedTuple):
-    offsets: Vector
+    offsets: VectorRef
     count: tl.tensor
     m: tl.tensor
     padded_count: tl.constexpr  # to a power of two
@@ -56,7 +56,7 @@ def _copy(source: tl.tensor, target: tl.tensor, size: tl.tensor, first: tl.tenso
 
 
 @triton.jit
-def stack(program: tl.tensor, addresses: Vector, groups: Groups, target: tl.tensor, size: tl.tensor) -> None:
+def stack(program: tl.tensor, addresses: VectorRef, groups: Groups, target: tl.tensor, size: tl.tensor) -> None:
     """Copies `size` bytes from each expert's address, one after the other. An idle expert's is never followed."""
     parts = tl.cdiv(size, STACKED).to(tl.int32)
     expert, first = program // parts, wide(program % parts) * STACKED
@@ -71,7 +71,7 @@ def stack(program: tl.tensor, addresses: Vector, groups: Groups, target: tl.tens
 
 
 @triton.jit
-def sum_columns(program: tl.tensor, parts: ColumnSums, groups: Groups, sums: Vector) -> None:
+def sum_columns(program: tl.tensor, parts: ColumnSums, groups: Groups, sums: VectorRef) -> None:
     """Adds up each expert's pieces in a fixed order."""
     across = tl.cdiv(parts.n, SUMMED)
     expert, columns = program // across, program % across * SUMMED + tl.arange(0, SUMMED)

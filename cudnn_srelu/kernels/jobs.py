@@ -7,8 +7,8 @@ import triton.language as tl
 
 from cudnn_srelu.kernels.encode import store_scale_codes
 from cudnn_srelu.kernels.memory import (
-    Matrix,
-    Scales,
+    MatrixRef,
+    ScalesRef,
     load_scale_codes,
     load_unaligned_words,
     load_words,
@@ -35,7 +35,7 @@ class Extent(NamedTuple):
 
     rows: tl.tensor
     k: tl.tensor
-    valid_rows: tuple | None  # a Vector with the row count of each masked batch
+    valid_rows: tuple | None  # a VectorRef with the row count of each masked batch
 
 
 @triton.jit
@@ -74,7 +74,7 @@ def place(program: tl.tensor, extent: Extent, columns: tl.tensor, ROWS: tl.const
 
 @triton.jit
 def repack(
-    program: tl.tensor, source: Matrix, extent: Extent, target: tl.tensor, pitch: tl.tensor, SHIFT: tl.constexpr
+    program: tl.tensor, source: MatrixRef, extent: Extent, target: tl.tensor, pitch: tl.tensor, SHIFT: tl.constexpr
 ) -> None:
     """Copies FP4 or FP8 codes to aligned k-major rows of `pitch` words, which TMA can read.
 
@@ -92,7 +92,7 @@ def repack(
 
 
 @triton.jit
-def copy_scales(program: tl.tensor, source: Scales, extent: Extent, target: Scales) -> None:
+def copy_scales(program: tl.tensor, source: ScalesRef, extent: Extent, target: ScalesRef) -> None:
     batch, first_row, row_end, first_k = place(program, extent, extent.k, 128, WIDTH)
     codes = load_scale_codes(source, batch, first_row + tl.arange(0, 128), row_end, first_k, extent.k, WIDTH)
     store_scale_codes(target, codes, batch, first_row, row_end, first_k, extent.k)
@@ -100,7 +100,7 @@ def copy_scales(program: tl.tensor, source: Scales, extent: Extent, target: Scal
 
 @triton.jit
 def clear_scales(
-    program: tl.tensor, scales: Scales, padded: Extent, kept_rows: tl.tensor, kept_blocks: tl.tensor
+    program: tl.tensor, scales: ScalesRef, padded: Extent, kept_rows: tl.tensor, kept_blocks: tl.tensor
 ) -> None:
     """Zeroes padded scales outside the corner that the epilogue is sure to write. `padded.k` counts blocks."""
     batch, first_row, _, first_block = place(program, padded, padded.k, 128, CLEARED // 128)

@@ -6,14 +6,14 @@ import triton
 import triton.language as tl
 
 
-class Scales(NamedTuple):
+class ScalesRef(NamedTuple):
     pointer: tl.tensor  # uint8
     strides: tuple[tl.tensor, ...]  # of the six documented axes
     element: tl.constexpr
     block: tl.constexpr
 
 
-class Matrix(NamedTuple):
+class MatrixRef(NamedTuple):
     pointer: tl.tensor  # uint8 for FP4 and FP8
     row_stride: tl.tensor
     column_stride: tl.tensor
@@ -21,10 +21,10 @@ class Matrix(NamedTuple):
     element: tl.constexpr
     column_major: tl.constexpr
     in_words: tl.constexpr  # every row is whole, aligned 32-bit words, and the strides count those
-    scales: Scales | None
+    scales: ScalesRef | None
 
 
-class Vector(NamedTuple):
+class VectorRef(NamedTuple):
     pointer: tl.tensor
     stride: tl.tensor
     batch_stride: tl.tensor
@@ -53,27 +53,27 @@ def _natural(number: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def element_pointers(matrix: Matrix, batch: tl.tensor, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
+def element_pointers(matrix: MatrixRef, batch: tl.tensor, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
     start = matrix.pointer + wide(batch) * matrix.batch_stride
     return start + wide(columns) * matrix.column_stride + offset_of(rows, matrix.row_stride)
 
 
 @triton.jit
-def scale_pointers(scales: Scales, batch: tl.tensor, rows: tl.tensor, blocks: tl.tensor) -> tl.tensor:
+def scale_pointers(scales: ScalesRef, batch: tl.tensor, rows: tl.tensor, blocks: tl.tensor) -> tl.tensor:
     s = scales.strides
     row_offsets = (rows & 31) * wide(s[0]) + (rows >> 5 & 3) * wide(s[1]) + (rows >> 7) * wide(s[2])
     return scales.pointer + wide(batch) * s[5] + row_offsets + (blocks % 4 * wide(s[3]) + blocks // 4 * wide(s[4]))
 
 
 @triton.jit
-def load_vector(vector: Vector, batch: tl.tensor, positions: tl.tensor, end: tl.tensor) -> tl.tensor:
+def load_vector(vector: VectorRef, batch: tl.tensor, positions: tl.tensor, end: tl.tensor) -> tl.tensor:
     pointers = vector.pointer + wide(batch) * vector.batch_stride + wide(positions) * vector.stride
     return tl.load(pointers, positions < end, other=0.0).to(tl.float32)
 
 
 @triton.jit
 def load_scale_codes(
-    scales: Scales,
+    scales: ScalesRef,
     batch: tl.tensor,
     rows: tl.tensor,
     row_end: tl.tensor,
@@ -89,7 +89,7 @@ def load_scale_codes(
 
 @triton.jit
 def load_words(
-    matrix: Matrix,
+    matrix: MatrixRef,
     batch: tl.tensor,
     rows: tl.tensor,
     row_end: tl.tensor,
@@ -119,7 +119,7 @@ def load_words(
 
 @triton.jit
 def load_unaligned_words(
-    matrix: Matrix, batch: tl.tensor, rows: tl.tensor, first_k: tl.tensor, k: tl.tensor, WIDTH: tl.constexpr
+    matrix: MatrixRef, batch: tl.tensor, rows: tl.tensor, first_k: tl.tensor, k: tl.tensor, WIDTH: tl.constexpr
 ) -> tl.tensor:
     """`load_words` for k-major rows that start at any byte. It touches up to seven bytes beside each row."""
     PER_WORD: tl.constexpr = per_word(matrix.element)

@@ -7,14 +7,14 @@ import triton.language as tl
 
 from cudnn_srelu.kernels.decode import load_values
 from cudnn_srelu.kernels.epilogue import Epilogue, finish_piece, load_factors, load_gradient, record_amax
-from cudnn_srelu.kernels.memory import Matrix, element_pointers, load_scale_codes
+from cudnn_srelu.kernels.memory import MatrixRef, element_pointers, load_scale_codes
 from cudnn_srelu.kernels.schedule import Tiling, count_tiles, locate
 from cudnn_srelu.kernels.tiles import given, let_next_kernel_start, split_columns, wait_for_previous_kernel
 
 PIECE = tl.constexpr(64)  # columns that the epilogue takes at a time
 
 
-class Operand(NamedTuple):
+class OperandRef(NamedTuple):
     """Read by TMA where there is a descriptor, whose rows run through all batches."""
 
     matrix: tuple | None
@@ -23,7 +23,7 @@ class Operand(NamedTuple):
 
 @triton.jit
 def _load(
-    operand: Operand,
+    operand: OperandRef,
     batch: tl.tensor,
     batch_rows: tl.tensor,
     first_row: tl.tensor,
@@ -46,7 +46,7 @@ def _load(
 
 @triton.jit
 def _load_codes(
-    matrix: Matrix,
+    matrix: MatrixRef,
     batch: tl.tensor,
     first_row: tl.tensor,
     row_end: tl.tensor,
@@ -68,8 +68,8 @@ def _load_codes(
 
 @triton.jit
 def portable_gemm(
-    a: Operand,
-    b: Operand,
+    a: OperandRef,
+    b: OperandRef,
     tiling: Tiling,
     out: Epilogue,
     k: tl.tensor,

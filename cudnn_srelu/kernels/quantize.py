@@ -6,7 +6,7 @@ import triton.language as tl
 from cudnn_srelu.kernels.decode import decode_byte, decode_words
 from cudnn_srelu.kernels.encode import quantize_blocks, store_scale_codes, store_values, with_least_error
 from cudnn_srelu.kernels.jobs import Extent, place
-from cudnn_srelu.kernels.memory import Matrix, Vector, element_pointers, load_scale_codes, load_words, wide
+from cudnn_srelu.kernels.memory import MatrixRef, VectorRef, element_pointers, load_scale_codes, load_words, wide
 from cudnn_srelu.kernels.tiles import given
 
 ROWS = tl.constexpr(32)
@@ -17,14 +17,16 @@ SMALLEST_NORMAL = tl.constexpr(2.0**-126)
 
 
 @triton.jit
-def _load_tile(source: Matrix, extent: Extent, batch: tl.tensor, first_row: tl.tensor, first_k: tl.tensor) -> tl.tensor:
+def _load_tile(
+    source: MatrixRef, extent: Extent, batch: tl.tensor, first_row: tl.tensor, first_k: tl.tensor
+) -> tl.tensor:
     rows, columns = first_row + tl.arange(0, ROWS)[:, None], first_k + tl.arange(0, WIDTH)[None, :]
     inside = (rows < extent.rows) & (columns < extent.k)
     return tl.load(element_pointers(source, batch, rows, columns), inside, other=0.0).to(tl.float32)
 
 
 @triton.jit
-def find_peaks(program: tl.tensor, source: Matrix, extent: Extent, tiles: tl.tensor, peaks: tl.tensor) -> None:
+def find_peaks(program: tl.tensor, source: MatrixRef, extent: Extent, tiles: tl.tensor, peaks: tl.tensor) -> None:
     """Each program's largest finite magnitude. Going backwards leaves in L2 what is quantized first."""
     peak = tl.zeros((ROWS, WIDTH), tl.float32)
     for tile in range(program, tiles, PEAKS):
@@ -37,14 +39,14 @@ def find_peaks(program: tl.tensor, source: Matrix, extent: Extent, tiles: tl.ten
 @triton.jit
 def quantize(
     program: tl.tensor,
-    source: Matrix,
+    source: MatrixRef,
     extent: Extent,
-    target: Matrix,
+    target: MatrixRef,
     padded: Extent,
-    given_scale: Vector,
+    given_scale: VectorRef,
     peaks: tl.tensor,
     peak_count: tl.tensor,
-    global_scale: Vector,
+    global_scale: VectorRef,
     FIRST_STEP: tl.constexpr,
     STEP_END: tl.constexpr,
 ) -> None:
@@ -71,7 +73,9 @@ def quantize(
 
 
 @triton.jit
-def dequantize(program: tl.tensor, source: Matrix, extent: Extent, global_scale: Vector, target: Matrix) -> None:
+def dequantize(
+    program: tl.tensor, source: MatrixRef, extent: Extent, global_scale: VectorRef, target: MatrixRef
+) -> None:
     """The block scales apply in fp32, since bf16 would round an MXFP8 value below 2^-126."""
     batch, first_row, _, first_k = place(program, extent, extent.k, ROWS, WIDTH)
     rows = first_row + tl.arange(0, ROWS)

@@ -17,7 +17,7 @@ import triton.language as tl
 
 from cudnn_srelu.kernels.fold import HIGHEST_SHIFT, PANEL, atom_rows, fold_words, largest_scales, look_up_codes
 from cudnn_srelu.kernels.jobs import Extent
-from cudnn_srelu.kernels.memory import Scales, wide
+from cudnn_srelu.kernels.memory import ScalesRef, wide
 
 
 @triton.constexpr_function
@@ -27,7 +27,7 @@ def gain_of(element: str, scale: str) -> float:
 
 
 @triton.jit
-def find_largest_scales(program: tl.tensor, scales: Scales, extent: Extent, largest: tl.tensor) -> None:
+def find_largest_scales(program: tl.tensor, scales: ScalesRef, extent: Extent, largest: tl.tensor) -> None:
     """A job for each panel of swizzled E8M0 scales, that writes each row's largest code."""
     tl.store(largest + wide(program) * PANEL + atom_rows(), largest_scales(program, scales, extent))
 

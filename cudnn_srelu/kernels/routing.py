@@ -11,9 +11,9 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from cudnn_srelu.kernels.feed import Feed, load_row, store_row
-from cudnn_srelu.kernels.memory import Matrix, element_pointers
+from cudnn_srelu.kernels.memory import MatrixRef, element_pointers
 from cudnn_srelu.kernels.schedule import fill_tile_table
+from cudnn_srelu.kernels.staging import StagedOperand, load_row, store_row
 from cudnn_srelu.kernels.tiles import given
 
 SPAN = tl.constexpr(128)  # slots that are read at a time
@@ -23,7 +23,7 @@ COMBINED = tl.constexpr(1024)  # columns: 16 bytes for each thread, so that no s
 
 
 class Routing(NamedTuple):
-    ids: Matrix | None  # (tokens, top_k)
+    ids: MatrixRef | None  # (tokens, top_k)
     tokens: tl.tensor
     experts: tl.tensor
     top_k: tl.constexpr
@@ -35,7 +35,7 @@ class Routing(NamedTuple):
 
 
 @triton.jit
-def _of_slots(matrix: Matrix, slots: tl.tensor, inside: tl.tensor, TOP_K: tl.constexpr) -> tl.tensor:
+def _of_slots(matrix: MatrixRef, slots: tl.tensor, inside: tl.tensor, TOP_K: tl.constexpr) -> tl.tensor:
     if given(matrix.row_stride):
         pointers = element_pointers(matrix, 0, slots // TOP_K, slots % TOP_K)
     else:  # contiguous
@@ -133,10 +133,10 @@ def _rows_of_slots(routing: Routing, token: tl.tensor, slots: tl.tensor, experts
 def gather(
     program: tl.tensor,
     routing: Routing,
-    source: Matrix,
+    source: MatrixRef,
     k: tl.tensor,
-    weights: Matrix,
-    feed: Feed,
+    weights: MatrixRef,
+    staged: StagedOperand,
     row_weights: tl.tensor,
     row_experts: tl.tensor | None,
     PIECES: tl.constexpr,
@@ -151,20 +151,20 @@ def gather(
     slots, end = token * routing.top_k + program % PARTS * CHOICES + tl.arange(0, CHOICES), (token + 1) * routing.top_k
     experts = _experts_of(routing, slots, end)
     weight = _of_slots(weights, slots, slots < end, routing.top_k)
-    pieces, unit = load_row(source, k, feed, 0, token, PIECES, PIECE)
+    pieces, unit = load_row(source, k, staged, 0, token, PIECES, PIECE)
     rows = _rows_of_slots(routing, token, slots, experts)
     tl.store(
         routing.rows + slots, rows if given(row_experts) else tl.where(experts < routing.experts, rows, -1), slots < end
     )
     tl.store(row_weights + rows, weight, slots < end)
-    store_row(feed, pieces, unit, rows, experts < routing.experts)
+    store_row(staged, pieces, unit, rows, experts < routing.experts)
     if given(row_experts):
         tl.store(row_experts + rows, experts, slots < end)
-        store_row(feed, [tl.zeros_like(each) for each in pieces], unit, rows, experts == routing.experts)
+        store_row(staged, [tl.zeros_like(each) for each in pieces], unit, rows, experts == routing.experts)
 
 
 @triton.jit
-def combine(program: tl.tensor, routing: Routing, by_row: Matrix, target: Matrix, n: tl.tensor) -> None:
+def combine(program: tl.tensor, routing: Routing, by_row: MatrixRef, target: MatrixRef, n: tl.tensor) -> None:
     """A job that adds up each token's rows in fp32, always in the same order."""
     SLOTS: tl.constexpr = CHOICES if routing.top_k > 4 else 4 if routing.top_k > 2 else routing.top_k
     across = tl.cdiv(n, COMBINED)

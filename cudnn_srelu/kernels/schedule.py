@@ -5,12 +5,12 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from cudnn_srelu.kernels.memory import Vector
+from cudnn_srelu.kernels.memory import VectorRef
 from cudnn_srelu.kernels.tiles import given
 
 # Row tiles are visited in bands this tall, so that the tiles of one wave share their operands in L2.
 BAND = tl.constexpr(16)
-LISTERS = tl.constexpr(4)  # programs that fill in a table of row tiles
+TABLE_PROGRAMS = tl.constexpr(4)  # programs that fill in a table of row tiles
 
 
 class Tiling(NamedTuple):
@@ -74,7 +74,7 @@ def locate(tiling: Tiling, index: tl.tensor, row_tiles: tl.tensor, column_tiles:
 
 
 @triton.jit
-def rows_in_groups(group_rows: Vector, batch: tl.tensor, groups: tl.tensor, CONTIGUOUS: tl.constexpr) -> tl.tensor:
+def rows_in_groups(group_rows: VectorRef, batch: tl.tensor, groups: tl.tensor, CONTIGUOUS: tl.constexpr) -> tl.tensor:
     """Where the rows that belong to some group end, in a batch of what is indexed by row. Not clamped to M."""
     if CONTIGUOUS:
         ends = tl.zeros((128,), tl.int32)
@@ -99,7 +99,7 @@ def fill_tile_table(program: tl.tensor, table: tl.tensor, tile_m: tl.tensor, sta
     tiles = ceil_div(tl.maximum(end - start, 0), tile_m)
     entries = table + 4 + 4 * (tl.cumsum(tiles, 0) - tiles)
     tl.store(table + tl.arange(0, 4), tl.where(tl.arange(0, 4) == 0, tl.sum(tiles), 0), program == 0)
-    for tile in range(program, tl.max(tiles), LISTERS):
+    for tile in range(program, tl.max(tiles), TABLE_PROGRAMS):
         tl.store(entries + 4 * tile, tl.arange(0, tiles.shape[0]), tile < tiles)
         tl.store(entries + 4 * tile + 1, start + tile * tile_m, tile < tiles)
         tl.store(entries + 4 * tile + 2, end, tile < tiles)
@@ -108,7 +108,7 @@ def fill_tile_table(program: tl.tensor, table: tl.tensor, tile_m: tl.tensor, sta
 @triton.jit
 def list_row_tiles(
     program: tl.tensor,
-    group_rows: Vector,
+    group_rows: VectorRef,
     m: tl.tensor,
     groups: tl.tensor,
     table: tl.tensor,

@@ -5,7 +5,7 @@ from triton.language import constexpr
 from cudnn_srelu import problem as described
 from cudnn_srelu.formats import BF16, E2M1, FP16, FP32, INT32, INT64, Element
 from cudnn_srelu.jit.compiler import Argument, Pointer, hinted
-from cudnn_srelu.kernels.memory import Matrix, Scales, Vector
+from cudnn_srelu.kernels.memory import MatrixRef, ScalesRef, VectorRef
 from cudnn_srelu.problem import ROLES, Problem
 
 _SWIZZLE = (16, 4, None, 1, 512, None)
@@ -21,23 +21,23 @@ def stride(value: int) -> Argument:
 
 
 def matrix_argument(
-    base: Pointer, matrix: described.Matrix, batches: int, scales: Scales | None = None, in_words: bool = False
-) -> Matrix:
+    base: Pointer, matrix: described.Matrix, batches: int, scales: ScalesRef | None = None, in_words: bool = False
+) -> MatrixRef:
     rows, columns, batch = matrix.strides
     if in_words:
         base, rows, batch = Pointer(base.tensor, "i32", base.alignment, base.offset), rows // 4, batch // 4
     strides = stride(rows), stride(columns), stride(batch if batches > 1 else 0)
-    return Matrix(base, *strides, matrix.element.name, matrix.column_major, in_words, scales)
+    return MatrixRef(base, *strides, matrix.element.name, matrix.column_major, in_words, scales)
 
 
-def scales_argument(base: Pointer, scales: described.Scales, batches: int, is_output: bool = False) -> Scales:
+def scales_argument(base: Pointer, scales: described.Scales, batches: int, is_output: bool = False) -> ScalesRef:
     """An epilogue has the documented layout's fixed strides compiled in, which shortens its address arithmetic."""
     strides = (*scales.strides[:5], scales.strides[5] if batches > 1 else 0)
     arguments = tuple(
         constexpr(value) if is_output and value == fixed else stride(value)
         for value, fixed in zip(strides, _SWIZZLE, strict=True)
     )
-    return Scales(base, arguments, scales.element.name, constexpr(scales.block))
+    return ScalesRef(base, arguments, scales.element.name, constexpr(scales.block))
 
 
 def is_in_words(matrix: described.Matrix, columns: int, batches: int, alignment: int = 4) -> bool:
@@ -67,7 +67,7 @@ class Arguments:
     def batches(self, role: str) -> int:
         return self.problem.extent(role)[0]
 
-    def matrix(self, role: str, words: bool = False) -> Matrix | None:
+    def matrix(self, role: str, words: bool = False) -> MatrixRef | None:
         matrix: described.Matrix | None = getattr(self.problem, role)
         if matrix is None:
             return None
@@ -76,17 +76,17 @@ class Arguments:
         in_words = words and is_in_words(matrix, self.problem.k, batches)
         return matrix_argument(base, matrix, batches, self.scales(role), in_words)
 
-    def scales(self, owner: str) -> Scales | None:
+    def scales(self, owner: str) -> ScalesRef | None:
         role = ROLES[owner].scales
         if role is None or (scales := getattr(self.problem, role)) is None:
             return None
         base = self.pointer(role, "u8", scales.alignment)
         return scales_argument(base, scales, self.batches(role), is_output=ROLES[role].written)
 
-    def vector(self, role: str) -> Vector | None:
+    def vector(self, role: str) -> VectorRef | None:
         vector: described.Vector | None = getattr(self.problem, role)
         if vector is None:
             return None
         base = self.pointer(role, pointee(vector.element), vector.element.bits // 8)
         step = constexpr(vector.stride) if vector.stride in (0, 1) else vector.stride
-        return Vector(base, step, vector.batch_stride if self.problem.l > 1 else constexpr(0))
+        return VectorRef(base, step, vector.batch_stride if self.problem.l > 1 else constexpr(0))

@@ -10,8 +10,8 @@ from cudnn_srelu.jit.compiler import Launch, Multiple, Pointer, Scalar, hinted
 from cudnn_srelu.jit.launcher import Fitting, KernelPlan
 from cudnn_srelu.kernels import activations, jobs, memory
 from cudnn_srelu.kernels.epilogue import Epilogue, sum_rows
-from cudnn_srelu.kernels.feed import Feed, expand, round_rows
-from cudnn_srelu.kernels.schedule import LISTERS, Tiling, list_row_tiles, table_bytes
+from cudnn_srelu.kernels.schedule import TABLE_PROGRAMS, Tiling, list_row_tiles, table_bytes
+from cudnn_srelu.kernels.staging import StagedOperand, expand, round_rows
 from cudnn_srelu.lowering.arguments import Arguments, matrix_argument, scales_argument
 from cudnn_srelu.lowering.groups import order_by_expert, stack_weights, sum_dbias
 from cudnn_srelu.lowering.launches import Workspace, job, row_pieces, run_together
@@ -43,16 +43,16 @@ class Lowering:
         self.m = count_over(row_counts)
         self.arguments = Arguments(problem)
         self.workspace = workspace or Workspace()
-        self.chain: Feed | None = None  # to write in place of D
+        self.chain: StagedOperand | None = None  # to write in place of D
         self.stacking = stack_weights(self.arguments, self.workspace, self.m)  # even earlier than these:
         self.first: list[jobs.Job] = []  # what other jobs depend on
         self.before: list[jobs.Job] = []
-        self.feeding: list[jobs.Job] = []  # likewise before the GEMM, but they read A's values
+        self.staging: list[jobs.Job] = []  # likewise before the GEMM, but they read A's values
         self.warps = 4  # for those
         self.after: list[jobs.Job] = []
 
     def plan(self, gemm: Gemm) -> KernelPlan:
-        before = run_together(self.before + self.feeding, self.warps)
+        before = run_together(self.before + self.staging, self.warps)
         launches = [run_together(self.stacking), run_together(self.first), before, gemm, run_together(self.after)]
         return KernelPlan(launches, self.workspace.size, self.device, self.row_counts)
 
@@ -94,34 +94,34 @@ class Lowering:
     def expand(self, operand: str, pitch: int, span: int | None = None, spare_rows: int = 0) -> Pointer:
         """To k-major bf16, `pitch` columns for each term. `span` asks for the order of B decoded in registers."""
         terms = self.terms(operand)
-        target = self._place_feed(operand, 2 * (most(self.all_rows(operand)) + spare_rows) * terms * pitch, "bf16")
+        target = self._place_staged(operand, 2 * (most(self.all_rows(operand)) + spare_rows) * terms * pitch, "bf16")
         order = () if span is None else (constexpr(span), self.problem.b.element.name)
-        self._fill(operand, Feed(target, hinted(pitch), constexpr(terms), *order), pitch)
+        self._fill(operand, StagedOperand(target, hinted(pitch), constexpr(terms), *order), pitch)
         return target
 
     def round_a(self, pitch: int, span: int, spare_rows: int) -> tuple[Pointer, Pointer]:
         """To k-major E4M3 in the order of B rounded in registers. Returns the codes, and each row's unit."""
         rows = most(self.all_rows("a"))
         codes, units = (
-            self._place_feed("a", (rows + spare_rows) * pitch, "u8"),
+            self._place_staged("a", (rows + spare_rows) * pitch, "u8"),
             self.workspace.reserve(4 * rows, "fp32"),
         )
-        self._fill("a", Feed(codes, hinted(pitch), constexpr(1), constexpr(span), units=units), pitch)
+        self._fill("a", StagedOperand(codes, hinted(pitch), constexpr(1), constexpr(span), units=units), pitch)
         return codes, units
 
-    def _place_feed(self, operand: str, size: int, dtype: str) -> Pointer:
+    def _place_staged(self, operand: str, size: int, dtype: str) -> Pointer:
         return self.workspace.reserve(size, dtype)
 
-    def _fill(self, operand: str, feed: Feed, pitch: int) -> None:
-        source, among = self.arguments.matrix(operand, words=True), self.feeding if operand == "a" else self.before
-        if feed.units is not None:
+    def _fill(self, operand: str, staged: StagedOperand, pitch: int) -> None:
+        source, among = self.arguments.matrix(operand, words=True), self.staging if operand == "a" else self.before
+        if staged.units is not None:
             *pieces, self.warps = row_pieces(pitch)
-            self.rewrite(round_rows, operand, source, (1, pitch), pitch, feed, *pieces, among=among)
+            self.rewrite(round_rows, operand, source, (1, pitch), pitch, staged, *pieces, among=among)
             return
         reach = self.rows(operand)
         if self._is_masked(operand):
             reach = round_up(min(reach, 2 * max(self.problem.typical_m, 1)), int(jobs.ROWS))
-        self.rewrite(expand, operand, source, (jobs.ROWS, jobs.WIDTH), pitch, feed, reach, rows=reach, among=among)
+        self.rewrite(expand, operand, source, (jobs.ROWS, jobs.WIDTH), pitch, staged, reach, rows=reach, among=among)
 
     def repack(self, operand: str, pitch: int) -> Pointer:
         """To k-major codes, `pitch` bytes a row."""
@@ -176,7 +176,7 @@ class Lowering:
         problem, table = self.problem, self.workspace.reserve(table_bytes(row_tiles), "i32")
         arguments = self.arguments.vector("group_rows"), self.m, problem.l, table, tile_m
         constants = problem.grouping == "contiguous", constexpr(max(triton.next_power_of_2(problem.l), 128))
-        self.before.append(job(list_row_tiles, int(LISTERS), *arguments, *constants))
+        self.before.append(job(list_row_tiles, int(TABLE_PROGRAMS), *arguments, *constants))
         return table
 
     def epilogue(self, tile_m: int, piece: tuple[int, int], a_units: Pointer | None = None) -> Epilogue:
@@ -206,7 +206,7 @@ class Lowering:
             n=hinted(problem.n),
             ragged=problem.n % piece_columns != 0,
             alpha=Scalar("alpha"),
-            a_units=None if a_units is None else memory.Vector(a_units, constexpr(1), batch_rows),
+            a_units=None if a_units is None else memory.VectorRef(a_units, constexpr(1), batch_rows),
             chain=self.chain,
             batch_alpha=arguments.vector("alpha"),
             b_batch_scale=None if by_column else arguments.vector("b_scale"),
@@ -219,7 +219,7 @@ class Lowering:
             dprob_parts=None if problem.dprob is None else self._dprob_parts(ceil_div(problem.n, piece_columns)),
         )
 
-    def _quantized_along_m(self, owner: str) -> memory.Matrix | None:
+    def _quantized_along_m(self, owner: str) -> memory.MatrixRef | None:
         """An output that has column-wise scales, transposed."""
         problem, role = self.problem, str(ROLES[owner].scales)
         if getattr(problem, role) is None:
@@ -241,7 +241,7 @@ class Lowering:
         arguments = self.arguments.scales(owner), jobs.Extent(128 * panels, 4 * atoms, None), *kept
         self.before.append(job(jobs.clear_scales, batches * programs, *arguments))
 
-    def _dprob_parts(self, pieces: int) -> memory.Matrix:
+    def _dprob_parts(self, pieces: int) -> memory.MatrixRef:
         m, batches, rows = self.problem.m, self.problem.row_batches, 32
         layout = Matrix(FP32, (1, round_up(m + 1, 16), round_up(m + 1, 16) * pieces), column_major=True)
         parts = matrix_argument(self.workspace.reserve(4 * batches * layout.strides[2], "fp32"), layout, batches)

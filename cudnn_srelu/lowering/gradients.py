@@ -9,8 +9,8 @@ from cudnn_srelu.formats import BlockFormat, Element, ceil_div, round_up
 from cudnn_srelu.jit.compiler import Launch, Pointer, hinted
 from cudnn_srelu.jit.launcher import KernelPlan
 from cudnn_srelu.kernels import gradients as kernels
-from cudnn_srelu.kernels.memory import Vector
-from cudnn_srelu.kernels.schedule import LISTERS, Tiling, list_row_tiles
+from cudnn_srelu.kernels.memory import VectorRef
+from cudnn_srelu.kernels.schedule import TABLE_PROGRAMS, Tiling, list_row_tiles
 from cudnn_srelu.lowering.arguments import is_in_words, matrix_argument, pointee, scales_argument
 from cudnn_srelu.lowering.launches import Workspace, job, run_together
 from cudnn_srelu.lowering.routing import named_matrix
@@ -59,9 +59,12 @@ def input_gradient_plan(
     (groups, k, n), m, workspace = shape, count_over(row_counts), Workspace()
     tile_m, tile_n, tile_k, warps, stages = TACTIC
     row_tiles = ceil_div(m, tile_m) + (groups - 1)
-    table, ends = workspace.reserve((row_tiles + 1) * 16, "i32"), Vector(Pointer("ends", "i32", 4), None, constexpr(1))
+    table, ends = (
+        workspace.reserve((row_tiles + 1) * 16, "i32"),
+        VectorRef(Pointer("ends", "i32", 4), None, constexpr(1)),
+    )
     bins = constexpr(max(triton.next_power_of_2(groups), 128))
-    listing = job(list_row_tiles, int(LISTERS), ends, m, groups, table, tile_m, True, bins)
+    listing = job(list_row_tiles, int(TABLE_PROGRAMS), ends, m, groups, table, tile_m, True, bins)
 
     layout = Matrix.compact(format.element, k, n)
     scales = scales_argument(Pointer("scales", "u8", alignment), Scales.swizzled(format, k, n), groups, is_output=True)
@@ -69,7 +72,7 @@ def input_gradient_plan(
     arguments = (
         named_matrix("dy", dy),
         matrix_argument(Pointer("data", "u8", alignment), layout, groups, scales, in_words),
-        Vector(Pointer("global_scale", "fp32", 4), None, constexpr(int(scale_count > 1))),
+        VectorRef(Pointer("global_scale", "fp32", 4), None, constexpr(int(scale_count > 1))),
         named_matrix("dx", Matrix.compact(dy.element, 1, n)),
         Tiling(m, hinted(n, up_to=32), groups, table, True, constexpr(tile_m), constexpr(tile_n)),
         hinted(k),

@@ -13,7 +13,7 @@ from cudnn_srelu.formats import ceil_div, round_up
 from cudnn_srelu.jit.compiler import Pointer, hinted
 from cudnn_srelu.jit.launcher import KernelPlan
 from cudnn_srelu.kernels import jobs
-from cudnn_srelu.kernels.feed import Feed, clear_tail
+from cudnn_srelu.kernels.staging import StagedOperand, clear_tail
 from cudnn_srelu.lowering.arguments import Arguments, matrix_argument, pointee
 from cudnn_srelu.lowering.gemm import Gemm, Lowering
 from cudnn_srelu.lowering.launches import Workspace, job, run_together
@@ -44,35 +44,35 @@ class _Projection(Lowering):
 
 class _Down(_Projection):
     follows = True
-    hidden: Feed | None = None  # for the up projection to write
+    hidden: StagedOperand | None = None  # for the up projection to write
 
-    def _fill(self, operand: str, feed: Feed, pitch: int) -> None:
-        if operand == "a" and feed.units is None:
-            self.hidden = feed
+    def _fill(self, operand: str, staged: StagedOperand, pitch: int) -> None:
+        if operand == "a" and staged.units is None:
+            self.hidden = staged
             if pitch > round_up(self.problem.k, _PIECE):
                 tail = hinted(max(pitch - _LONGEST_CHUNK, 0))
-                self.before.append(job(clear_tail, ceil_div(self.m, int(jobs.ROWS)), feed, self.m, tail))
+                self.before.append(job(clear_tail, ceil_div(self.m, int(jobs.ROWS)), staged, self.m, tail))
             return
         if operand == "a":
             self.arguments.places["a"] = self.workspace.reserve(2 * self.problem.m * self.problem.k, "u8")
-        super()._fill(operand, feed, pitch)
+        super()._fill(operand, staged, pitch)
 
 
 class _Up(_Projection):
     leads = True
-    gathered: tuple[Feed, int] | None = None  # with its pitch, for the gather to write
+    gathered: tuple[StagedOperand, int] | None = None  # with its pitch, for the gather to write
     shared: Pointer | None = None  # memory that the experts' outputs take over
 
-    def _place_feed(self, operand: str, size: int, dtype: str) -> Pointer:
+    def _place_staged(self, operand: str, size: int, dtype: str) -> Pointer:
         if operand == "a" and self.shared is not None:
             return Pointer(self.shared.tensor, dtype, offset=self.shared.offset)
-        return super()._place_feed(operand, size, dtype)
+        return super()._place_staged(operand, size, dtype)
 
-    def _fill(self, operand: str, feed: Feed, pitch: int) -> None:
+    def _fill(self, operand: str, staged: StagedOperand, pitch: int) -> None:
         if operand == "a" and self.router is not None:
-            self.gathered = feed, pitch
+            self.gathered = staged, pitch
         else:
-            super()._fill(operand, feed, pitch)
+            super()._fill(operand, staged, pitch)
 
 
 def layer_plan(layer: Layer, device: Device, lower_up: Lower, lower_down: Lower) -> KernelPlan:
@@ -97,18 +97,18 @@ def layer_plan(layer: Layer, device: Device, lower_up: Lower, lower_down: Lower)
         up.arguments.places["d"] = down.arguments.places["a"]
     up_gemm = lower_up(up)
 
-    first, last, feeding, warps = up.first + down.first, [], up.feeding, up.warps
+    first, last, staging, warps = up.first + down.first, [], up.staging, up.warps
     if router is not None:
         assert up.gathered is not None
         gather, warps = router.gather(layer.x, layer.up.k, *up.gathered, down.arguments.places["prob"])
         outputs = matrix_argument(down.arguments.pointer("d", pointee(layer.down.d.element)), layer.down.d, 1)
-        first, feeding = first + router.first, [*router.listing, gather]
+        first, staging = first + router.first, [*router.listing, gather]
         last = [router.combine(outputs, layer.down.d, layer.down.n)]
     launches = [
         run_together(first),
-        run_together(up.before + down.before + feeding, warps),
+        run_together(up.before + down.before + staging, warps),
         up_gemm,
-        run_together(down.feeding, down.warps),
+        run_together(down.staging, down.warps),
         down_gemm,
         run_together(last),
     ]

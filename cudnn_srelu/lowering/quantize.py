@@ -10,7 +10,7 @@ from cudnn_srelu.jit.compiler import Pointer, hinted
 from cudnn_srelu.jit.launcher import WORKSPACE, KernelPlan
 from cudnn_srelu.kernels import quantize as kernels
 from cudnn_srelu.kernels.jobs import Extent
-from cudnn_srelu.kernels.memory import Vector
+from cudnn_srelu.kernels.memory import VectorRef
 from cudnn_srelu.lowering.arguments import is_in_words, matrix_argument, pointee, scales_argument
 from cudnn_srelu.lowering.launches import job, run_together
 from cudnn_srelu.problem import Device, Matrix, Scales
@@ -42,11 +42,11 @@ def quantize_plan(
     launches, given, peaks, peak_count = [], None, None, 0
     scale_stride = constexpr(int(given_scales > 1))
     if given_scales:
-        given = Vector(Pointer("given_scale", "fp32", 4), None, scale_stride)
+        given = VectorRef(Pointer("given_scale", "fp32", 4), None, scale_stride)
     elif format.scale == E4M3:
         peaks, peak_count = Pointer(WORKSPACE, "fp32"), min(most(tiles(rows, k)), int(kernels.PEAKS))
         launches.append(run_together([job(kernels.find_peaks, peak_count, source, extent, tiles(rows, k), peaks)], 8))
-    written = Vector(Pointer("global_scale", "fp32", 4), None, scale_stride)
+    written = VectorRef(Pointer("global_scale", "fp32", 4), None, scale_stride)
     arguments = source, extent, target, Extent(padded[0], hinted(padded[1]), None), given, peaks, peak_count, written
     steps = format.searched_steps if best else range(0)
     searched = constexpr(steps.start), constexpr(steps.stop)
@@ -65,7 +65,7 @@ def dequantize_plan(
     source = matrix_argument(data, layout, batches, source_scales, is_in_words(layout, k, batches))
     values = Pointer("values", "fp64" if dtype == torch.float64 else pointee(ELEMENTS[dtype]))
     target = matrix_argument(values, Matrix.compact(FP32, rows, k), batches)
-    global_scale = Vector(Pointer("global_scale", "fp32", 4), None, scale_stride)
+    global_scale = VectorRef(Pointer("global_scale", "fp32", 4), None, scale_stride)
     arguments = source, Extent(rows, hinted(k, 32), None), global_scale, target
     return KernelPlan([run_together([job(kernels.dequantize, _tiles(*shape), *arguments)], 8)], 0, device)
 

@@ -11,9 +11,9 @@ from cudnn_srelu.formats import FP32, ceil_div
 from cudnn_srelu.jit.compiler import Pointer, hinted
 from cudnn_srelu.jit.launcher import WORKSPACE, KernelPlan
 from cudnn_srelu.kernels import memory, routing
-from cudnn_srelu.kernels.feed import Feed
 from cudnn_srelu.kernels.jobs import Job
-from cudnn_srelu.kernels.schedule import LISTERS, table_bytes
+from cudnn_srelu.kernels.schedule import TABLE_PROGRAMS, table_bytes
+from cudnn_srelu.kernels.staging import StagedOperand
 from cudnn_srelu.lowering.arguments import matrix_argument, pointee
 from cudnn_srelu.lowering.launches import Workspace, job, row_pieces, run_together
 from cudnn_srelu.problem import Device, Matrix
@@ -24,7 +24,7 @@ from cudnn_srelu.problem.layer import Routes
 _SINGLE_SEGMENT = 1 << 16
 
 
-def named_matrix(name: str, layout: Matrix) -> memory.Matrix:
+def named_matrix(name: str, layout: Matrix) -> memory.MatrixRef:
     return matrix_argument(Pointer(name, pointee(layout.element), layout.alignment), layout, 1)
 
 
@@ -48,18 +48,24 @@ class Router:
         # A launch of their own, before `gather` and the other jobs.
         self.first = [job(routing.count_segment, ceil_div(self._tokens, segment), self._routing)] if below else []
 
-    def _by_slot(self, name: str, layout: Matrix) -> memory.Matrix:
+    def _by_slot(self, name: str, layout: Matrix) -> memory.MatrixRef:
         matrix = named_matrix(name, layout)
         return matrix._replace(row_stride=None) if layout.strides[:2] == (self._routes.top_k, 1) else matrix
 
     def gather(
-        self, x: Matrix, k: int, feed: Feed, pitch: int, row_weights: Pointer, row_experts: Pointer | None = None
+        self,
+        x: Matrix,
+        k: int,
+        staged: StagedOperand,
+        pitch: int,
+        row_weights: Pointer,
+        row_experts: Pointer | None = None,
     ) -> tuple[Job, int]:
         """With the warps that it needs."""
         assert self._routes.weights is not None
         sources = named_matrix("x", x), hinted(k), self._by_slot("weights", self._routes.weights)
         *pieces, warps = row_pieces(pitch)
-        arguments = self._routing, *sources, feed, row_weights, row_experts, *pieces
+        arguments = self._routing, *sources, staged, row_weights, row_experts, *pieces
         programs = self._tokens * ceil_div(self._routes.top_k, int(routing.CHOICES))
         return job(routing.gather, programs, *arguments), warps
 
@@ -67,13 +73,13 @@ class Router:
         """GEMMs whose tiles are equally tall share one. `listing` gets the job that fills it in."""
         if tile_m not in self._tables:
             table = self._tables[tile_m] = self._workspace.reserve(table_bytes(row_tiles), "i32")
-            self.listing.append(job(routing.list_routed_tiles, int(LISTERS), self._routing, table, tile_m))
+            self.listing.append(job(routing.list_routed_tiles, int(TABLE_PROGRAMS), self._routing, table, tile_m))
         return self._tables[tile_m]
 
     def store_ends(self, ends: Pointer) -> Job:
         return job(routing.store_ends, 1, self._routing, ends)
 
-    def combine(self, by_row: memory.Matrix, target: Matrix, n: int) -> Job:
+    def combine(self, by_row: memory.MatrixRef, target: Matrix, n: int) -> Job:
         """Into the tensor "y"."""
         needed: Any = self._routing._replace(below=None, counts=None, bins=None)  # one binary for all token counts
         if needed.rows.tensor == WORKSPACE:  # a layer's own rows tell the slots that have no expert
@@ -87,8 +93,8 @@ def route_plan(routes: Routes, token_counts: range, x: Matrix, k: int, device: D
     """Writes the tensors "gathered", "ends", "row_experts", "row_weights" and "slot_rows"."""
     workspace = Workspace()
     router = Router(routes, token_counts, workspace, Pointer("slot_rows", "i32"))
-    feed = Feed(Pointer("gathered", pointee(x.element)), hinted(k), constexpr(1))
-    gather, warps = router.gather(x, k, feed, k, Pointer("row_weights", pointee(FP32)), Pointer("row_experts", "i32"))
+    staged = StagedOperand(Pointer("gathered", pointee(x.element)), hinted(k), constexpr(1))
+    gather, warps = router.gather(x, k, staged, k, Pointer("row_weights", pointee(FP32)), Pointer("row_experts", "i32"))
     launches = [run_together(router.first), run_together([router.store_ends(Pointer("ends", "i32")), gather], warps)]
     return KernelPlan(launches, workspace.size, device, token_counts)
 

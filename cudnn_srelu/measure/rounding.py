@@ -1,4 +1,4 @@
-"""In plain torch, what `allow_fp8` makes of the operands. `kernels/feed.py` and `kernels/rounding.py` are its model."""
+"""Rounds operands in plain torch, as `kernels/staging.py` and `kernels/rounding.py` do under `allow_fp8`."""
 
 import torch
 

@@ -15,7 +15,7 @@ import torch
 
 from cudnn_srelu.errors import check_choice, refuse
 from cudnn_srelu.formats import FLOATS
-from cudnn_srelu.jit.backlog import Backlog, Postponed, postponing
+from cudnn_srelu.jit.compile_queue import CompileQueue, Postponed, postponing
 from cudnn_srelu.nn.experts import SquaredReluExperts
 from cudnn_srelu.nn.feed_forward import FeedForward
 from cudnn_srelu.nn.linear import BlockScaledLinear
@@ -78,14 +78,14 @@ def warm_up(
                 counts = _counts_left(key, settings(), int(max_tokens), choices)
                 calls[key] = functools.partial(_rehearse, _alone(layer), device, form, counts)
 
-    with postponing() as backlog, warnings.catch_warnings(), _collecting_no_garbage():
+    with postponing() as queue, warnings.catch_warnings(), _collecting_no_garbage():
         warnings.filterwarnings("ignore", "Running all_reduce on .* which does not belong")
         while True:
             for rehearse in calls.values():
                 rehearse()
-            if not backlog.waiting:
+            if not queue.waiting:
                 return
-            _compile(backlog)
+            _compile(queue)
 
 
 @contextlib.contextmanager
@@ -164,7 +164,7 @@ def _rehearse(layer: torch.nn.Module, device: torch.device, form: Sequence[Input
     counts[:] = sorted(left, reverse=True)
 
 
-def _compile(backlog: Backlog) -> None:
+def _compile(queue: CompileQueue) -> None:
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
 
@@ -180,7 +180,7 @@ def _compile(backlog: Backlog) -> None:
         redirect_stderr=False,
         disable=not console.is_terminal,
     )
-    with bars, contextlib.closing(backlog.work_off()) as finished:
-        bar = bars.add_task("cudnn_srelu is compiling kernels", total=len(backlog.waiting))
+    with bars, contextlib.closing(queue.drain()) as finished:
+        bar = bars.add_task("cudnn_srelu is compiling kernels", total=len(queue.waiting))
         for _ in finished:
             bars.update(bar, advance=1, refresh=True)

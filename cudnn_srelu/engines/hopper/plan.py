@@ -20,12 +20,12 @@ from cudnn_srelu.formats.scale_layout import PANEL_ROWS
 from cudnn_srelu.jit.compiler import Launch, Pointer, TensorMap, hinted
 from cudnn_srelu.jit.launcher import Fitting
 from cudnn_srelu.kernels import fold
+from cudnn_srelu.kernels.hopper.consumers import ConsumerConfig
 from cudnn_srelu.kernels.hopper.gemm import hopper_gemm
 from cudnn_srelu.kernels.hopper.pipeline import Pace, Tokens, Weights, WeightScales
-from cudnn_srelu.kernels.hopper.team import Team
+from cudnn_srelu.kernels.hopper.stream_k import StreamK
 from cudnn_srelu.kernels.hopper.unfold import Folding
 from cudnn_srelu.kernels.hopper.wgmma import STEP_BYTES
-from cudnn_srelu.kernels.hopper.work import Split
 from cudnn_srelu.kernels.rounding import find_largest_scales
 from cudnn_srelu.lowering.arguments import is_in_words, scales_argument
 from cudnn_srelu.lowering.gemm import Gemm, Lowering
@@ -57,11 +57,11 @@ def lower_tactic(lowering: Lowering, tactic: Tactic) -> Gemm:
     else:
         tokens, weights, folding = _folded_operands(lowering, tactic, chunks)
     epilogue = lowering.epilogue(tactic.tile_m, pieces, a_units)
-    split, blocks = _split(lowering, tactic, tiles, chunks)
+    stream_k, blocks = _stream_k(lowering, tactic, tiles, chunks)
     each, consumer, producer = registers(tactic)
 
     def launch(stages: int) -> Launch:
-        team = (
+        config = (
             tactic.consumers,
             stages,
             not tactic.decodes_in_steps,
@@ -73,7 +73,7 @@ def lower_tactic(lowering: Lowering, tactic: Tactic) -> Gemm:
             producer,
         )
         pace = _pace(lowering, tactic, blocks, stages)
-        arguments = tokens, weights, folding, tiling, split, epilogue, Team(*map(constexpr, team)), pace
+        arguments = tokens, weights, folding, tiling, stream_k, epilogue, ConsumerConfig(*map(constexpr, config)), pace
         return Launch(hopper_gemm, blocks, arguments, {"num_warps": 4, "maxnreg": each})
 
     # Some epilogues' reductions take a little more shared memory, and so cost a stage.
@@ -87,11 +87,11 @@ def _pace(lowering: Lowering, tactic: Tactic, blocks: int, stages: int) -> Pace:
     """Pacing matters where the weights are read only once or twice, so that memory sets the pace."""
     problem = lowering.problem
     is_dense = problem.grouping == "dense"  # groups are known only once the previous kernel has ended
-    rehearsals = 2 if is_dense and problem.m <= 256 and not lowering.follows else 0
+    prefetches = 2 if is_dense and problem.m <= 256 and not lowering.follows else 0
     if problem.typical_m > 128:
-        return Pace(rehearsals, stages)
+        return Pace(prefetches, stages)
     chunk_bytes = blocks * tactic.tile_n * tactic.chunk // problem.b.element.packing
-    return Pace(rehearsals, min(max(ceil_div(_BYTES_IN_FLIGHT, chunk_bytes), 2 if is_dense else 4), stages))
+    return Pace(prefetches, min(max(ceil_div(_BYTES_IN_FLIGHT, chunk_bytes), 2 if is_dense else 4), stages))
 
 
 def _tiles_of(base: Pointer, dtype: str, rows: int, row_bytes: int, pitch: int, box: tuple[int, int]) -> TensorMap:
@@ -236,8 +236,8 @@ def _folded_operands(lowering: Lowering, tactic: Tactic, chunks: int) -> tuple[T
 def _units(lowering: Lowering, operand: str, pitch: int) -> fold.Folded:
     panels = lowering.problem.l * ceil_div(lowering.rows(operand), int(fold.PANEL))
     units = lowering.workspace.reserve(4 * panels * int(fold.PANEL), "fp32")
-    strays = lowering.workspace.reserve(panels * pitch // int(fold.BLOCK), "u8")
-    folded = fold.Folded(lowering.arguments.matrix(operand, words=True), units, strays)
+    outliers = lowering.workspace.reserve(panels * pitch // int(fold.BLOCK), "u8")
+    folded = fold.Folded(lowering.arguments.matrix(operand, words=True), units, outliers)
     lowering.rewrite(fold.find_units, operand, folded, (fold.PANEL, pitch), pitch, among=lowering.first)
     return folded
 
@@ -249,12 +249,12 @@ def _folded(lowering: Lowering, operand: str, folded: fold.Folded, pitch: int, b
     return _tiles_of(codes, "fp8e5", rows, pitch, pitch, box)
 
 
-def _split(lowering: Lowering, tactic: Tactic, tiles: int, chunks: int) -> tuple[Split, int]:
+def _stream_k(lowering: Lowering, tactic: Tactic, tiles: int, chunks: int) -> tuple[StreamK, int]:
     """With the number of blocks to launch."""
     slots, share = lowering.device.sm_count * tactic.blocks_per_sm, ceil_div(chunks, tactic.splits)
     blocks = min(slots, tiles * ceil_div(chunks, share))
     if tactic.splits == 1:
-        return Split(chunks, share, 0, None, None), blocks
+        return StreamK(chunks, share, 0, None, None), blocks
     problem, fewest_rows = lowering.problem, lowering.row_counts[0]
     is_known = problem.grouping == "dense" and ceil_div(fewest_rows, tactic.tile_m) == ceil_div(
         problem.m, tactic.tile_m
@@ -263,4 +263,4 @@ def _split(lowering: Lowering, tactic: Tactic, tiles: int, chunks: int) -> tuple
     parts = lowering.workspace.reserve(4 * (blocks + shared) * tactic.tile_m * tactic.tile_n if shared else 0, "fp32")
     arrivals = lowering.workspace.reserve(4 * tactic.consumers * shared, "i32")
     lowering.clear(arrivals, tactic.consumers * shared)
-    return Split(chunks, share, tactic.slack, parts, arrivals), blocks
+    return StreamK(chunks, share, tactic.slack, parts, arrivals), blocks

@@ -1,4 +1,4 @@
-"""Two ways to feed a warpgroup's transposed sums to the common epilogue. Both turn them around in shared memory."""
+"""Two ways to pass transposed accumulators to the common epilogue. Both transpose them back in shared memory."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -17,7 +17,7 @@ def _power_of_two(least: int) -> int:
 
 
 @gluon.constexpr_function
-def _staging_layout(tokens: int) -> gl.SharedLinearLayout:
+def _buffer_layout(tokens: int) -> gl.SharedLinearLayout:
     """Row-major, swizzled so that neither wgmma's layout nor eight outputs a thread meets a bank conflict."""
     columns = [[0, 1], [0, 2], [0, 4], [0, 8], [0, 16], [0, 32 + 4]]
     rows = [[1, 0], [2, 8], [4, 16], [8, 0], [16, 0], [32, 0]]
@@ -52,7 +52,7 @@ def _share_factors(factors: Factors, GAIN: gl.constexpr) -> gl.shared_memory_des
 
 @gluon.jit
 def finish_in_registers(
-    sums: gl.tuple,
+    acc: gl.tuple,
     factors: Factors,
     out: Epilogue,
     tile: Tile,
@@ -65,15 +65,15 @@ def finish_in_registers(
 
     Code that runs once for a tile comes from beyond the SM's instruction cache, at some five clocks an instruction.
     """
-    STRIPS: gl.constexpr = len(sums) // SLABS
+    STRIPS: gl.constexpr = len(acc) // SLABS
     VARIES: gl.constexpr = len(factors.alpha.shape) > 0
     if VARIES:
         by_row = _share_factors(factors, GAIN)
-    peaks = gl.zeros((64,), gl.float32, gl.SliceLayout(1, sums[0].type.layout))
+    peaks = gl.zeros((64,), gl.float32, gl.SliceLayout(1, acc[0].type.layout))
     for slab in gl.static_range(SLABS):
         column, pieces = first_column + 64 * slab, ()
         for strip in gl.static_range(STRIPS):
-            pieces += split_columns(sums[slab * STRIPS + strip], PIECE)
+            pieces += split_columns(acc[slab * STRIPS + strip], PIECE)
         for piece in gl.static_range(len(pieces)):
             row = tile.first_row + _first_token(pieces, piece)
             if row < tile.row_end and column < out.n:
@@ -102,8 +102,8 @@ def _of_piece(
 
 
 @gluon.jit
-def finish_through_staging(
-    sums: gl.tuple,
+def finish_in_shared_memory(
+    acc: gl.tuple,
     factors: Factors,
     out: Epilogue,
     tile: Tile,
@@ -112,7 +112,7 @@ def finish_through_staging(
     TOKENS: gl.constexpr,
     PIECE: gl.constexpr,
 ) -> None:
-    """Takes `PIECE` tokens of one slab at a time. The sums lack a factor of `GAIN`, and the tile ends at `row_end`.
+    """Passes `PIECE` tokens of one slab at a time to the epilogue. The accumulators lack a factor of `GAIN`.
 
     Only the last strip can be shorter than a piece. The rest of that piece is stale, and lies past the tile's end.
     """
@@ -125,10 +125,10 @@ def finish_through_staging(
     ACROSS: gl.constexpr = (TOKENS + PIECE - 1) // PIECE
     by_row = _share_factors(factors, GAIN)
     by_piece = reinterpret(by_row, gl.float32, [2 * _power_of_two(ACROSS), PIECE], _PLAIN)
-    staging = gl.allocate_shared_memory(gl.float32, [PIECE, 64], _staging_layout(PIECE))
+    buffer = gl.allocate_shared_memory(gl.float32, [PIECE, 64], _buffer_layout(PIECE))
     pieces = ()
-    for each in gl.static_range(len(sums)):
-        pieces += split_columns(sums[each], PIECE)
+    for each in gl.static_range(len(acc)):
+        pieces += split_columns(acc[each], PIECE)
     blank = gl.zeros((PIECE, 64), gl.float32, LAYOUT)
     peaks = _thread_peaks(blank, out.d.column_major)
     row, column = tile.first_row, first_column
@@ -144,8 +144,8 @@ def finish_through_staging(
         grad, next_grad = next_grad, load_gradient(out, tile, next_row, next_column, blank)
         for each in gl.static_range(len(pieces)):
             if piece == each:
-                staging.slice(0, pieces[each].shape[1]).store(gl.permute(pieces[each], (1, 0)))
-        product = staging.load(LAYOUT)
+                buffer.slice(0, pieces[each].shape[1]).store(gl.permute(pieces[each], (1, 0)))
+        product = buffer.load(LAYOUT)
         alpha, prob = by_piece.index(across).load(BY_ROW), by_piece.index(_power_of_two(ACROSS) + across).load(BY_ROW)
         sizes = finish_piece(product, Factors(alpha, prob, factors.norm), grad, out, tile, row, column)
         peaks = gl.maximum(peaks, _thread_peaks(sizes, out.d.column_major))

@@ -103,14 +103,14 @@ def load_largest_scales(
 
 
 @gluon.jit
-def restore_largest_scales(weights: Weights, sums: gl.tuple, largest: gl.tuple) -> gl.tuple:
+def restore_largest_scales(weights: Weights, acc: gl.tuple, largest: gl.tuple) -> gl.tuple:
     if given(weights.scales) and (given(weights.scales.largest) or weights.scales.finds_largest):
         factors, scaled = [gl.reshape(decode_byte(each, "e8m0"), (64,)) for each in largest], ()
-        for each in gl.static_range(len(sums)):
-            column = factors[each * len(factors) // len(sums)]
-            scaled += (sums[each] * gl.convert_layout(column, gl.SliceLayout(1, sums[each].type.layout))[:, None],)
-        sums = scaled
-    return sums
+        for each in gl.static_range(len(acc)):
+            column = factors[each * len(factors) // len(acc)]
+            scaled += (acc[each] * gl.convert_layout(column, gl.SliceLayout(1, acc[each].type.layout))[:, None],)
+        acc = scaled
+    return acc
 
 
 @gluon.jit

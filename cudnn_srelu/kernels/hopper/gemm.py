@@ -4,10 +4,10 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from cudnn_srelu.kernels.epilogue import Epilogue
-from cudnn_srelu.kernels.hopper.board import Board, has_segment, make_board, post_segments, take_segment
-from cudnn_srelu.kernels.hopper.finish import finish_in_registers, finish_through_staging, load_tile_factors
+from cudnn_srelu.kernels.hopper.consumers import ConsumerConfig, await_turn, pass_turn
+from cudnn_srelu.kernels.hopper.finish import finish_in_registers, finish_in_shared_memory, load_tile_factors
 from cudnn_srelu.kernels.hopper.fragments import load_largest_scales, missing_gain
-from cudnn_srelu.kernels.hopper.multiply import multiply_from_registers, multiply_with_promotion
+from cudnn_srelu.kernels.hopper.main_loops import multiply_from_registers, multiply_with_promotion
 from cudnn_srelu.kernels.hopper.pipeline import (
     PRODUCERS,
     Pace,
@@ -19,10 +19,10 @@ from cudnn_srelu.kernels.hopper.pipeline import (
     make_ring,
     produce,
 )
-from cudnn_srelu.kernels.hopper.team import Team, await_turn, pass_turn
-from cudnn_srelu.kernels.hopper.unfold import Folding, load_strays, unfold
-from cudnn_srelu.kernels.hopper.wgmma import declare_sums
-from cudnn_srelu.kernels.hopper.work import Split, combine_parts
+from cudnn_srelu.kernels.hopper.stream_k import StreamK, reduce_parts
+from cudnn_srelu.kernels.hopper.tile_queue import TileQueue, has_segment, make_queue, post_segments, take_segment
+from cudnn_srelu.kernels.hopper.unfold import Folding, load_outliers, unfold
+from cudnn_srelu.kernels.hopper.wgmma import declare_accumulators
 from cudnn_srelu.kernels.schedule import Tiling
 from cudnn_srelu.kernels.tiles import given, let_next_kernel_start, wait_for_previous_kernel
 
@@ -33,60 +33,64 @@ def _consume(
     weights: Weights,
     folding: Folding,
     ring: Ring,
-    board: Board,
+    queue: TileQueue,
     tiling: Tiling,
-    split: Split,
+    stream_k: StreamK,
     out: Epilogue,
-    team: Team,
+    config: ConsumerConfig,
     GROUP: gl.constexpr,
 ) -> None:
-    SLABS: gl.constexpr = weights.slabs // team.consumers
+    SLABS: gl.constexpr = weights.slabs // config.consumers
     BITS: gl.constexpr = tokens.descriptor.dtype.primitive_bitwidth
     GAIN: gl.constexpr = missing_gain(weights.element, weights.scales.element if given(weights.scales) else None, BITS)
     segment, position = 0, 0
-    if team.consumers == GROUP + 1:
-        pass_turn(team, GROUP)
-    while has_segment(board, segment):
-        tile, first, last, cut = take_segment(board, tiling, segment)
+    if config.consumers == GROUP + 1:
+        pass_turn(config, GROUP)
+    while has_segment(queue, segment):
+        tile, first, last, split_tile = take_segment(queue, tiling, segment)
         first_column = tile.first_column + 64 * SLABS * GROUP
 
         # Whatever the epilogue reads is requested now: after the main loop, nothing would hide the wait.
         wait_for_previous_kernel()
         if tiling.leads:
             let_next_kernel_start()
-        factors = load_tile_factors(out, tile, tiling.tile_m, team.finishes_in_registers)
+        factors = load_tile_factors(out, tile, tiling.tile_m, config.finishes_in_registers)
         largest = load_largest_scales(weights, tiling, tile, first_column, SLABS)
         if given(folding):
-            strays = load_strays(folding, tiling, tile, first_column, first, last, split.chunks)
+            outliers = load_outliers(folding, tiling, tile, first_column, first, last, stream_k.chunks)
 
-        if team.promotes:
-            sums = multiply_with_promotion(weights, ring, position, tile, first, last, SLABS, GROUP)
+        if config.promotes:
+            acc = multiply_with_promotion(weights, ring, position, tile, first, last, SLABS, GROUP)
         else:
-            sums = multiply_from_registers(tokens, weights, largest, ring, position, tile, first, last, team, GROUP)
+            acc = multiply_from_registers(tokens, weights, largest, ring, position, tile, first, last, config, GROUP)
         position += last - first
         if given(folding):
-            sums = unfold(sums, strays, folding, tiling, tile, first_column)
+            acc = unfold(acc, outliers, folding, tiling, tile, first_column)
 
-        complete = last - first == split.chunks
-        if given(split.parts):
+        complete = last - first == stream_k.chunks
+        if given(stream_k.parts):
             if not complete:
-                complete, sums = combine_parts(sums, split, cut, 64 * SLABS * tiling.tile_m, GROUP, team.consumers)
+                complete, acc = reduce_parts(
+                    acc, stream_k, split_tile, 64 * SLABS * tiling.tile_m, GROUP, config.consumers
+                )
         if complete:
-            if team.finishes_in_registers:
-                finish_in_registers(sums, factors, out, tile, first_column, GAIN, SLABS, team.piece)
+            if config.finishes_in_registers:
+                finish_in_registers(acc, factors, out, tile, first_column, GAIN, SLABS, config.piece)
             else:
-                finish_through_staging(sums, factors, out, tile, first_column, GAIN, tiling.tile_m, team.piece)
+                finish_in_shared_memory(acc, factors, out, tile, first_column, GAIN, tiling.tile_m, config.piece)
         segment += 1
     if GROUP == 0:
-        await_turn(team, GROUP)  # leaves no barrier half reached
+        await_turn(config, GROUP)  # leaves no barrier half reached
 
 
 @gl._core.builtin
-def _specialize(team: Team, consumer_arguments: gl.tuple, helpers: gl.tuple, _semantic=None, _generator=None) -> None:
+def _specialize(
+    config: ConsumerConfig, consumer_arguments: gl.tuple, helpers: gl.tuple, _semantic=None, _generator=None
+) -> None:
     """In Python, since a kernel cannot build a list of partitions whose length varies."""
-    consumers = [(_consume, (*consumer_arguments, gl.constexpr(group))) for group in range(team.consumers)]
+    consumers = [(_consume, (*consumer_arguments, gl.constexpr(group))) for group in range(config.consumers)]
     warps = [4] * len(consumers[1:]) + [1] * len(helpers)
-    registers = [team.consumer_registers] * len(consumers[1:]) + [team.producer_registers] * len(helpers)
+    registers = [config.consumer_registers] * len(consumers[1:]) + [config.producer_registers] * len(helpers)
     partitions = consumers + list(zip((produce, produce, post_segments), helpers, strict=True))
     gl.warp_specialize(partitions, warps, registers, _semantic=_semantic, _generator=_generator)
 
@@ -97,22 +101,22 @@ def hopper_gemm(
     weights: Weights,
     folding: Folding,
     tiling: Tiling,
-    split: Split,
+    stream_k: StreamK,
     out: Epilogue,
-    team: Team,
+    config: ConsumerConfig,
     pace: Pace,
 ) -> None:
     if not tiling.leads:
         let_next_kernel_start()
-    declare_sums()
-    ring = make_ring(tokens, weights, team)
-    board = make_board(team.lookahead, team.consumers + PRODUCERS)
+    declare_accumulators()
+    ring = make_ring(tokens, weights, config)
+    queue = make_queue(config.lookahead, config.consumers + PRODUCERS)
     _specialize(
-        team,
-        (tokens, weights, folding, ring, board, tiling, split, out, team),
+        config,
+        (tokens, weights, folding, ring, queue, tiling, stream_k, out, config),
         (
-            (gl.constexpr(copy_weights), weights, ring, board, tiling, split.chunks, pace, tiling.follows),
-            (gl.constexpr(copy_tokens), tokens, ring, board, tiling, split.chunks, pace, gl.constexpr(False)),
-            (board, tiling, split),
+            (gl.constexpr(copy_weights), weights, ring, queue, tiling, stream_k.chunks, pace, tiling.follows),
+            (gl.constexpr(copy_tokens), tokens, ring, queue, tiling, stream_k.chunks, pace, gl.constexpr(False)),
+            (queue, tiling, stream_k),
         ),
     )

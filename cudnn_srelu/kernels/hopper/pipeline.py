@@ -6,15 +6,15 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from cudnn_srelu.kernels.hopper.board import Board, has_segment, make_barriers, place_in, take_segment
 from cudnn_srelu.kernels.hopper.compat import reinterpret, sync_warpgroup, tma_load
-from cudnn_srelu.kernels.hopper.team import Team
+from cudnn_srelu.kernels.hopper.consumers import ConsumerConfig
+from cudnn_srelu.kernels.hopper.tile_queue import TileQueue, has_segment, make_barriers, place_in, take_segment
 from cudnn_srelu.kernels.hopper.wgmma import STEP_BYTES
 from cudnn_srelu.kernels.schedule import Tile, Tiling
 from cudnn_srelu.kernels.tiles import given, wait_for_previous_kernel
 
 PRODUCERS = gl.constexpr(2)
-REHEARSALS = gl.constexpr(2)
+PREFETCHES = gl.constexpr(2)
 
 
 class Tokens(NamedTuple):
@@ -51,7 +51,7 @@ class Weights(NamedTuple):
 class Pace(NamedTuple):
     """In chunks. Memory serves requests in order, so a deep queue would delay every load that someone waits for."""
 
-    rehearsals: gl.tensor  # copied once in vain while the previous kernel runs; at most `REHEARSALS`
+    prefetches: gl.tensor  # copied once in vain while the previous kernel runs; at most `PREFETCHES`
     in_flight: gl.tensor  # requested and not yet arrived; at most the stages
 
 
@@ -61,7 +61,7 @@ class Ring(NamedTuple):
     scales: gl.shared_memory_descriptor | tuple[()]
     filled: gl.shared_memory_descriptor
     drained: gl.shared_memory_descriptor
-    rehearsed: gl.shared_memory_descriptor
+    prefetched: gl.shared_memory_descriptor
 
 
 @gluon.constexpr_function
@@ -77,17 +77,17 @@ def _make_buffers(descriptor: gl.tensor, COUNT: gl.constexpr) -> gl.shared_memor
 
 
 @gluon.jit
-def make_ring(tokens: Tokens, weights: Weights, team: Team) -> Ring:
+def make_ring(tokens: Tokens, weights: Weights, config: ConsumerConfig) -> Ring:
     """The weights follow the tokens in one allocation, which is then the largest, so that its address is known."""
-    if team.promotes:
+    if config.promotes:
         boxes, slabs = (
-            _make_buffers(tokens.descriptor, team.stages),
-            _make_buffers(weights.descriptor, team.stages * weights.slabs),
+            _make_buffers(tokens.descriptor, config.stages),
+            _make_buffers(weights.descriptor, config.stages * weights.slabs),
         )
     else:
         SLAB_BYTES: gl.constexpr = weights.descriptor.block_type.nbytes
-        TOKEN_BYTES: gl.constexpr = team.stages * tokens.steps * tokens.terms * tokens.height * STEP_BYTES
-        COUNT: gl.constexpr = (TOKEN_BYTES + SLAB_BYTES - 1) // SLAB_BYTES + team.stages * weights.slabs
+        TOKEN_BYTES: gl.constexpr = config.stages * tokens.steps * tokens.terms * tokens.height * STEP_BYTES
+        COUNT: gl.constexpr = (TOKEN_BYTES + SLAB_BYTES - 1) // SLAB_BYTES + config.stages * weights.slabs
         slabs = _make_buffers(weights.descriptor, COUNT)
         BOX: gl.constexpr = tokens.descriptor.block_shape
         SHAPE: gl.constexpr = [COUNT * SLAB_BYTES // (BOX[0] * STEP_BYTES), BOX[0], BOX[1]]
@@ -95,10 +95,12 @@ def make_ring(tokens: Tokens, weights: Weights, team: Team) -> Ring:
     return Ring(
         boxes,
         slabs,
-        _make_buffers(weights.scales.descriptor, team.stages * panels(weights.slabs)) if given(weights.scales) else (),
-        make_barriers(team.stages, PRODUCERS),
-        make_barriers(team.stages, team.consumers),
-        make_barriers(REHEARSALS, PRODUCERS),
+        _make_buffers(weights.scales.descriptor, config.stages * panels(weights.slabs))
+        if given(weights.scales)
+        else (),
+        make_barriers(config.stages, PRODUCERS),
+        make_barriers(config.stages, config.consumers),
+        make_barriers(PREFETCHES, PRODUCERS),
     )
 
 
@@ -199,7 +201,7 @@ def produce(
     copy: gl.constexpr,
     operand: gl.tuple,
     ring: Ring,
-    board: Board,
+    queue: TileQueue,
     tiling: Tiling,
     chunks: gl.tensor,
     pace: Pace,
@@ -207,23 +209,23 @@ def produce(
 ) -> None:
     """One warp for each operand.
 
-    What a rehearsal copies may be stale and is never used, but the real copy then finds it in L2. An operand that is
+    What a prefetch copies may be stale and is never used, but the real copy then finds it in L2. An operand that is
     `SETTLED` needs none: it fills the whole ring while the previous kernel ends.
     """
-    segment, position, rehearsals = 0, 0, pace.rehearsals
+    segment, position, prefetches = 0, 0, pace.prefetches
     paced_from = ring.filled.shape[0] if SETTLED else pace.in_flight
-    while has_segment(board, segment):
-        tile, first, last, _ = take_segment(board, tiling, segment)
-        rehearsals = gl.minimum(rehearsals, last - first)
-        for ahead in range(rehearsals):
-            copy(operand, ring, ahead, ring.rehearsed.index(ahead), tiling, tile, first + ahead, chunks)
+    while has_segment(queue, segment):
+        tile, first, last, _ = take_segment(queue, tiling, segment)
+        prefetches = gl.minimum(prefetches, last - first)
+        for ahead in range(prefetches):
+            copy(operand, ring, ahead, ring.prefetched.index(ahead), tiling, tile, first + ahead, chunks)
         if not SETTLED:
             wait_for_previous_kernel()
         for chunk in range(first, last):
             stage, lap = place_in(ring.filled, position)
-            mbarrier.wait(ring.rehearsed.index(position % REHEARSALS), 0, pred=position < rehearsals)
+            mbarrier.wait(ring.prefetched.index(position % PREFETCHES), 0, pred=position < prefetches)
             mbarrier.wait(ring.drained.index(stage), lap ^ 1)
             wait_filled(ring, position - pace.in_flight, position >= paced_from)
             copy(operand, ring, stage, ring.filled.index(stage), tiling, tile, chunk, chunks)
             position += 1
-        segment, rehearsals = segment + 1, 0
+        segment, prefetches = segment + 1, 0

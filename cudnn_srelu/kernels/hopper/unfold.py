@@ -10,7 +10,7 @@ from cudnn_srelu.kernels.decode import decode_byte, decode_pairs, unpack
 from cudnn_srelu.kernels.fold import BLOCK, PANEL, Folded
 from cudnn_srelu.kernels.hopper.compat import sync_warpgroup
 from cudnn_srelu.kernels.hopper.wgmma import accumulator_layout
-from cudnn_srelu.kernels.memory import Matrix, element_pointers, scale_pointers, wide
+from cudnn_srelu.kernels.memory import MatrixRef, element_pointers, scale_pointers, wide
 from cudnn_srelu.kernels.schedule import Tile, Tiling, ceil_div
 from cudnn_srelu.kernels.tiles import indices
 
@@ -33,7 +33,7 @@ def _panels(tiling: Tiling, tile: Tile, first_column: gl.tensor) -> gl.tuple:
 
 
 @gluon.jit
-def load_strays(
+def load_outliers(
     folding: Folding,
     tiling: Tiling,
     tile: Tile,
@@ -46,13 +46,13 @@ def load_strays(
     block = gl.arange(0, folding.most_blocks, gl.BlockedLayout([1], [32], [4], [0]))
     mine = (block >= 4 * first) & (block < 4 * last)
     a_panel, b_panel = _panels(tiling, tile, first_column)
-    in_a = gl.load(folding.a.strays + a_panel * (4 * chunks) + block, mine, other=0)
-    return in_a | gl.load(folding.b.strays + b_panel * (4 * chunks) + block, mine, other=0)
+    in_a = gl.load(folding.a.outliers + a_panel * (4 * chunks) + block, mine, other=0)
+    return in_a | gl.load(folding.b.outliers + b_panel * (4 * chunks) + block, mine, other=0)
 
 
 @gluon.jit
 def _load_block(
-    source: Matrix,
+    source: MatrixRef,
     batch: gl.tensor,
     first_row: gl.tensor,
     row_end: gl.tensor,
@@ -76,12 +76,12 @@ def _decode_block(words: gl.tensor, codes: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def unfold(
-    slabs: gl.tuple, strays: gl.tensor, folding: Folding, tiling: Tiling, tile: Tile, first_column: gl.tensor
+    slabs: gl.tuple, outliers: gl.tensor, folding: Folding, tiling: Tiling, tile: Tile, first_column: gl.tensor
 ) -> gl.tuple:
     TOKENS: gl.constexpr = slabs[0].shape[1]
-    BF16_SUMS: gl.constexpr = accumulator_layout(TOKENS, 16)
+    BF16_LAYOUT: gl.constexpr = accumulator_layout(TOKENS, 16)
     gl.static_assert(TOKENS == PANEL)
-    slabs = [gl.convert_layout(each, BF16_SUMS, assert_trivial=True) for each in slabs]
+    slabs = [gl.convert_layout(each, BF16_LAYOUT, assert_trivial=True) for each in slabs]
     a_panel, b_panel = _panels(tiling, tile, first_column)
     a_units = gl.load(folding.a.units + a_panel * PANEL + indices(slabs[0], 1))
     b_units = folding.b.units + b_panel * PANEL + first_column % PANEL + indices(slabs[0], 0)
@@ -89,7 +89,7 @@ def unfold(
     for slab in gl.static_range(len(slabs)):
         scaled += (slabs[slab] * (gl.load(b_units + 64 * slab)[:, None] * a_units[None, :]),)
 
-    blocks = gl.where(strays != 0, gl.arange(0, folding.most_blocks, strays.type.layout), NONE_LEFT)
+    blocks = gl.where(outliers != 0, gl.arange(0, folding.most_blocks, outliers.type.layout), NONE_LEFT)
     block = gl.min(blocks)
     while block != NONE_LEFT:
         tokens = _load_block(folding.a.source, tile.batch, tile.first_row, tiling.m, block, folding.k, TOKENS)
@@ -104,7 +104,7 @@ def unfold(
         sync_warpgroup()
         corrected = ()
         for slab in gl.static_range(len(slabs)):
-            left = gl.convert_layout(_decode_block(*weights[slab]), gl.DotOperandLayout(0, BF16_SUMS, 2))
+            left = gl.convert_layout(_decode_block(*weights[slab]), gl.DotOperandLayout(0, BF16_LAYOUT, 2))
             corrected += (warpgroup_mma(left, right.permute((1, 0)), scaled[slab]),)
         scaled = corrected
         sync_warpgroup()

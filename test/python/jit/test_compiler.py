@@ -12,7 +12,7 @@ from interpreter import interpreted
 from cudnn_srelu import quantize
 from cudnn_srelu.errors import Unsupported
 from cudnn_srelu.formats import BF16, FORMATS
-from cudnn_srelu.jit import backlog, failures
+from cudnn_srelu.jit import compile_queue, failures
 from cudnn_srelu.jit.compiler import Launch, Pointer, compile_kernel
 from cudnn_srelu.lowering.quantize import quantize_plan
 from cudnn_srelu.measure.inputs import problem_of
@@ -40,13 +40,13 @@ def has_a_bug(target):
 
 def compiled(kernel=store_one, arch=80):
     """As a new process would."""
-    backlog.binaries.clear()
+    compile_queue.binaries.clear()
     return compile_kernel(Launch(kernel, 1, (Pointer("target", "i32"),)), arch)
 
 
 @pytest.fixture(autouse=True)
 def _fresh_process(monkeypatch):
-    monkeypatch.setattr(backlog, "binaries", {})
+    monkeypatch.setattr(compile_queue, "binaries", {})
     monkeypatch.setattr(failures, "_warned", set())
 
 

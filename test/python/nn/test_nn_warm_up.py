@@ -12,7 +12,7 @@ from idle_gpu import idle_h100, plans_made
 from interpreter import interpreted_device, standing_for
 from tiny_models import tiny_model
 
-from cudnn_srelu.jit import backlog, compiler, forks, launcher
+from cudnn_srelu.jit import compile_queue, compiler, forks, launcher
 from cudnn_srelu.kernels import jobs
 from cudnn_srelu.lowering.launches import job, run_together
 from cudnn_srelu.nn import BlockScaledLinear, SquaredReluExperts, SquaredReluMLP, convert, warm_up
@@ -71,7 +71,7 @@ def test_no_call_compiles_or_plans_afterwards(disk, kind, how):
 def test_a_later_process_forks_nothing_and_a_like_layer_runs_nothing(disk, monkeypatch):
     warm_up(MODULES["mlp"](), 9, dtype=torch.float16, prob_dtype=torch.float32)
     compiled = compiler.compilations()
-    backlog.binaries.clear()
+    compile_queue.binaries.clear()
     monkeypatch.setattr(os, "fork", lambda: pytest.fail("everything is on disk"))
     with standing_for(interpreted_device(90, name="the same in a later process")), torch.no_grad():
         warm_up(mlp := MODULES["mlp"](), 9, dtype=torch.float16, prob_dtype=torch.float32)
@@ -118,7 +118,7 @@ def test_an_error_in_a_worker_is_raised_here(disk, monkeypatch):
     monkeypatch.setattr(triton, "compile", fail)
     with pytest.warns(match="a worker failed while compiling"), pytest.raises(ZeroDivisionError, match="the compiler"):
         warm_up(mlp, 1)
-    assert backlog.current.get() is None
+    assert compile_queue.current.get() is None
 
 
 @pytest.mark.parametrize(("task", "message"), [(lambda: os._exit(1), "died while working"), (signal.pause, "has been")])
@@ -135,13 +135,13 @@ def test_a_lost_worker_is_an_error_and_none_is_left_behind(task, message, monkey
 
 def test_the_real_compiler_runs_in_a_worker(monkeypatch, tmp_path):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(backlog, "binaries", {})
+    monkeypatch.setattr(compile_queue, "binaries", {})
     launch = run_together([job(jobs.clear, 1, compiler.Pointer("target", "i32"), 5, 1)])
-    with backlog.postponing() as later:
-        with pytest.raises(backlog.Postponed):
+    with compile_queue.postponing() as later:
+        with pytest.raises(compile_queue.Postponed):
             compiler.compile_kernel(launch, 90)
-        assert len(list(later.work_off())) == 1
-    with backlog.postponing():  # under which only a kernel on disk can be had
+        assert len(list(later.drain())) == 1
+    with compile_queue.postponing():  # under which only a kernel on disk can be had
         assert compiler.compile_kernel(launch, 90).kernel
 
 

@@ -8,7 +8,7 @@ import pytest
 import triton
 from interpreter import interpreted_device, standing_for
 
-from cudnn_srelu.jit import backlog, compiler, launcher
+from cudnn_srelu.jit import compile_queue, compiler, launcher
 
 
 @contextlib.contextmanager
@@ -28,7 +28,7 @@ def idle_h100(monkeypatch, tmp_path):
         return SimpleNamespace(binary=binary, arguments=compiler.passed_arguments(launch))
 
     monkeypatch.setattr(triton, "compile", compile)
-    monkeypatch.setattr(backlog, "binaries", {})
+    monkeypatch.setattr(compile_queue, "binaries", {})
     monkeypatch.setattr(launcher, "LoadedKernel", load)
     monkeypatch.setattr(launcher.KernelPlan, "launch_at", lambda *_: None)
     with standing_for(interpreted_device(90, name=f"an idle SM90 for {tmp_path.name}")):

@@ -1,6 +1,6 @@
 """Putting compilations off, so that many can run at once.
 
-While a backlog is open, a kernel that is neither in memory nor in Triton's disk cache joins it, and the call that
+While a compile queue is open, a kernel that is neither in memory nor in Triton's disk cache joins it, and the call that
 wanted it ends in `Postponed`. No cache keeps a plan that was broken off, so that call can simply be made again.
 """
 
@@ -22,13 +22,13 @@ class Compilation(NamedTuple):
     is_long: bool
 
 
-class Backlog:
+class CompileQueue:
     def __init__(self) -> None:
         self.waiting: dict[Hashable, Compilation] = {}
         # These are never put off again: if one failed, it now fails in this process, with its own error.
         self.tried: set[Hashable] = set()
 
-    def work_off(self) -> Generator[None, None, None]:
+    def drain(self) -> Generator[None, None, None]:
         """Yields as each compilation ends."""
         longest_first = sorted(self.waiting.values(), key=lambda each: not each.is_long)
         self.tried.update(self.waiting)
@@ -37,13 +37,13 @@ class Backlog:
 
 
 binaries: dict[Hashable, Any] = {}  # those in this process's memory
-current: ContextVar[Backlog | None] = ContextVar("backlog", default=None)
+current: ContextVar[CompileQueue | None] = ContextVar("compile_queue", default=None)
 may_build = ContextVar("may_build", default=True)
 
 
 @contextlib.contextmanager
 def building_nothing() -> Iterator[None]:
-    """For this thread, any kernel that is not in memory is postponed, and joins no backlog."""
+    """For this thread, any kernel that is not in memory is postponed, and joins no compile queue."""
     token = may_build.set(False)
     try:
         yield
@@ -52,10 +52,10 @@ def building_nothing() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def postponing() -> Iterator[Backlog]:
+def postponing() -> Iterator[CompileQueue]:
     """For this thread."""
-    token = current.set(backlog := Backlog())
+    token = current.set(queue := CompileQueue())
     try:
-        yield backlog
+        yield queue
     finally:
         current.reset(token)

@@ -11,11 +11,11 @@ import triton.language as tl
 from cudnn_srelu.kernels.decode import load_values
 from cudnn_srelu.kernels.encode import encode, unit_of
 from cudnn_srelu.kernels.jobs import ROWS, WIDTH, Extent, corner, row_end_of
-from cudnn_srelu.kernels.memory import Matrix, offset_of, wide
+from cudnn_srelu.kernels.memory import MatrixRef, offset_of, wide
 from cudnn_srelu.kernels.tiles import given, in_runs, indices
 
 
-class Feed(NamedTuple):
+class StagedOperand(NamedTuple):
     """K-major rows in the workspace, zero from K up to `pitch`."""
 
     pointer: tl.tensor
@@ -27,99 +27,101 @@ class Feed(NamedTuple):
 
 
 @triton.jit
-def _in_register_order(feed: Feed, values: tl.tensor) -> tl.tensor:
+def _in_register_order(staged: StagedOperand, values: tl.tensor) -> tl.tensor:
     """Reorders each span of K, or a part of one, to match weights that are decoded in registers.
 
     There each thread of a quad holds a consecutive quarter of the span, while wgmma takes one register from each
     thread in turn. The order of K is free as long as both operands agree, so this one gives way.
     """
-    if given(feed.span):
-        THREADS: tl.constexpr = min(4 * values.shape[1] // feed.span, 4)
-        LINES: tl.constexpr = values.numel // (THREADS * feed.span // 4)
-        PACKED: tl.constexpr = 4 if given(feed.units) else 2
-        if feed.weights == "e2m1" and PACKED == 2:  # (thread, word, half, pair) to (word, pair, thread, half)
-            reordered = tl.permute(tl.reshape(values, (LINES, THREADS, feed.span // 32, 2, 4)), (0, 2, 4, 1, 3))
+    if given(staged.span):
+        THREADS: tl.constexpr = min(4 * values.shape[1] // staged.span, 4)
+        LINES: tl.constexpr = values.numel // (THREADS * staged.span // 4)
+        PACKED: tl.constexpr = 4 if given(staged.units) else 2
+        if staged.weights == "e2m1" and PACKED == 2:  # (thread, word, half, pair) to (word, pair, thread, half)
+            reordered = tl.permute(tl.reshape(values, (LINES, THREADS, staged.span // 32, 2, 4)), (0, 2, 4, 1, 3))
         else:  # (thread, register, value) to (register, thread, value)
-            by_thread = tl.reshape(values, (LINES, THREADS, feed.span // 4 // PACKED, PACKED))
+            by_thread = tl.reshape(values, (LINES, THREADS, staged.span // 4 // PACKED, PACKED))
             reordered = tl.permute(by_thread, (0, 2, 1, 3))
         values = tl.reshape(reordered, values.shape)
     return values
 
 
 @triton.jit
-def store_terms(feed: Feed, values: tl.tensor, rows: tl.tensor, columns: tl.tensor, inside: tl.tensor) -> None:
-    pointers = feed.pointer + columns + offset_of(rows, feed.terms * feed.pitch)
-    leading = values.to(feed.pointer.dtype.element_ty)
+def store_terms(
+    staged: StagedOperand, values: tl.tensor, rows: tl.tensor, columns: tl.tensor, inside: tl.tensor
+) -> None:
+    pointers = staged.pointer + columns + offset_of(rows, staged.terms * staged.pitch)
+    leading = values.to(staged.pointer.dtype.element_ty)
     tl.store(pointers, leading, inside)
-    if feed.terms == 2:
+    if staged.terms == 2:
         rest = values.to(tl.float32) - leading.to(tl.float32)
-        tl.store(pointers + feed.pitch, tl.where(rest == rest, rest, 0.0), inside)
+        tl.store(pointers + staged.pitch, tl.where(rest == rest, rest, 0.0), inside)
 
 
 @triton.jit
 def store_chained(
-    feed: Feed, d: tl.tensor, first_row: tl.tensor, row_end: tl.tensor, first_column: tl.tensor, n: tl.tensor
+    staged: StagedOperand, d: tl.tensor, first_row: tl.tensor, row_end: tl.tensor, first_column: tl.tensor, n: tl.tensor
 ) -> None:
     """A piece of one GEMM's D, zero past N, as the next one's A. `clear_tail` has done what no piece reaches."""
     PIECE: tl.constexpr = d.shape[1]
-    values = _in_register_order(feed, d.to(tl.float16 if feed.terms == 2 else tl.bfloat16))
-    if given(feed.span):
+    values = _in_register_order(staged, d.to(tl.float16 if staged.terms == 2 else tl.bfloat16))
+    if given(staged.span):
         # Each eight places hold a pair from each thread of a quad, and this piece has only some of those threads.
-        RUN: tl.constexpr = 8 * PIECE // feed.span
+        RUN: tl.constexpr = 8 * PIECE // staged.span
         values = in_runs(values, RUN)
         place = indices(values, 1)[None, :]
-        start = first_column // feed.span * feed.span + first_column % feed.span // PIECE * RUN
+        start = first_column // staged.span * staged.span + first_column % staged.span // PIECE * RUN
         columns = start + (place // RUN * 8 + place % RUN)
     else:
         columns = first_column + indices(values, 1)[None, :]
     rows = (first_row + indices(values, 0))[:, None]
     inside = rows < tl.where(first_column < n, row_end, 0)
-    store_terms(feed, values, rows, columns, inside if given(feed.span) else inside & (columns < feed.pitch))
+    store_terms(staged, values, rows, columns, inside if given(staged.span) else inside & (columns < staged.pitch))
 
 
 @triton.jit
-def clear_tail(program: tl.tensor, feed: Feed, m: tl.tensor, first_column: tl.tensor) -> None:
+def clear_tail(program: tl.tensor, staged: StagedOperand, m: tl.tensor, first_column: tl.tensor) -> None:
     """A job that zeroes each row from `first_column` on, which is at most `WIDTH` before its end."""
     rows, columns = program * ROWS + tl.arange(0, ROWS)[:, None], first_column + tl.arange(0, WIDTH)[None, :]
-    store_terms(feed, tl.zeros((ROWS, WIDTH), tl.bfloat16), rows, columns, (rows < m) & (columns < feed.pitch))
+    store_terms(staged, tl.zeros((ROWS, WIDTH), tl.bfloat16), rows, columns, (rows < m) & (columns < staged.pitch))
 
 
 @triton.jit
 def _expand_tile(
-    source: Matrix,
+    source: MatrixRef,
     extent: Extent,
-    feed: Feed,
+    staged: StagedOperand,
     batch: tl.tensor,
     first_row: tl.tensor,
     row_end: tl.tensor,
     first_k: tl.tensor,
 ) -> None:
     rows, columns = first_row + tl.arange(0, ROWS), first_k + tl.arange(0, WIDTH)[None, :]
-    values = _in_register_order(feed, load_values(source, batch, rows, row_end, first_k, extent.k, WIDTH))
-    inside = (rows[:, None] < row_end) & (columns < feed.pitch)
-    store_terms(feed, values, wide(batch) * extent.rows + rows[:, None], columns, inside)
+    values = _in_register_order(staged, load_values(source, batch, rows, row_end, first_k, extent.k, WIDTH))
+    inside = (rows[:, None] < row_end) & (columns < staged.pitch)
+    store_terms(staged, values, wide(batch) * extent.rows + rows[:, None], columns, inside)
 
 
 @triton.jit
-def expand(program: tl.tensor, source: Matrix, extent: Extent, feed: Feed, reach: tl.tensor) -> None:
+def expand(program: tl.tensor, source: MatrixRef, extent: Extent, staged: StagedOperand, reach: tl.tensor) -> None:
     """A job that writes bf16.
 
     The programs cover `reach` rows of a batch at a time, since most rows of a masked one are not there.
     """
-    batch, first_row, first_k = corner(program, reach, feed.pitch, ROWS, WIDTH)
+    batch, first_row, first_k = corner(program, reach, staged.pitch, ROWS, WIDTH)
     row_end = row_end_of(extent, batch)
     if given(extent.valid_rows):
         for row in range(first_row, row_end, reach):
-            _expand_tile(source, extent, feed, batch, row, row_end, first_k)
+            _expand_tile(source, extent, staged, batch, row, row_end, first_k)
     else:
-        _expand_tile(source, extent, feed, batch, first_row, row_end, first_k)
+        _expand_tile(source, extent, staged, batch, first_row, row_end, first_k)
 
 
 @triton.jit
 def load_row(
-    source: Matrix,
+    source: MatrixRef,
     k: tl.tensor,
-    feed: Feed,
+    staged: StagedOperand,
     batch: tl.tensor,
     row: tl.tensor,
     PIECES: tl.constexpr,
@@ -131,29 +133,34 @@ def load_row(
         first_k = tl.full((), piece * PIECE, tl.int32)
         pieces += (load_values(source, batch, row + tl.arange(0, 1), row + 1, first_k, k, PIECE),)
     unit = 1.0
-    if given(feed.units):
+    if given(staged.units):
         peaks = tl.zeros((1, PIECE), tl.int32)
         for piece in tl.static_range(PIECES):  # as integers, magnitudes keep their order, with NaN on top
             peaks = tl.maximum(peaks, pieces[piece].to(tl.float32).to(tl.int32, bitcast=True) & 0x7FFFFFFF)
         unit, inverse = unit_of(tl.max(peaks))
         pieces = [encode(values.to(tl.float32) * inverse, "e4m3") for values in pieces]
-    return [_in_register_order(feed, each) for each in pieces], unit
+    return [_in_register_order(staged, each) for each in pieces], unit
 
 
 @triton.jit
-def store_row(feed: Feed, pieces: tl.tuple, unit: tl.tensor, rows: tl.tensor, wanted: tl.tensor) -> None:
+def store_row(staged: StagedOperand, pieces: tl.tuple, unit: tl.tensor, rows: tl.tensor, wanted: tl.tensor) -> None:
     """What `load_row` gave, to each of `rows` that is wanted."""
     PIECE: tl.constexpr = pieces[0].shape[1]
     for piece in tl.static_range(len(pieces)):
         columns = piece * PIECE + tl.arange(0, PIECE)[None, :]
-        store_terms(feed, pieces[piece], rows[:, None], columns, wanted[:, None] & (columns < feed.pitch))
-    if given(feed.units):
-        tl.store(feed.units + rows, unit, wanted)
+        store_terms(staged, pieces[piece], rows[:, None], columns, wanted[:, None] & (columns < staged.pitch))
+    if given(staged.units):
+        tl.store(staged.units + rows, unit, wanted)
 
 
 @triton.jit
 def round_rows(
-    program: tl.tensor, source: Matrix, extent: Extent, feed: Feed, PIECES: tl.constexpr, PIECE: tl.constexpr
+    program: tl.tensor,
+    source: MatrixRef,
+    extent: Extent,
+    staged: StagedOperand,
+    PIECES: tl.constexpr,
+    PIECE: tl.constexpr,
 ) -> None:
     """A job that writes E4M3, with a program for each row.
 
@@ -161,5 +168,5 @@ def round_rows(
     """
     batch, row = program // extent.rows, extent.rows - 1 - program % extent.rows
     if row < row_end_of(extent, batch):
-        pieces, unit = load_row(source, extent.k, feed, batch, row, PIECES, PIECE)
-        store_row(feed, pieces, unit, batch * extent.rows + row + tl.arange(0, 1), tl.full((1,), True, tl.int1))
+        pieces, unit = load_row(source, extent.k, staged, batch, row, PIECES, PIECE)
+        store_row(staged, pieces, unit, batch * extent.rows + row + tl.arange(0, 1), tl.full((1,), True, tl.int1))

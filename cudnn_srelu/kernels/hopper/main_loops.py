@@ -1,9 +1,10 @@
-"""The main loops. Each gives a warpgroup's sums over the chunks `[first, last)`: for each slab, one for each strip."""
+"""The main loops. Each multiplies the chunks `[first, last)`, and returns an accumulator for each slab and strip."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
+from cudnn_srelu.kernels.hopper.consumers import ConsumerConfig, await_turn, pass_turn
 from cudnn_srelu.kernels.hopper.fragments import (
     decode_step,
     fold_slab,
@@ -13,15 +14,14 @@ from cudnn_srelu.kernels.hopper.fragments import (
     round_step,
 )
 from cudnn_srelu.kernels.hopper.pipeline import Ring, Tokens, Weights, is_short, release, slab_in, wait_filled
-from cudnn_srelu.kernels.hopper.team import Team, await_turn, pass_turn
 from cudnn_srelu.kernels.hopper.wgmma import (
     STEP_BYTES,
     accumulator_layout,
     await_steps,
-    clear_sums,
+    clear_accumulators,
     describe,
-    read_sums,
-    scale_sums,
+    read_accumulators,
+    scale_accumulators,
     start_step,
 )
 from cudnn_srelu.kernels.rounding import power_of_two
@@ -39,7 +39,7 @@ def _add_chunks(
     tile: Tile,
     first: gl.tensor,
     last: gl.tensor,
-    team: Team,
+    config: ConsumerConfig,
     GROUP: gl.constexpr,
     HEIGHT: gl.constexpr,
 ) -> gl.tuple:
@@ -54,7 +54,7 @@ def _add_chunks(
     LEFT: gl.constexpr = RIGHT if IN_BF16 else left_type(weights.element, weights.scales.element)
     BOX: gl.constexpr = tokens.height * STEP_BYTES // 16
     # With a single long step, the next chunk is read during it.
-    EARLY: gl.constexpr = tokens.steps == 1 and team.consumers == 2
+    EARLY: gl.constexpr = tokens.steps == 1 and config.consumers == 2
     start = describe(ring.tokens)
     if EARLY:
         stage = wait_filled(ring, position)
@@ -64,9 +64,9 @@ def _add_chunks(
             stage = wait_filled(ring, position)
             words, scales, peaks = load_chunk(weights, ring, stage, tile, chunk, largest, GROUP * SLABS)
         if given(weights.scales) and weights.scales.finds_largest:
-            # Sums are in units of their row's largest scale, so they shrink when a larger one is found.
+            # Accumulators are in units of their row's largest scale, so they shrink when a larger one is found.
             for slab in gl.static_range(SLABS):
-                scale_sums(slab, HEIGHT, gl.reshape(power_of_two(largest[slab] - peaks[slab]), (64,)))
+                scale_accumulators(slab, HEIGHT, gl.reshape(power_of_two(largest[slab] - peaks[slab]), (64,)))
         largest = peaks
         for step in gl.static_range(tokens.steps):
             right = start + (stage * tokens.steps + step) * (tokens.terms * BOX)
@@ -77,10 +77,10 @@ def _add_chunks(
                 else:
                     left = round_step(weights, words[slab], scales[slab], step)
                 if step == 0 and slab == 0:
-                    await_turn(team, GROUP)
+                    await_turn(config, GROUP)
                 start_step(slab, HEIGHT, gl.reshape(left, (256, 8)), LEFT, rights, RIGHT)
                 if step == tokens.steps - 1 and slab == SLABS - 1:
-                    pass_turn(team, GROUP)
+                    pass_turn(config, GROUP)
                 await_steps(1)
         if EARLY:  # after the last chunk this reads whatever the stage holds, and nothing uses it
             stage = wait_filled(ring, position + 1, chunk + 1 < last)
@@ -101,21 +101,21 @@ def multiply_from_registers(
     tile: Tile,
     first: gl.tensor,
     last: gl.tensor,
-    team: Team,
+    config: ConsumerConfig,
     GROUP: gl.constexpr,
 ) -> gl.tuple:
     for slab in gl.static_range(len(largest)):
-        clear_sums(slab, tokens.height)
+        clear_accumulators(slab, tokens.height)
     if given(tokens.short) and is_short(tokens, tile):
         largest = _add_chunks(
-            tokens, weights, largest, ring, position, tile, first, last, team, GROUP, tokens.short_height
+            tokens, weights, largest, ring, position, tile, first, last, config, GROUP, tokens.short_height
         )
     else:
-        largest = _add_chunks(tokens, weights, largest, ring, position, tile, first, last, team, GROUP, tokens.height)
-    sums = ()
+        largest = _add_chunks(tokens, weights, largest, ring, position, tile, first, last, config, GROUP, tokens.height)
+    acc = ()
     for slab in gl.static_range(len(largest)):
-        sums += read_sums(slab, tokens.height)
-    return restore_largest_scales(weights, sums, largest)
+        acc += read_accumulators(slab, tokens.height)
+    return restore_largest_scales(weights, acc, largest)
 
 
 @gluon.jit
@@ -134,9 +134,9 @@ def multiply_with_promotion(
     The tensor cores serve the other warpgroup meanwhile.
     """
     TOKENS: gl.constexpr = ring.tokens.shape[1]
-    part, sums = gl.zeros((64, TOKENS), gl.float32, accumulator_layout(TOKENS, 8)), ()
+    part, acc = gl.zeros((64, TOKENS), gl.float32, accumulator_layout(TOKENS, 8)), ()
     for _ in gl.static_range(SLABS):
-        sums += (part,)
+        acc += (part,)
     for chunk in range(first, last):
         stage = wait_filled(ring, position)
         right = ring.tokens.index(stage).permute((1, 0))
@@ -149,7 +149,7 @@ def multiply_with_promotion(
             part = warpgroup_mma_wait(0, deps=[warpgroup_mma(left, right, part, use_acc=False, is_async=True)])
             if slab == SLABS - 1:
                 release(ring, position)
-            advanced += (sums[slab] + part,)
-        sums = advanced
+            advanced += (acc[slab] + part,)
+        acc = advanced
         position += 1
-    return sums
+    return acc

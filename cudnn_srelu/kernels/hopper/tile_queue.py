@@ -10,14 +10,14 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from cudnn_srelu.kernels.hopper.compat import sync_warpgroup
-from cudnn_srelu.kernels.hopper.work import Cut, Split, cut_of, my_work, segment_of
+from cudnn_srelu.kernels.hopper.stream_k import SplitTile, StreamK, assign_work, segment_of, split_tile_of
 from cudnn_srelu.kernels.schedule import Tile, Tiling, claim_tile, count_tiles, locate
 from cudnn_srelu.kernels.tiles import given, wait_for_previous_kernel
 
 _FIELDS = gl.constexpr(10)
 
 
-class Board(NamedTuple):
+class TileQueue(NamedTuple):
     fields: gl.shared_memory_descriptor  # of each slot in turn. The first is `last`, and zero once the work is done
     posted: gl.shared_memory_descriptor
     taken: gl.shared_memory_descriptor
@@ -40,24 +40,24 @@ def place_in(barriers: gl.shared_memory_descriptor, position: gl.tensor) -> gl.t
 
 
 @gluon.jit
-def make_board(SLOTS: gl.constexpr, READERS: gl.constexpr) -> Board:
+def make_queue(SLOTS: gl.constexpr, READERS: gl.constexpr) -> TileQueue:
     fields = gl.allocate_shared_memory(gl.int32, [SLOTS * _FIELDS, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    return Board(fields, make_barriers(SLOTS, 1), make_barriers(SLOTS, READERS))
+    return TileQueue(fields, make_barriers(SLOTS, 1), make_barriers(SLOTS, READERS))
 
 
 @gluon.jit
-def _await_room(board: Board, number: gl.tensor) -> gl.tensor:
-    slot, lap = place_in(board.taken, number)
-    mbarrier.wait(board.taken.index(slot), lap ^ 1)
+def _await_room(queue: TileQueue, number: gl.tensor) -> gl.tensor:
+    slot, lap = place_in(queue.taken, number)
+    mbarrier.wait(queue.taken.index(slot), lap ^ 1)
     return slot
 
 
 @gluon.jit
-def _post(board: Board, slot: gl.tensor, fields: gl.tuple) -> None:
+def _post(queue: TileQueue, slot: gl.tensor, fields: gl.tuple) -> None:
     for field in gl.static_range(len(fields)):
         value = gl.full((1,), fields[field], gl.int32, gl.BlockedLayout([1], [32], [1], [0]))
-        board.fields.index(slot * _FIELDS + field).store(value)
-    mbarrier.arrive(board.posted.index(slot))
+        queue.fields.index(slot * _FIELDS + field).store(value)
+    mbarrier.arrive(queue.posted.index(slot))
 
 
 @gluon.jit
@@ -68,58 +68,58 @@ def _describe(tiling: Tiling, tile: Tile, first: gl.tensor, last: gl.tensor) -> 
 
 
 @gluon.jit
-def post_segments(board: Board, tiling: Tiling, split: Split) -> None:
+def post_segments(queue: TileQueue, tiling: Tiling, stream_k: StreamK) -> None:
     """Groups' tiles differ in cost, and SMs in their share of memory's bandwidth. So whichever block is ready claims
     the next of those tiles, unless they may be cut. A tile's bits do not depend on who computes it.
     """
     if given(tiling.table) and not tiling.follows:
         wait_for_previous_kernel()
     row_tiles, column_tiles = count_tiles(tiling)
-    if given(tiling.table) and not given(split.parts):
-        DEALT: gl.constexpr = board.posted.shape[0] + 1  # waves; an early block would claim all these before it is busy
+    if given(tiling.table) and not given(stream_k.parts):
+        DEALT: gl.constexpr = queue.posted.shape[0] + 1  # waves; an early block would claim all these before it is busy
         number, slot, index = 0, 0, gl.program_id(0)
         while index < row_tiles * column_tiles:
-            _post(board, slot, _describe(tiling, locate(tiling, index, row_tiles, column_tiles), 0, split.chunks))
+            _post(queue, slot, _describe(tiling, locate(tiling, index, row_tiles, column_tiles), 0, stream_k.chunks))
             number += 1
-            slot = _await_room(board, number)
+            slot = _await_room(queue, number)
             index = index + gl.num_programs(0) if number < DEALT else DEALT * gl.num_programs(0) + claim_tile(tiling)
     else:
-        work = my_work(row_tiles * column_tiles, split)
+        work = assign_work(row_tiles * column_tiles, stream_k)
         for number in range(work.segments):
-            index, first, last = segment_of(work, split, number)
+            index, first, last = segment_of(work, stream_k, number)
             fields = _describe(tiling, locate(tiling, index, row_tiles, column_tiles), first, last)
-            if given(split.parts):
-                fields += cut_of(work, index)
-            _post(board, _await_room(board, number), fields)
-        slot = _await_room(board, work.segments)
-    _post(board, slot, (0,))
+            if given(stream_k.parts):
+                fields += split_tile_of(work, index)
+            _post(queue, _await_room(queue, number), fields)
+        slot = _await_room(queue, work.segments)
+    _post(queue, slot, (0,))
 
 
 @gluon.jit
-def _read(board: Board, slot: gl.tensor, FIELD: gl.constexpr) -> gl.tensor:
+def _read(queue: TileQueue, slot: gl.tensor, FIELD: gl.constexpr) -> gl.tensor:
     LAYOUT: gl.constexpr = gl.BlockedLayout([1], [32], [gl.num_warps()], [0])
-    return board.fields.index(slot * _FIELDS + FIELD).load(LAYOUT).item()
+    return queue.fields.index(slot * _FIELDS + FIELD).load(LAYOUT).item()
 
 
 @gluon.jit
-def has_segment(board: Board, number: gl.tensor) -> gl.tensor:
+def has_segment(queue: TileQueue, number: gl.tensor) -> gl.tensor:
     """Waits until that is known."""
-    slot, lap = place_in(board.posted, number)
-    mbarrier.wait(board.posted.index(slot), lap)
-    return _read(board, slot, 0) != 0
+    slot, lap = place_in(queue.posted, number)
+    mbarrier.wait(queue.posted.index(slot), lap)
+    return _read(queue, slot, 0) != 0
 
 
 @gluon.jit
-def take_segment(board: Board, tiling: Tiling, number: gl.tensor) -> gl.tuple:
+def take_segment(queue: TileQueue, tiling: Tiling, number: gl.tensor) -> gl.tuple:
     """Its tile, which ends at `row_end`, the range of its chunks, and how the tile is cut, if it is."""
-    slot, fields = place_in(board.posted, number)[0], ()
+    slot, fields = place_in(queue.posted, number)[0], ()
     for field in gl.static_range(_FIELDS):
-        fields += (_read(board, slot, field),)
+        fields += (_read(queue, slot, field),)
     sync_warpgroup()  # one thread arrives for all
-    mbarrier.arrive(board.taken.index(slot))
+    mbarrier.arrive(queue.taken.index(slot))
     last, first, batch, first_row, row_end, column = fields[:6]
     if not given(tiling.table):
         first_row, row_end = first_row * tiling.tile_m, tiling.m
     row_end = gl.minimum(row_end, first_row + tiling.tile_m)
     tile = Tile(batch, 0 * batch if tiling.contiguous else batch, first_row, row_end, column * tiling.tile_n)
-    return tile, first, last, Cut(*fields[6:])
+    return tile, first, last, SplitTile(*fields[6:])

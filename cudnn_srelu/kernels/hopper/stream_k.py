@@ -2,9 +2,10 @@
 
 Whichever block finishes a tile last adds the parts in the order of K. Nobody waits, and the bits never vary.
 
-If the tiles do not divide evenly, the wave before is shared out with them, as a relay. A share is then longer than a
-tile, so a tile has two parts at most. A block takes its share backwards: first it hands in a tile's head, and last it
-works on another's tail, whose head has long arrived. So it stores one part and loads one, and neither meets a crowd.
+If the tiles do not divide evenly, the wave before is shared out with them, which is two-tile stream-K. A share is then
+longer than a tile, so a tile has two parts at most. A block takes its share backwards: first it hands in a tile's head,
+and last it works on another's tail, whose head has long arrived. So it stores one part and loads one, with no
+contention for either.
 """
 
 from typing import NamedTuple
@@ -17,7 +18,7 @@ from cudnn_srelu.kernels.schedule import ceil_div
 from cudnn_srelu.kernels.tiles import given, indices
 
 
-class Split(NamedTuple):
+class StreamK(NamedTuple):
     chunks: gl.tensor  # along K, in a whole tile
     smallest_share: gl.tensor  # in chunks; bounds the number of parts
     slack: gl.tensor  # chunks that take as long as handing in a part
@@ -25,7 +26,7 @@ class Split(NamedTuple):
     arrivals: gl.tensor | None  # int32 counters, zero at launch
 
 
-class Work(NamedTuple):
+class Assignment(NamedTuple):
     """One block's work: `waves` whole tiles, then the chunks `[start, end)` of the shared ones, a segment for each."""
 
     shared_tiles: gl.tensor
@@ -37,7 +38,7 @@ class Work(NamedTuple):
     segments: gl.tensor
 
 
-class Cut(NamedTuple):
+class SplitTile(NamedTuple):
     """A shared tile."""
 
     name: gl.tensor  # its counter; adding a block to that gives the block's part
@@ -47,81 +48,88 @@ class Cut(NamedTuple):
 
 
 @gluon.jit
-def my_work(tiles: gl.tensor, split: Split) -> Work:
+def assign_work(tiles: gl.tensor, stream_k: StreamK) -> Assignment:
     blocks = gl.num_programs(0)
     waves, shared_tiles = tiles // blocks, tiles % blocks
-    can_relay = (waves > 0) & (shared_tiles > 0) & given(split.parts)
-    share = gl.maximum(ceil_div(shared_tiles * split.chunks, blocks), gl.where(can_relay, 0, split.smallest_share))
+    allows_two_tile = (waves > 0) & (shared_tiles > 0) & given(stream_k.parts)
+    share = gl.maximum(
+        ceil_div(shared_tiles * stream_k.chunks, blocks), gl.where(allows_two_tile, 0, stream_k.smallest_share)
+    )
     # Where it costs little, tiles are padded to whole shares, so that no share lies in two.
-    even_share = gl.maximum(ceil_div(split.chunks, blocks // gl.maximum(shared_tiles, 1)), split.smallest_share)
-    is_even = even_share <= share + split.slack
-    if can_relay and not is_even:
-        waves, shared_tiles, share = waves - 1, shared_tiles + blocks, share + split.chunks
+    even_share = gl.maximum(ceil_div(stream_k.chunks, blocks // gl.maximum(shared_tiles, 1)), stream_k.smallest_share)
+    is_even = even_share <= share + stream_k.slack
+    if allows_two_tile and not is_even:
+        waves, shared_tiles, share = waves - 1, shared_tiles + blocks, share + stream_k.chunks
     share = gl.where(is_even, even_share, share)
-    span = gl.where(is_even, ceil_div(split.chunks, share) * share, split.chunks)
+    span = gl.where(is_even, ceil_div(stream_k.chunks, share) * share, stream_k.chunks)
     start = gl.program_id(0) * share
     end = gl.minimum(start + share, shared_tiles * span)
     cut = gl.where(start < end, ceil_div(end, span) - start // span, 0)
-    return Work(shared_tiles, span, share, start, end, waves, waves + cut)
+    return Assignment(shared_tiles, span, share, start, end, waves, waves + cut)
 
 
 @gluon.jit
-def segment_of(work: Work, split: Split, segment: gl.tensor) -> gl.tuple:
+def segment_of(work: Assignment, stream_k: StreamK, segment: gl.tensor) -> gl.tuple:
     """The tile, and the range of its chunks."""
     shared = work.start // work.span + work.segments - 1 - segment
     whole = work.shared_tiles + segment * gl.num_programs(0) + gl.program_id(0)
     is_cut = segment >= work.waves
     first = gl.where(is_cut, gl.maximum(work.start - shared * work.span, 0), 0)
-    last = gl.where(is_cut, gl.minimum(work.end - shared * work.span, split.chunks), split.chunks)
+    last = gl.where(is_cut, gl.minimum(work.end - shared * work.span, stream_k.chunks), stream_k.chunks)
     return gl.where(is_cut, shared, whole), first, last
 
 
 @gluon.jit
-def cut_of(work: Work, tile: gl.tensor) -> gl.tuple:
-    """The fields of its `Cut`. Tiles and blocks both advance along the stream, so the fewer of them can name it."""
+def split_tile_of(work: Assignment, tile: gl.tensor) -> gl.tuple:
+    """Returns the fields of a `SplitTile`. Tiles and blocks advance together, so the lower number can name it."""
     first_block, last_block = tile * work.span // work.share, ((tile + 1) * work.span - 1) // work.share
-    ends_a_relay = (work.share > work.span) & (gl.program_id(0) == last_block)
-    return gl.minimum(tile, first_block), first_block, last_block, ends_a_relay.to(gl.int32)
+    ends_on_a_tail = (work.share > work.span) & (gl.program_id(0) == last_block)
+    return gl.minimum(tile, first_block), first_block, last_block, ends_on_a_tail.to(gl.int32)
 
 
 @gluon.jit
-def _places(sums: gl.tuple, start: gl.tensor) -> gl.tuple:
-    """Where each of a warpgroup's sums lies in its part."""
+def _places(acc: gl.tuple, start: gl.tensor) -> gl.tuple:
+    """Where each of a warpgroup's accumulators lies in its part."""
     places = ()
-    for each in gl.static_range(len(sums)):
-        rows, tokens = indices(sums[each], 0)[:, None], indices(sums[each], 1)[None, :]
+    for each in gl.static_range(len(acc)):
+        rows, tokens = indices(acc[each], 0)[:, None], indices(acc[each], 1)[None, :]
         places += (start + (tokens // 8 * 512 + rows * 8 + tokens % 8),)
-        start += sums[each].numel
+        start += acc[each].numel
     return places
 
 
 @gluon.jit
-def combine_parts(
-    sums: gl.tuple, split: Split, cut: Cut, PART: gl.constexpr, GROUP: gl.constexpr, GROUPS: gl.constexpr
+def reduce_parts(
+    acc: gl.tuple,
+    stream_k: StreamK,
+    split_tile: SplitTile,
+    PART: gl.constexpr,
+    GROUP: gl.constexpr,
+    GROUPS: gl.constexpr,
 ) -> gl.tuple:
-    """Hands in this warpgroup's `PART` sums of a tile. Returns whether it was the last, and then the whole sums."""
+    """Hands in this warpgroup's `PART` values of a tile. Returns whether it was the last, and if so the total."""
     IN_FLIGHT: gl.constexpr = 4 if PART <= 64 * 32 else 2 if PART <= 64 * 64 else 1
-    block, first_block, last_block = gl.program_id(0), cut.first_block, cut.last_block
-    name, others = cut.name * GROUPS + GROUP, last_block - first_block
-    places = _places(sums, split.parts + name * PART)
+    block, first_block, last_block = gl.program_id(0), split_tile.first_block, split_tile.last_block
+    name, others = split_tile.name * GROUPS + GROUP, last_block - first_block
+    places = _places(acc, stream_k.parts + name * PART)
     is_last = False
-    if cut.may_be_last != 0:
-        is_last = gl.atomic_add(split.arrivals + name, 0, sem="acquire") == others
+    if split_tile.may_be_last != 0:
+        is_last = gl.atomic_add(stream_k.arrivals + name, 0, sem="acquire") == others
     if not is_last:
-        for each in gl.static_range(len(sums)):
-            gl.store(places[each] + block * GROUPS * PART, sums[each], cache_modifier=".cg")
+        for each in gl.static_range(len(acc)):
+            gl.store(places[each] + block * GROUPS * PART, acc[each], cache_modifier=".cg")
         sync_warpgroup()
-        is_last = gl.atomic_add(split.arrivals + name, 1, sem="acq_rel") == others
+        is_last = gl.atomic_add(stream_k.arrivals + name, 1, sem="acq_rel") == others
     if is_last:
         # The sum of two is the same in either order, so then this block's part need not come back.
-        sums = [gl.where(others == 1, own, 0.0) for own in sums]
+        acc = [gl.where(others == 1, own, 0.0) for own in acc]
         if others == 1:
             first_block += last_block - block
             last_block = first_block
         for first in range(first_block, last_block + 1, IN_FLIGHT):
             totals = ()
-            for each in gl.static_range(len(sums)):
-                total = sums[each]
+            for each in gl.static_range(len(acc)):
+                total = acc[each]
                 for ahead in gl.static_range(IN_FLIGHT):
                     part = places[each] + (first + ahead) * GROUPS * PART
                     if ahead == 0:
@@ -129,5 +137,5 @@ def combine_parts(
                     else:
                         total += gl.load(part, first + ahead <= last_block, other=0.0, cache_modifier=".cg")
                 totals += (total,)
-            sums = totals
-    return is_last, sums
+            acc = totals
+    return is_last, acc
