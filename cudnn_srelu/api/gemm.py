@@ -259,7 +259,7 @@ def _rules(layouts: Layouts, options: _Options) -> Contract:
             check_dtype(layouts[f"sf{role}"], (format.scale.dtype,), why)
             blocks[f"sf{role}"] = format.block
             forms[role] = (f"{rows}K{l or 1}",)
-            forms[scale] = ("", "1", l)
+            forms[scale] = ("", "1", l, f"{l or 1}N") if role == "b" else ("", "1", l)
     l = batch_axis["a"]
     forms |= {
         "c": (f"{l}MN",),

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,10 +16,9 @@ from cudnn_srelu.checkpoints.recognition import Match, Skip, is_candidate, linea
 from cudnn_srelu.checkpoints.saving import make_saveable
 from cudnn_srelu.checkpoints.tensor_files import is_within, join, listed
 from cudnn_srelu.errors import check_choice, refuse
-from cudnn_srelu.formats import FLOATS, block_format
-from cudnn_srelu.nn.adapters import PROJECTIONS, is_adapter, lora_set_aside
+from cudnn_srelu.formats import block_format
+from cudnn_srelu.nn.adapters import is_adapter, lora_set_aside
 from cudnn_srelu.nn.checks import naming
-from cudnn_srelu.nn.linear import BlockScaledLinear
 from cudnn_srelu.nn.projection import Projection
 
 Keep = Callable[[str], bool] | None
@@ -74,7 +73,7 @@ def convert(
     if scales != "ceil" and (master_weights or checkpoint is not None):
         raise ValueError(f"scales is {scales!r}, but it applies neither to master weights nor to a checkpoint's")
     recipe = Recipe(format, scales, quantize_activations, master_weights, allow_fp8)
-    with lora_set_aside(model) as adapted:
+    with lora_set_aside(model):
         origin: ModelWeights | ExportedWeights
         if checkpoint is None:
             origin = ModelWeights(model, recipe)
@@ -82,7 +81,7 @@ def convert(
             stored = Checkpoint.at(checkpoint)
             origin = ExportedWeights(stored, Names(model, stored.files), recipe)
 
-        matches, skipped = survey(model, origin, keep, linears, adapted)
+        matches, skipped = survey(model, origin, keep, linears)
         replacements = {}
         for name, match in matches.items():
             weight = match.parts[0].weight
@@ -99,13 +98,8 @@ def check_keep(keep: object) -> None:
         refuse("keep", f"a {type(keep).__name__}", "a function of a module's name")
 
 
-def survey(
-    model: torch.nn.Module, origin: Any, keep: Keep, linears: bool, adapted: Collection[str] = ()
-) -> tuple[dict[str, Match], dict[str, str]]:
-    """The modules that `origin` has weights for, and the reason against each other candidate. No weight is read.
-
-    The layers named in `adapted` will get an adapter back, and so must keep their names.
-    """
+def survey(model: torch.nn.Module, origin: Any, keep: Keep, linears: bool) -> tuple[dict[str, Match], dict[str, str]]:
+    """The modules that `origin` has weights for, and the reason against each other candidate. No weight is read."""
     matches: dict[str, Match] = {}
     skipped: dict[str, str] = {}
     settled: set[str] = set()  # with all that they hold
@@ -131,9 +125,6 @@ def survey(
                 raise Skip("only a submodule can be swapped in place; use from_weights")
             with naming(name):
                 origin.accept(name, match)
-            for part, ours in zip(match.parts, PROJECTIONS, strict=False):
-                if part.name not in ("", ours) and join(name, part.name) in adapted:
-                    raise Unfused(f"a swap would rename {part.name}, which has an adapter")
         except Skip as reason:
             skipped[name] = str(reason)
             if isinstance(reason, Unfused):
@@ -147,8 +138,6 @@ def survey(
 def build(origin: Any, name: str, match: Match, device: torch.device) -> torch.nn.Module:
     with naming(name):
         module = origin.build(name, match, device)
-    if isinstance(module, BlockScaledLinear) and (dtype := match.parts[0].weight.dtype) in FLOATS:
-        module.weight_dtype = dtype
     layers = (each for each in module.modules() if isinstance(each, Projection))
     for layer, part in zip(layers, match.parts, strict=True):
         if layer.bias is not None and part.bias is not None:  # a checkpoint's is new, and must not thaw a model

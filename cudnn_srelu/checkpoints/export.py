@@ -115,7 +115,7 @@ def _projections(name: str, module: torch.nn.Module, original: Any) -> dict[str,
         parts = recognize(original.get_submodule(name), needs_weights=True).parts
     except (Skip, AttributeError) as reason:
         raise ValueError(f"{name} has no counterpart in a {type(original).__name__}: {reason}") from reason
-    own = ("",) if isinstance(module, BlockScaledLinear) else ("up_proj", "down_proj")
+    own = ("",) if isinstance(module, BlockScaledLinear) else module.projection_names
     return {
         join(name, each): join(join(name, part.name), "weight" if len(part.shape) == 2 else "")
         for each, part in zip(own, parts, strict=True)

@@ -10,10 +10,12 @@ from cudnn_srelu.checkpoints.checkpoint import Checkpoint
 from cudnn_srelu.checkpoints.names import Names, transformers_models
 from cudnn_srelu.checkpoints.recognition import Match, Part, Skip
 from cudnn_srelu.checkpoints.tensor_files import join
+from cudnn_srelu.formats import FLOATS, BlockScaledTensor
 from cudnn_srelu.nn.checks import check_floats, check_shape, naming
 from cudnn_srelu.nn.experts import SquaredReluExperts
 from cudnn_srelu.nn.linear import BlockScaledLinear
 from cudnn_srelu.nn.mlp import SquaredReluMLP
+from cudnn_srelu.nn.projection import Projection
 from cudnn_srelu.nn.torchao_tensors import is_torchao
 from cudnn_srelu.nn.weights import Weights, quantize_weight, stack
 
@@ -33,12 +35,22 @@ class Recipe:
     def quantize(self, weight: torch.Tensor) -> Weights:
         return Weights(quantize_weight(weight, self.format, self.scales))
 
-    def assemble(self, kind: Any, weights: list[Any], biases: list[torch.Tensor | None]) -> torch.nn.Module:
-        if kind is BlockScaledLinear:
-            module = kind.from_weights(*weights, *biases, format=self.format)
+    def assemble(self, match: Match, weights: list[Any], biases: list[torch.Tensor | None]) -> torch.nn.Module:
+        """Returns our module for `match`. Master weights that arrive packed are dequantized."""
+        is_packed = any(isinstance(each, Weights | BlockScaledTensor) or is_torchao(each) for each in weights)
+        master = self.master_weights and not is_packed
+        if match.kind is BlockScaledLinear:
+            module = match.kind.from_weights(*weights, *biases, format=self.format, master_weights=master)
         else:
-            module = kind._assemble(*weights, *biases, self.format, False, self.master_weights)
+            names = tuple(part.name for part in match.parts)
+            module = match.kind._assemble(*weights, *biases, self.format, False, master, False, names)
         module.quantize_activations, module.allow_fp8 = self.quantize_activations, self.allow_fp8
+        layers = (each for each in module.modules() if isinstance(each, Projection))
+        for layer, part in zip(layers, match.parts, strict=True):
+            if part.weight.dtype in FLOATS:
+                layer.weight_dtype = part.weight.dtype
+            if self.master_weights:
+                layer.make_master()
         return module
 
 
@@ -61,8 +73,6 @@ class ModelWeights:
 
     def _check_suitable(self, match: Match) -> None:
         if match.kind is BlockScaledLinear:
-            if self.recipe.master_weights:
-                raise Skip("a BlockScaledLinear's weights cannot be trained, and master_weights was given")
             if id(match.parts[0].weight) in self._heads:
                 raise Skip("it is the output head, whose error reaches the logits undamped")
             if self._uses[id(match.parts[0].weight)] > 1:
@@ -72,7 +82,7 @@ class ModelWeights:
         weights: list[Any] = [part.weight for part in match.parts]
         if self.recipe.scales != "ceil":  # the modules' own rule
             weights = [each if is_torchao(each) else self.recipe.quantize(each.detach()) for each in weights]
-        return self.recipe.assemble(match.kind, weights, [part.bias for part in match.parts])
+        return self.recipe.assemble(match, weights, [part.bias for part in match.parts])
 
 
 class StoredWeights:
@@ -118,7 +128,7 @@ class ExportedWeights(StoredWeights):
                 raise ValueError(f"{prefix} has shape {tuple(weights.matrix.shape)}; the model's has {part.shape}")
             if part.bias is not None and weights.bias is None:
                 raise ValueError(f"a bias of {prefix} is missing from the checkpoint")
-        return self.recipe.assemble(match.kind, list(found), [each.bias for each in found])
+        return self.recipe.assemble(match, list(found), [each.bias for each in found])
 
 
 class UnquantizedWeights(StoredWeights, ModelWeights):
@@ -163,4 +173,4 @@ class UnquantizedWeights(StoredWeights, ModelWeights):
         biases = [None if p.bias is None else read(f"{join(prefix, p.name)}.bias", p.bias) for p in match.parts]
         if unread:
             raise ValueError(f"{min(unread)} has no place in the model")
-        return self.recipe.assemble(match.kind, found, biases)
+        return self.recipe.assemble(match, found, biases)

@@ -65,7 +65,7 @@ def recognize(module: Any, needs_weights: bool) -> Match:
 
     layers = linears_of(module)
     if type(module) is SquaredReluMLP:  # which merging an adapter has unpacked
-        return Match(SquaredReluMLP, tuple(_part(name, layer) for name, layer in layers.items()))
+        return Match(SquaredReluMLP, tuple(_part(name, layers[name]) for name in module.projection_names))
     if len(layers) != 2:
         raise Skip(f"it has {len(layers)} linear layers, not 2")
     own = {id(each) for layer in layers.values() for each in _weights_and_bias(layer)}

@@ -41,6 +41,8 @@ class SavedWeights(StoredWeights):
         state, recipe = self._read_state(prefix, device), self._recipes[prefix]
         weights, biases = [], []
         layers = ("",) if match.kind is BlockScaledLinear else ("up_proj.", "down_proj.")
+        if f"{match.parts[0].name}._extra_state" in state:
+            layers = tuple(f"{part.name}." for part in match.parts)
         for layer, part in zip(layers, match.parts, strict=True):
             if (header := state.get(f"{layer}_extra_state")) is None:
                 raise ValueError(f"{prefix}.{layer}_extra_state is missing from {self.files.path}")
@@ -49,7 +51,7 @@ class SavedWeights(StoredWeights):
             weights.append(part.weight if recipe.master_weights else quantize_weight(part.weight, format))
             # A checkpoint may have brought a bias that the model's own module lacks.
             biases.append(state[f"{layer}bias"].to("meta") if f"{layer}bias" in state else part.bias)
-        module = recipe.assemble(match.kind, weights, biases)
+        module = recipe.assemble(match, weights, biases)
         missing, unexpected = module.load_state_dict(state, strict=False, assign=True)
         if missing:
             raise ValueError(f"{prefix}.{missing[0]} is missing from {self.files.path}")

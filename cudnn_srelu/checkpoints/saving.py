@@ -99,7 +99,7 @@ def _packed(model: torch.nn.Module) -> dict[str, Any]:
 
 def _check_loadable(model: torch.nn.Module) -> None:
     for name, module in model.named_modules():
-        if isinstance(module, FeedForward) and (part := getattr(module.up_proj, "part", "1 of 1")) != "1 of 1":
+        if isinstance(module, FeedForward) and (part := getattr(module.projections[0], "part", "1 of 1")) != "1 of 1":
             raise ValueError(f"{name} is only part {part} of its layer; save the model before sharding it")
         if isinstance(module, torch.nn.Linear) and getattr(module, "quantization_scheme", None) is not None:
             raise ValueError(f"{name} is still compressed-tensors' layer; convert with linears=True before saving")

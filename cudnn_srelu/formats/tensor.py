@@ -24,7 +24,8 @@ class BlockScaledTensor:
     Attributes:
         data: k-major `(rows, K, L)`; `(rows, K / 2, L)` for FP4.
         scales: the block scales: six-axis and swizzled, that array unpermuted, or row-major `(rows, blocks, L)`.
-        global_scale: an fp32 multiplier, `()` or one for each batch, `(L,)`.
+        global_scale: an fp32 multiplier, `()` or one for each batch, `(L,)`. Weights may have one for each row,
+            `(L, rows)`.
         format: the block format's name, such as `"nvfp4"`.
         batched: whether it stands for `(L, rows, K)` rather than `(rows, K)`.
     """
@@ -68,6 +69,10 @@ class BlockScaledTensor:
     def device(self) -> torch.device:
         return self.data.device
 
+    @property
+    def is_scaled_by_row(self) -> bool:
+        return self.global_scale.shape == (self.data.shape[2], self.data.shape[0])
+
     def to(self, device: torch.device | str | int) -> "BlockScaledTensor":
         if isinstance(device, torch.dtype):
             raise ValueError(f"`to` takes a device, not {device}; `dequantize({device})` gives the values")
@@ -81,11 +86,12 @@ class BlockScaledTensor:
         scale = self.global_scale
         if dtype not in _DEQUANTIZED:
             return self.dequantize().to(dtype)
-        if scale.requires_grad and torch.is_grad_enabled():
-            unscaled = replace(self, global_scale=torch.ones_like(scale)).dequantize(
+        if self.is_scaled_by_row or (scale.requires_grad and torch.is_grad_enabled()):
+            unscaled = replace(self, global_scale=scale.new_ones(())).dequantize(
                 torch.promote_types(dtype, torch.float32)
             )
-            return (unscaled * scale.reshape((-1, 1, 1) if self.batched else ())).to(dtype)
+            factors = scale[..., None] if self.is_scaled_by_row else scale.reshape(-1, 1, 1)
+            return (unscaled * (factors if self.batched else factors[0])).to(dtype)
         parts = self.data.view(torch.uint8), self.scales.view(torch.uint8), scale.float()
         values = torch.ops.cudnn_srelu.dequantize.default(*parts, self.format, dtype)
         return values if self.batched else values.view(values.shape[1:])
@@ -166,7 +172,7 @@ def _check_extents(matrix: BlockScaledTensor) -> None:
         refuse("data", f"{data.dtype} {tuple(data.shape)}", needed)
     if matrix.scales.itemsize != 1:
         refuse("scales", matrix.scales.dtype, block_format(matrix.format).scale.name)
-    if scale.numel() != 1 and scale.numel() != data.shape[2]:
+    if scale.numel() != 1 and scale.numel() != data.shape[2] and not matrix.is_scaled_by_row:
         refuse("global_scale", f"of shape {tuple(scale.shape)}", f"one value, or one for each of {data.shape[2]}")
     for name, part in (("scales", matrix.scales), ("global_scale", scale)):
         if part.device != data.device:

@@ -130,7 +130,7 @@ class Backward:
         matrix = (
             _packed(self.saved, name, format, "ids" in self.saved)
             if master is None
-            else quantize_master(master, format)
+            else quantize_master(master, format, self.saved.get(f"{name}.master_scale"))
         )
         return Weights(matrix, *(self.saved.get(f"{name}.{field}") for field in _BESIDE_THE_MATRIX))
 

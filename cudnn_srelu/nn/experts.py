@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from cudnn_srelu.nn.adapters import PROJECTIONS, is_adapter
+from cudnn_srelu.nn.adapters import is_adapter
 from cudnn_srelu.nn.checks import check_floats, check_shape
 from cudnn_srelu.nn.feed_forward import FeedForward, random_layer
 from cudnn_srelu.nn.projection import Weight
@@ -56,11 +56,11 @@ class SquaredReluExperts(FeedForward):
 
     @property
     def num_experts(self) -> int:
-        return self.up_proj.shape[0]
+        return self.projections[0].shape[0]
 
     def __setattr__(self, name: str, value: Any) -> None:
         # peft picks layers by name, and the dense MLPs' names are ours too. It passes over unconverted experts.
-        if name in PROJECTIONS and is_adapter(value):
+        if name in self.projection_names and is_adapter(value):
             warnings.warn("SquaredReluExperts takes no adapters; the other targets get theirs", stacklevel=2)
         else:
             super().__setattr__(name, value)

@@ -6,19 +6,20 @@ from typing import Any, ClassVar, TypeVar
 
 import torch
 
-from cudnn_srelu import compat
 from cudnn_srelu.dispatch.layer_validation import LayerOptions
 from cudnn_srelu.dispatch.repeat import Repeat
-from cudnn_srelu.nn.adapters import PROJECTIONS
+from cudnn_srelu.nn.adapters import check_adapter_keys
 from cudnn_srelu.nn.checks import as_rows, naming
 from cudnn_srelu.nn.inference import infer
 from cudnn_srelu.nn.passes import Shard
-from cudnn_srelu.nn.projection import Projection, State, Weight
+from cudnn_srelu.nn.projection import Projection, State, Weight, check_packable
 from cudnn_srelu.nn.training import Call
 from cudnn_srelu.nn.weights import Weights
 
 Module = TypeVar("Module", bound="FeedForward")
 Tensors = tuple[torch.Tensor, ...]
+
+DEFAULT_NAMES = ("up_proj", "down_proj")
 
 _PACKED_NAMES = tuple(f"{name}.{role}" for name in ("up", "down") for role in ("b", "sfb", "b_scale"))
 _MEMORY = ("_last_call", "_last_shape")
@@ -26,6 +27,7 @@ _MEMORY = ("_last_call", "_last_shape")
 
 class FeedForward(torch.nn.Module):
     _weight_axes: ClassVar[tuple[str, ...]]  # of the up projection
+    projection_names = DEFAULT_NAMES  # A converted module has the model's own, so that an adapter's keys fit.
     allow_fp8 = False  # also for a module that was pickled without it
     _shard: Shard | None = None
     _last_call: tuple[Any, Repeat] | None = None  # with the modes that it was made in
@@ -40,25 +42,38 @@ class FeedForward(torch.nn.Module):
         quantize_activations: bool,
         master_weights: bool = False,
         allow_fp8: bool = False,
+        projection_names: tuple[str, str] = DEFAULT_NAMES,
     ) -> None:
         super().__init__()
         with naming("the up projection"):
-            self.up_proj = Projection(up, up_bias, format, master_weights)
+            up_proj = Projection(up, up_bias, format, master_weights)
         with naming("the down projection"):
-            self.down_proj = Projection(down, down_bias, format, master_weights)
+            down_proj = Projection(down, down_bias, format, master_weights)
+        self.projection_names = projection_names
+        self._set_projections(up_proj, down_proj)
         self.quantize_activations = quantize_activations
         self.allow_fp8 = allow_fp8
 
-        shape = self.up_proj.shape
+        shape = up_proj.shape
         if len(shape) != len(self._weight_axes):
             raise ValueError(f"the up projection has shape {shape}; it must be ({', '.join(self._weight_axes)})")
         self.intermediate_size, self.hidden_size = shape[-2:]
         needed = (*shape[:-2], self.hidden_size, self.intermediate_size)
-        if (self.down_proj.shape, self.down_proj.device) != (needed, self.up_proj.device):
+        if (down_proj.shape, down_proj.device) != (needed, up_proj.device):
             raise ValueError(
-                f"the down projection is {self.down_proj.shape} on {self.down_proj.device}; "
-                f"to match the up projection it must be {needed} on {self.up_proj.device}"
+                f"the down projection is {down_proj.shape} on {down_proj.device}; "
+                f"to match the up projection it must be {needed} on {up_proj.device}"
             )
+
+    @property
+    def projections(self) -> tuple[Any, Any]:
+        """The up and the down projection, or whatever has taken their places, such as an adapter."""
+        up, down = self.projection_names
+        return self._modules[up], self._modules[down]
+
+    def _set_projections(self, *layers: torch.nn.Module) -> None:
+        for name, layer in zip(self.projection_names, layers, strict=True):
+            setattr(self, name, layer)
 
     @classmethod
     def _assemble(cls: type[Module], *arguments: Any) -> Module:
@@ -91,7 +106,7 @@ class FeedForward(torch.nn.Module):
         return cls._assemble(up, down, up.bias, down.bias, up.matrix.format, quantize_activations, False, allow_fp8)
 
     def _rows(self, x: torch.Tensor, keeps_batches: bool = False) -> tuple[torch.Tensor, torch.dtype]:
-        return as_rows(x, self.hidden_size, self._modules["up_proj"].device, keeps_batches)  # type: ignore[union-attr,arg-type]
+        return as_rows(x, self.hidden_size, self.projections[0].device, keeps_batches)
 
     def _repeat(self, *inputs: Any) -> torch.Tensor | None:
         """`_infer` before any check, which takes the host longer: inputs just like earlier ones would pass them all."""
@@ -128,8 +143,7 @@ class FeedForward(torch.nn.Module):
 
         The host's time matters here, so this calls nothing, and goes round `torch.nn.Module.__getattr__`.
         """
-        modules: Any = self._modules
-        up, down = modules["up_proj"], modules["down_proj"]
+        up, down = self.projections
         if self.quantize_activations or self._shard or type(up) is not Projection or type(down) is not Projection:
             return (), (), None
         u, d = up._buffers, down._buffers
@@ -138,6 +152,8 @@ class FeedForward(torch.nn.Module):
         for name, buffers, parameters in ("up.bias", u, up._parameters), ("down.bias", d, down._parameters):
             if buffers["data"] is None or buffers["pre_quant_scale"] is not None or "bias" not in parameters:
                 return (), (), None  # pruning and FSDP make the bias a plain attribute
+            if buffers["global_scale"].ndim == 2:
+                return (), (), None
             if parameters["bias"] is not None:
                 biases, bias_names = (*biases, parameters["bias"]), (*bias_names, name)
         packed: Any = u["data"], u["scales"], u["global_scale"], d["data"], d["scales"], d["global_scale"]
@@ -151,19 +167,15 @@ class FeedForward(torch.nn.Module):
         self, rows: torch.Tensor, gate: torch.Tensor | None, ids: torch.Tensor | None, dtype: torch.dtype
     ) -> torch.Tensor:
         """Every call that `_infer` leaves."""
-        up, down = self.up_proj, self.down_proj
+        up, down = self.projections
         call = Call(up.weights(), down.weights(), ids, self.quantize_activations, dtype, self.allow_fp8, self._shard)
         return call.run(rows, gate, (up.master, down.master))
 
     def pack(self: Module) -> Module:
         """Replace master weights by their packed form, in place: the same results, for inference."""
-        layers = [each for each in self.modules() if isinstance(each, Projection) and each.master is not None]
-        if any(map(compat.is_managed_by_fsdp, layers)):
-            raise ValueError(
-                "the master weights belong to FSDP, so they cannot be packed in place; gather them with "
-                "get_model_state_dict(model, options=StateDictOptions(full_state_dict=True)), load that into a copy "
-                "of the model that is not sharded, and pack the copy"
-            )
+        layers = [each for each in self.modules() if isinstance(each, Projection)]
+        for each in layers:
+            check_packable(each)
         for each in layers:
             each.pack()
         return self
@@ -172,8 +184,14 @@ class FeedForward(torch.nn.Module):
         return f"quantize_activations={self.quantize_activations}, allow_fp8={self.allow_fp8}"
 
     def _load_from_state_dict(self, state_dict: State, prefix: str, *args: Any, **kwargs: Any) -> None:
+        if set(self.projection_names).isdisjoint(DEFAULT_NAMES):
+            # Up to release 0.2.0, a converted module's state had the default names. torch lets this edit the dict.
+            for old, new in zip(DEFAULT_NAMES, self.projection_names, strict=True):
+                for key in [key for key in state_dict if key.startswith(f"{prefix}{old}.")]:
+                    state_dict[prefix + new + key.removeprefix(prefix + old)] = state_dict.pop(key)
+        check_adapter_keys(self, state_dict, prefix)
         # Both are checked before either is written.
-        for name in PROJECTIONS:
+        for name in self.projection_names:
             for inner, layer in getattr(self, name).named_modules(prefix=prefix + name):  # an adapter may hold it
                 if isinstance(layer, Projection):
                     layer.check_state(state_dict, f"{inner}.")

@@ -1,15 +1,13 @@
 """A linear layer on block-scaled weights."""
 
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from cudnn_srelu.formats import FLOATS, BlockScaledTensor
+from cudnn_srelu.formats import BlockScaledTensor
 from cudnn_srelu.nn.feed_forward import random_layer
 from cudnn_srelu.nn.projection import Projection, State, Weight
-from cudnn_srelu.nn.read_only import ReadOnlyWeight, refuse_write
 from cudnn_srelu.nn.weights import Weights, from_storage
 
 # Viewing the buffers as an operand costs the host a good part of a call. By the id of `data`, while that lives.
@@ -17,10 +15,10 @@ _operands: dict[int, tuple[tuple[int, ...], BlockScaledTensor]] = {}
 
 
 class BlockScaledLinear(Projection):
-    """`torch.nn.Linear` on packed weights. Its input and its bias have gradients; the weights are frozen.
+    """`torch.nn.Linear` on packed weights. Its input and its bias have gradients, and so does a master weight.
 
-    The constructor draws random weights, and `from_weights` takes existing ones. `format`, `quantize_activations` and
-    `allow_fp8` mean what they do for `SquaredReluMLP`.
+    The constructor draws random weights, and `from_weights` takes existing ones. `format`, `quantize_activations`,
+    `allow_fp8` and `master_weights` mean what they do for `SquaredReluMLP`.
     """
 
     def __init__(
@@ -34,9 +32,10 @@ class BlockScaledLinear(Projection):
         format: str = "nvfp4",
         quantize_activations: bool = False,
         allow_fp8: bool = False,
+        master_weights: bool = False,
     ) -> None:
         drawn = random_layer((out_features, in_features), bias, device, dtype or torch.bfloat16)
-        self._set_up(*drawn, format, quantize_activations, allow_fp8)
+        self._set_up(*drawn, format, quantize_activations, allow_fp8, master_weights)
 
     @classmethod
     def from_weights(
@@ -47,6 +46,7 @@ class BlockScaledLinear(Projection):
         format: str = "nvfp4",
         quantize_activations: bool = False,
         allow_fp8: bool = False,
+        master_weights: bool = False,
     ) -> "BlockScaledLinear":
         """From an `(out_features, in_features)` weight.
 
@@ -54,41 +54,28 @@ class BlockScaledLinear(Projection):
         keeps its own format and values.
         """
         layer = cls.__new__(cls)
-        layer._set_up(weight, bias, format, quantize_activations, allow_fp8)
+        layer._set_up(weight, bias, format, quantize_activations, allow_fp8, master_weights)
         return layer
 
     def _set_up(
-        self, weight: Any, bias: torch.Tensor | None, format: str, quantize_activations: bool, allow_fp8: bool
+        self,
+        weight: Any,
+        bias: torch.Tensor | None,
+        format: str,
+        quantize_activations: bool,
+        allow_fp8: bool,
+        master: bool,
     ) -> None:
-        Projection.__init__(self, weight, bias, format)
+        Projection.__init__(self, weight, bias, format, master)
         if len(self.shape) != 2:
             raise ValueError(f"the weight has shape {self.shape}; it must be (out_features, in_features)")
         self.quantize_activations, self.allow_fp8 = quantize_activations, allow_fp8
-        dtypes = (getattr(each, "dtype", None) for each in (weight, bias))
-        self.weight_dtype = next((dtype for dtype in dtypes if dtype in FLOATS), torch.bfloat16)
-
-    @property
-    def weight(self) -> torch.Tensor:  # type: ignore[override]
-        """Read-only, and dequantized only by an operation that reads it. Models mostly want its dtype or device."""
-        if torch.compiler.is_compiling():
-            return self._values()  # which the compiler drops unless they are used
-        return ReadOnlyWeight(
-            self._values, torch.empty(self.shape, dtype=self.weight_dtype, device="meta"), self.device
-        )
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name == "weight":
-            refuse_write()
-        super().__setattr__(name, value)
-
-    def _values(self) -> torch.Tensor:
-        return self.dequantize(self.weight_dtype)
 
     def _operand(self) -> BlockScaledTensor:
         buffers: Any = self._buffers
         data, scales, global_scale = buffers["data"], buffers["scales"], buffers["global_scale"]
-        if torch.compiler.is_compiling():
-            return from_storage(data, scales, global_scale, self.format)
+        if data is None or torch.compiler.is_compiling():
+            return self.weights().matrix
         addresses = data.data_ptr(), scales.data_ptr(), global_scale.data_ptr()
         known = _operands.get(id(data))
         if known is None:
@@ -102,12 +89,9 @@ class BlockScaledLinear(Projection):
     def extra_repr(self) -> str:
         return (
             f"{torch.nn.Linear.extra_repr(self)}, format={self.format}, "
-            f"quantize_activations={self.quantize_activations}, allow_fp8={self.allow_fp8}"
+            f"quantize_activations={self.quantize_activations}, allow_fp8={self.allow_fp8}, "
+            f"master={self.master is not None}"
         )
-
-    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Projection:
-        self.weight_dtype = fn(self.data.new_empty(0, dtype=self.weight_dtype)).dtype
-        return super()._apply(fn, recurse)
 
     def _load_from_state_dict(self, state_dict: State, prefix: str, *args: Any, **kwargs: Any) -> None:
         self.check_state(state_dict, prefix)

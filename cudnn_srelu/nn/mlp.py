@@ -1,13 +1,12 @@
 """The dense squared-ReLU MLP."""
 
-import functools
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from cudnn_srelu.formats import FORMATS, ceil_div
-from cudnn_srelu.nn.adapters import PROJECTIONS, base_of, is_adapter, merge_unpacked
+from cudnn_srelu.nn.adapters import base_of, is_adapter
 from cudnn_srelu.nn.checks import check_floats
 from cudnn_srelu.nn.feed_forward import FeedForward, random_layer
 from cudnn_srelu.nn.passes import Shard
@@ -75,10 +74,11 @@ class SquaredReluMLP(FeedForward):
         if prob is None and (y := self._repeat(x)) is not None:
             return y
         if not self._is_fused():
-            hidden = _through(self.up_proj, x).relu().square()
+            up, down = self.projections
+            hidden = _through(up, x).relu().square()
             if prob is not None:
                 hidden = (hidden * _by_row(prob, x).view(*x.shape[:-1], 1)).to(hidden.dtype)
-            return _through(self.down_proj, hidden)
+            return _through(down, hidden)
         rows, dtype = self._rows(x, not torch.compiler.is_compiling())
         if prob is None:
             y = self._infer({"x": rows}, dtype, rows is x)
@@ -91,17 +91,14 @@ class SquaredReluMLP(FeedForward):
 
     def _is_fused(self) -> bool:
         """Not with an adapter, which adds to a projection's output, nor once one has been merged."""
-        modules = self._modules
-        return isinstance(modules["up_proj"], Projection) and isinstance(modules["down_proj"], Projection)
+        up, down = self.projections
+        return isinstance(up, Projection) and isinstance(down, Projection)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in PROJECTIONS and is_adapter(value):
-            if self._shard is not None:
-                raise ValueError("the MLP is sharded, and an adapter on it would not be; leave it out of the targets")
-            if hasattr(value, "merge"):
-                value.merge = functools.partial(merge_unpacked, self, value)
+        if name in self.projection_names and is_adapter(value) and self._shard is not None:
+            raise ValueError("the MLP is sharded, and an adapter on it would not be; leave it out of the targets")
         super().__setattr__(name, value)
-        if name in PROJECTIONS or name in _SWITCHES:
+        if name in self.projection_names or name in _SWITCHES:
             for layer in map(base_of, self.children()):
                 vars(layer).update({switch: getattr(self, switch, False) for switch in _SWITCHES})
 
@@ -111,7 +108,7 @@ class SquaredReluMLP(FeedForward):
         From then on every rank of `group` calls the module with the same input, and gets the whole result.
         """
         if self._shard is not None:
-            raise ValueError(f"the module is already sharded: it is part {self.up_proj.part}")
+            raise ValueError(f"the module is already sharded: it is part {self.projections[0].part}")
         if not self._is_fused():
             raise ValueError("the MLP has an adapter, or a merged one; merge it and convert the model before sharding")
         rank, ranks = dist.get_rank(group), dist.get_world_size(group)
@@ -125,13 +122,14 @@ class SquaredReluMLP(FeedForward):
             )
         own = slice(units * rank // ranks * _SHARD_UNIT, units * (rank + 1) // ranks * _SHARD_UNIT)
         whole, part = slice(None), f"{rank + 1} of {ranks}"
-        self.up_proj, self.down_proj = self.up_proj.cut(own, whole, part), self.down_proj.cut(whole, own, part)
-        self.intermediate_size, self._shard = self.up_proj.shape[0], Shard(group, rank)
+        up, down = self.projections
+        self._set_projections(up.cut(own, whole, part), down.cut(whole, own, part))
+        self.intermediate_size, self._shard = self.projections[0].shape[0], Shard(group, rank)
         return self
 
 
 def _through(layer: torch.nn.Module, x: torch.Tensor) -> torch.Tensor:
-    """Packed weights do not say which dtype the model has, so merged ones may have another."""
+    """Merged weights may have another dtype than the input, since packed ones take any."""
     base = base_of(layer)
     return layer(x.to(base.weight.dtype)).to(x.dtype) if type(base) is torch.nn.Linear else layer(x)
 

@@ -1,5 +1,6 @@
 """The GEMMs of a backward pass that contract along the weights' rows or along tokens, in three ways."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -51,6 +52,11 @@ class GroupedProducts(Products):
         self._ends = ends
 
     def input_gradient(self, dy: torch.Tensor, weights: BlockScaledTensor) -> torch.Tensor:
+        if weights.is_scaled_by_row:  # The kernel takes one scale for each expert, so dy takes the rest.
+            rows = torch.arange(len(dy), device=dy.device)
+            experts, peaks = torch.bucketize(rows, self._ends[:-1], right=True), weights.global_scale.amax(1)
+            dy = (dy * (weights.global_scale / peaks[:, None])[experts]).to(dy.dtype)
+            weights = replace(weights, global_scale=peaks)
         return grouped_input_gradient(dy, weights, self._ends)
 
     def weight_gradient(self, dy: Any, x: Any, dtype: torch.dtype) -> torch.Tensor:

@@ -1,19 +1,31 @@
 """The module that keeps one projection's weights, and its versioned state."""
 
 import json
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from cudnn_srelu import compat
 from cudnn_srelu.formats import FLOATS, BlockScaledTensor, block_format
 from cudnn_srelu.nn.checks import as_rows, check_floats, check_shape
 from cudnn_srelu.nn.linear_call import LinearCall
+from cudnn_srelu.nn.read_only import ReadOnlyWeight, refuse_write
 from cudnn_srelu.nn.torchao_tensors import from_torchao, is_torchao
-from cudnn_srelu.nn.weights import Weights, cut, from_storage, quantize_master, quantize_weight, to_storage
+from cudnn_srelu.nn.weights import (
+    Weights,
+    cut,
+    from_storage,
+    is_plain_fp8,
+    quantize_master,
+    quantize_weight,
+    to_storage,
+)
 
-# 2 has an input scale for each expert. A state that has no such thing is written as 1, which every release reads.
-STATE_VERSIONS = (1, 2)
+# Version 2 added an input scale for each expert, and version 3 a global scale for each row or beside a master weight.
+# A state is written in the first version that can hold it, so that as many releases as possible read it.
+STATE_VERSIONS = (1, 2, 3)
 
 _PACKED = ("data", "scales", "global_scale")
 _CALIBRATION = ("input_scale", "pre_quant_scale")
@@ -26,11 +38,14 @@ class Projection(torch.nn.Linear):
     """Holds either packed buffers, or a master `weight` that is quantized on every use.
 
     An MLP fuses its two, and calls one only through an adapter: it is an `nn.Linear` so that peft will take it.
+
+    `global_scale` is `()`, `(experts,)`, or `(1 or experts, rows)` for FP8 with a scale for each row. Beside a master
+    weight it is None, or else a checkpoint's, under which that weight is quantized.
     """
 
     quantize_activations = allow_fp8 = False  # for `forward`
+    weight_dtype = torch.bfloat16  # That of the model around it, which packed data does not tell.
 
-    weight: torch.nn.Parameter | None  # type: ignore[assignment]
     bias: torch.nn.Parameter | None  # type: ignore[assignment]
     data: torch.Tensor
     scales: torch.Tensor
@@ -41,7 +56,7 @@ class Projection(torch.nn.Linear):
     def __init__(self, weight: Weight | Weights, bias: torch.Tensor | None, format: str, master: bool = False) -> None:
         torch.nn.Module.__init__(self)  # nn.Linear's constructor would draw a weight
         self.part = "1 of 1"
-        self.register_parameter("weight", None)
+        self._parameters["weight"] = None
         for name in _PACKED + _CALIBRATION:
             self.register_buffer(name, None)
 
@@ -57,7 +72,7 @@ class Projection(torch.nn.Linear):
             self.format, self.shape = block_format(format).name, tuple(source.shape)
             if master:
                 quantize_weight(source.to("meta"), format)  # refuses now what the first call would
-                self.weight = _as_parameter(source)
+                self._parameters["weight"] = _as_parameter(source)
             else:
                 self._store(Weights(quantize_weight(source.detach(), format)))
 
@@ -68,12 +83,16 @@ class Projection(torch.nn.Linear):
                     f"the bias is {tuple(bias.shape)} on {bias.device}; it must be {self.shape[:-1]} on {self.device}"
                 )
         self.register_parameter("bias", None if bias is None else _as_parameter(bias))
+        dtypes = (getattr(each, "dtype", None) for each in (weight, bias))
+        self.weight_dtype = next((dtype for dtype in dtypes if dtype in FLOATS), torch.bfloat16)
 
     def _store(self, weights: Weights) -> None:
         self.format, self.shape = weights.matrix.format, tuple(weights.matrix.shape)
         self.data, self.scales, global_scale = to_storage(weights.matrix)
-        # One for each expert, so that the state's shapes do not depend on where the weights came from.
-        self.global_scale = global_scale.flatten().expand(len(self.data)).reshape(self.shape[:-2]).clone()
+        if not weights.matrix.is_scaled_by_row:
+            # One for each expert, so that the state's shapes do not depend on where the weights came from.
+            global_scale = global_scale.flatten().expand(len(self.data)).reshape(self.shape[:-2])
+        self.global_scale = global_scale.clone()
         self.input_scale, self.pre_quant_scale = weights.input_scale, weights.pre_quant_scale
 
     @property
@@ -96,11 +115,20 @@ class Projection(torch.nn.Linear):
         return self.shape[-2]
 
     @property
-    def qweight(self) -> torch.Tensor:
-        """Where peft looks for the device of a layer that has no `weight`."""
-        if self.weight is not None:
-            raise AttributeError("qweight")
-        return self.data
+    def weight(self) -> torch.Tensor:  # type: ignore[override]
+        """The master weight, or a read-only view of the packed one. Models mostly want its dtype or its device."""
+        if (master := self._parameters["weight"]) is not None:
+            return master
+        if torch.compiler.is_compiling():
+            return self.dequantize()  # The compiler drops these values unless they are used.
+        like = torch.empty(self.shape, dtype=self.weight_dtype, device="meta")
+        return ReadOnlyWeight(self.dequantize, like, self.device)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name != "weight" or self._parameters["weight"] is not None:
+            super().__setattr__(name, value)
+        elif not (isinstance(value, ReadOnlyWeight) and value.compute == self.dequantize):  # peft assigns it to itself.
+            refuse_write()
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         # The host's time matters here, so this goes round `torch.nn.Module.__getattr__`.
@@ -117,33 +145,49 @@ class Projection(torch.nn.Linear):
     def _operand(self) -> BlockScaledTensor:
         return self.weights().matrix
 
-    def dequantize(self, dtype: torch.dtype) -> torch.Tensor:
-        """The weight of an `nn.Linear` that computes the same from 16-bit activations."""
-        matrix, _, _, factors = self.weights()
+    def dequantize(self, dtype: torch.dtype | None = None) -> torch.Tensor:
+        """Returns the weight of an `nn.Linear` that computes the same from 16-bit activations."""
+        dtype = dtype or (self.weight_dtype if self.master is None else self.master.dtype)
+        matrix, factors = self.weights().matrix, self.pre_quant_scale
         values = matrix.dequantize(dtype if factors is None else torch.float32)
-        return (values if factors is None else (values * factors).to(dtype)).contiguous()
+        return (values if factors is None else (values * factors.unsqueeze(-2)).to(dtype)).contiguous()
 
     def weights(self) -> Weights:
         if self.master is None:
             matrix = from_storage(self.data, self.scales, self.global_scale, self.format, len(self.shape) == 3)
         else:
-            matrix = quantize_master(self.master, self.format)
-        return Weights(matrix, self.bias, self.input_scale, self.pre_quant_scale)
+            matrix = quantize_master(self.master, self.format, self.global_scale)
+        master_scale = None if self.master is None else self.global_scale
+        return Weights(matrix, self.bias, self.input_scale, self.pre_quant_scale, master_scale)
 
-    def pack(self) -> None:
-        """Replace a master weight by its packed form."""
+    def pack(self) -> "Projection":
+        """Replace a master weight by its packed form, in place: the same results, for inference."""
         if self.master is not None:
+            check_packable(self)
+            self.weight_dtype = self.master.dtype
             self._store(self.weights())
-            self.weight = None
+            self._parameters["weight"] = None
+        return self
+
+    def make_master(self) -> None:
+        """Replace the packed weight by a master weight that gives the same results until it is trained."""
+        if self.master is None:
+            matrix = self.weights().matrix
+            self._parameters["weight"] = torch.nn.Parameter(matrix.dequantize(self.weight_dtype))
+            # Powers of two find their old values again. Any other scale must stay, or every value would move.
+            keeps_scale = self.format == "nvfp4" or is_plain_fp8(matrix)
+            self._buffers.update(data=None, scales=None, global_scale=self.global_scale if keeps_scale else None)
 
     def cut(self, rows: slice, columns: slice, part: str) -> "Projection":
         """A copy of some output rows and input columns, whose state is labelled as that `part`."""
         bias = None if self.bias is None else _copy_of(self.bias, rows)
         if self.master is not None:
             piece = Projection(_copy_of(self.master, rows, columns), bias, self.format, master=True)
+            if (scale := self._buffers["global_scale"]) is not None:
+                piece.global_scale = (scale[:, rows] if scale.ndim == 2 else scale).clone()
         else:
             piece = Projection(cut(self.weights().matrix, rows, columns), bias, self.format)
-        piece.part = part
+        piece.part, piece.weight_dtype = part, self.weight_dtype
         piece.input_scale = None if self.input_scale is None else self.input_scale.clone()
         piece.pre_quant_scale = None if self.pre_quant_scale is None else self.pre_quant_scale[columns].clone()
         return piece
@@ -159,6 +203,7 @@ class Projection(torch.nn.Linear):
             result = fn(tensor)
             return tensor.to(result.device) if result.dtype != tensor.dtype and id(tensor) in buffers else result
 
+        self.weight_dtype = fn(torch.empty(0, dtype=self.weight_dtype, device=self.device)).dtype
         return super()._apply(keeping_dtype, recurse)
 
     def _header(self) -> dict[str, Any]:
@@ -167,20 +212,29 @@ class Projection(torch.nn.Linear):
     def get_extra_state(self) -> torch.Tensor:
         """JSON as a tensor of bytes, since safetensors stores nothing else."""
         version = 2 if self.input_scale is not None and self.input_scale.ndim else 1
+        if self.global_scale is not None and (self.master is not None or self.global_scale.ndim == 2):
+            version = 3
         header = {"version": version, **self._header()}
         return torch.tensor(list(json.dumps(header).encode()), dtype=torch.uint8, device="cpu")
 
     def set_extra_state(self, state: torch.Tensor) -> None:
         """Nothing to set: `check_state` has found it equal to this module's."""
 
-    def _calibration_shapes(self, state: State, prefix: str) -> dict[str, tuple[int, ...]]:
-        experts, input_scale = self.shape[:-2], state.get(f"{prefix}input_scale")
-        is_shared = input_scale is not None and not input_scale.ndim
-        return {"input_scale": () if is_shared else experts, "pre_quant_scale": (*experts, self.shape[-1])}
+    def _scale_shapes(self, state: State, prefix: str) -> dict[str, tuple[int, ...]]:
+        """Returns the shapes of the tensors that vary with the checkpoint, in the forms that `state` has them."""
+        experts = self.shape[:-2]
+        axes = {name: state[prefix + name].ndim for name in ("global_scale", "input_scale") if prefix + name in state}
+        return {
+            "global_scale": (math.prod(experts), self.shape[-2]) if axes.get("global_scale") == 2 else experts,
+            "input_scale": () if axes.get("input_scale") == 0 else experts,
+            "pre_quant_scale": (*experts, self.shape[-1]),
+        }
 
     def check_state(self, state: State, prefix: str) -> None:
         """Refuse a state that `load_state_dict` would copy in part, or that this module would misread."""
         packed = [name for name in _PACKED if prefix + name in state]
+        if packed == ["global_scale"] and f"{prefix}weight" in state:
+            packed = []
         if (header := state.get(f"{prefix}_extra_state")) is not None:
             saved = read_header(header, f"{prefix}_extra_state")
             if (version := saved.get("version")) not in STATE_VERSIONS:
@@ -202,29 +256,37 @@ class Projection(torch.nn.Linear):
             if (dtype := state[prefix + name].dtype) != getattr(self, name).dtype:
                 raise ValueError(f"{prefix}{name} is {dtype}; it must stay {getattr(self, name).dtype}")
         shapes = {name: tuple(each.shape) for name, each in (*self.named_parameters(), *self.named_buffers())}
-        for name, shape in (shapes | self._calibration_shapes(state, prefix)).items():
+        for name, shape in (shapes | self._scale_shapes(state, prefix)).items():
             if prefix + name in state:
                 check_shape(prefix + name, state[prefix + name], shape)
 
     def _load_from_state_dict(self, state_dict: State, prefix: str, *args: Any, **kwargs: Any) -> None:
-        if self.master is not None and f"{prefix}weight" in state_dict:
+        if prefix + ("data" if self.master is None else "weight") in state_dict:
             # An ordinary weight, such as the unconverted model's, needs no header.
             state_dict = {f"{prefix}_extra_state": self.get_extra_state(), **state_dict}
-        elif self.master is None and f"{prefix}data" in state_dict:
-            # Only calibrated checkpoints have these, and a freshly built module cannot know.
-            for name, shape in self._calibration_shapes(state_dict, prefix).items():
+            # A freshly built module cannot know which scales a checkpoint had.
+            for name, shape in self._scale_shapes(state_dict, prefix).items():
                 if prefix + name not in state_dict:
                     setattr(self, name, None)
                 elif getattr(self, name) is None or getattr(self, name).shape != shape:
-                    setattr(self, name, self.global_scale.new_empty(shape))
+                    setattr(self, name, torch.empty(shape, dtype=torch.float32, device=self.device))
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+
+def check_packable(layer: Projection) -> None:
+    if layer.master is not None and compat.is_managed_by_fsdp(layer):
+        raise ValueError(
+            "the master weights belong to FSDP, so they cannot be packed in place; gather them with "
+            "get_model_state_dict(model, options=StateDictOptions(full_state_dict=True)), load that into a copy "
+            "of the model that is not sharded, and pack the copy"
+        )
 
 
 def read_header(stored: torch.Tensor, name: str) -> dict[str, Any]:
     try:
         # ASCII survives a cast of the whole state to any float type.
         return dict(json.loads(bytes(map(int, stored.tolist()))).items())
-    except (ValueError, TypeError, AttributeError, OverflowError) as error:
+    except (ValueError, TypeError, AttributeError, OverflowError, RecursionError) as error:
         raise ValueError(f"{name} is damaged; it must hold the bytes of a JSON object") from error
 
 

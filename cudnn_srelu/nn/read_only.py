@@ -9,7 +9,10 @@ from cudnn_srelu import compat
 
 
 def refuse_write() -> NoReturn:
-    raise ValueError("a BlockScaledLinear's weight is packed and cannot be written; from_weights builds another layer")
+    raise ValueError(
+        "the layer's weight is packed and cannot be written; from_weights builds another layer, "
+        "and model.dequantize() makes the layers ordinary ones"
+    )
 
 
 class ReadOnlyWeight(torch.Tensor):
@@ -18,7 +21,7 @@ class ReadOnlyWeight(torch.Tensor):
     Writes are refused, through its views too, since they would only change a temporary.
     """
 
-    _compute: Callable[[], torch.Tensor]
+    compute: Callable[[], torch.Tensor]
 
     __torch_function__ = torch.nn.Parameter.__torch_function__  # type: ignore[assignment]  # switched off
 
@@ -26,7 +29,7 @@ class ReadOnlyWeight(torch.Tensor):
         """`like` is the values' counterpart on the meta device."""
         with torch.inference_mode(False):  # an inference tensor cannot be the view of an ordinary one
             weight = compat.without_memory(cls, like, device)
-        weight._compute = compute
+        weight.compute = compute
         return weight
 
     @property
@@ -46,7 +49,7 @@ class ReadOnlyWeight(torch.Tensor):
         if compat.writes_to(cls, op, args, kwargs):
             refuse_write()
 
-        def run(convert: Callable[["ReadOnlyWeight"], torch.Tensor] = lambda each: each._compute()) -> Any:
+        def run(convert: Callable[["ReadOnlyWeight"], torch.Tensor] = lambda each: each.compute()) -> Any:
             positional, named = compat.map_instances(cls, convert, (args, kwargs))
             return op(*positional, **named)
 

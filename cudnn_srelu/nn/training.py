@@ -44,7 +44,8 @@ class Call(NamedTuple):
             down = Weights(down.matrix, None, down.input_scale, down.pre_quant_scale)  # the sum takes one bias
         how = self.quantize_activations, self.out_dtype, self.allow_fp8
         has_factors = up.pre_quant_scale is not None or down.pre_quant_scale is not None
-        if not (keeps_hidden or self.quantize_activations or has_factors):
+        by_row = up.matrix.is_scaled_by_row or down.matrix.is_scaled_by_row
+        if not (keeps_hidden or self.quantize_activations or has_factors or by_row):
             y = self._as_one_plan(x, gate, up, down)
         elif self.ids is not None and gate is not None:
             hidden, y = project_experts(x, self.ids, gate, up, down, *how)

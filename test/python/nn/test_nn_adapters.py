@@ -1,12 +1,14 @@
 """LoRA by peft, before and after `convert`."""
 
 import copy
+import warnings
 
 import mlp_oracle as judge
 import pytest
 import torch
 from mlp_oracle import HIDDEN, assert_close, layers_of, mlp_weights, probabilities, sample
-from tiny_models import HYBRID_MODULES, TOKENS, tiny_model
+from safetensors.torch import load_file, save_file
+from tiny_models import HYBRID_MODULES, TOKENS, WITH_MAMBA, tiny_model
 
 from cudnn_srelu.nn import BlockScaledLinear, SquaredReluExperts, SquaredReluMLP, convert, from_pretrained
 
@@ -151,15 +153,81 @@ def test_a_loaded_model_with_packed_attention_takes_adapters(tmp_path):
     assert len(got) == 2 * 8 and all(each.any() and torch.equal(each, wanted[name]) for name, each in got.items())
 
 
-def test_layers_with_other_names_keep_them_under_their_adapters():
-    tuned = with_lora(tiny_model("NanoChat"), ["fc1", "q_proj"])
-    names, logits = trained(tuned).keys(), tuned(TOKENS).logits
-    report = convert(tuned, "mxfp8", linears=True)
-    assert "would rename" in report.skipped["base_model.model.model.layers.0.mlp"]
-    mlp = tuned.get_base_model().model.layers[0].mlp
-    assert type(mlp.fc1.base_layer) is type(mlp.fc2) is BlockScaledLinear
-    assert gradients(tuned).keys() == names
-    assert 0 < distance(tuned(TOKENS).logits, logits) < 2**-2
+@pytest.mark.parametrize(("family", "layers"), [("NanoChat", ["fc1", "fc2"]), ("Persimmon", ["dense_h_to_4h"])])
+def test_layers_keep_the_models_names_so_its_adapters_fit(family, layers, tmp_path):
+    early, late = with_lora(tiny_model(family), layers), tiny_model(family)
+    early.save_pretrained(tmp_path)
+    names, logits = trained(early).keys(), early(TOKENS).logits
+    convert(early, "mxfp8"), convert(late, "mxfp8")
+    assert type(early.get_base_model().model.layers[0].mlp) is SquaredReluMLP
+    assert gradients(early).keys() == names
+    assert distance(early(TOKENS).logits, logits) < distance(late(TOKENS).logits, logits) / 4
+    assert torch.equal(peft.PeftModel.from_pretrained(late, tmp_path)(TOKENS).logits, early(TOKENS).logits)
+
+
+def test_under_the_names_of_release_0_2_a_state_loads_and_an_adapter_is_refused(tmp_path):
+    def under_old_names(state):
+        return {name.replace("fc1", "up_proj").replace("fc2", "down_proj"): each for name, each in state.items()}
+
+    def converted():
+        convert(model := tiny_model("NanoChat"))
+        return model
+
+    mlp, other = (each.mlp for each in converted().model.layers)
+    other.load_state_dict(under_old_names(mlp.state_dict()))
+    assert torch.equal(other(x := sample(3, 64, seed=0)), mlp(x))
+
+    tuned = with_lora(converted(), ["q_proj", "fc1"])
+    tuned.save_pretrained(tmp_path)
+    weights, config = tmp_path / "adapter_model.safetensors", tmp_path / "adapter_config.json"
+    save_file(under_old_names(load_file(weights)), weights)
+    config.write_text(config.read_text().replace("fc1", "up_proj"))
+    with pytest.raises(ValueError, match="its target_modules and its keys must name fc1 or fc2"):
+        peft.PeftModel.from_pretrained(converted(), tmp_path)
+
+
+def test_an_adapter_on_the_experts_is_refused(tmp_path):
+    with_lora(hybrid(), ["q_proj"], target_parameters=["experts.up_proj"]).save_pretrained(tmp_path)
+    convert(model := hybrid())
+    with pytest.raises(ValueError, match=r"experts\.lora_A.* packed experts take none"), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        peft.PeftModel.from_pretrained(model, tmp_path)
+    convert(model := hybrid())
+    with pytest.raises(ValueError, match="modules_to_save names packed experts"):
+        with_lora(model, ["q_proj"], modules_to_save=["mixer.experts"])
+
+
+def packed_throughout():
+    model = tiny_model("NemotronH", torch.float32, **WITH_MAMBA | {"n_routed_experts": 2})
+    convert(model, linears=True)
+    model.lm_head = BlockScaledLinear.from_weights(model.lm_head.weight)
+    return model
+
+
+@pytest.mark.filterwarnings("ignore:merging an adapter")
+@pytest.mark.parametrize("options", [{}, {"use_dora": True}], ids=["lora", "dora"])
+def test_every_packed_layer_merges_or_unloads(options):
+    targets, base = ["in_proj", "q_proj", "up_proj", "lm_head"], packed_throughout()(TOKENS).logits
+    assert torch.equal(with_lora(packed_throughout(), targets, **options).unload()(TOKENS).logits, base)
+    tuned = with_lora(packed_throughout(), targets, **options)
+    logits, merged = tuned(TOKENS).logits, copy.deepcopy(tuned).merge_and_unload()
+    assert distance(merged(TOKENS).logits, logits) < 2**-5 < 2**-2 < distance(base, logits)
+    mamba, mlp, attention, _ = (each.mixer for each in merged.model.layers)
+    assert {type(each) for each in (mamba.in_proj, mlp.up_proj, attention.q_proj, merged.lm_head)} == {torch.nn.Linear}
+    assert type(mamba.out_proj) is type(attention.k_proj) is BlockScaledLinear
+    assert torch.equal(tuned(TOKENS).logits, logits)
+
+
+@pytest.mark.parametrize("saved", ["lm_head", "shared_experts", "down_proj"])
+def test_a_packed_module_to_save_trains(saved, tmp_path):
+    tuned = with_lora(packed_throughout(), ["q_proj"], modules_to_save=[saved])
+    copies = {name: each for name, each in gradients(tuned).items() if "modules_to_save" in name}
+    assert copies and all(each.any() for each in copies.values())
+    before = tuned(TOKENS).logits
+    torch.optim.SGD([trained(tuned)[name] for name in copies], lr=0.1).step()
+    tuned.save_pretrained(tmp_path)
+    loaded = peft.PeftModel.from_pretrained(packed_throughout(), tmp_path)
+    assert torch.equal(loaded(TOKENS).logits, tuned(TOKENS).logits) and not torch.equal(tuned(TOKENS).logits, before)
 
 
 @pytest.mark.parametrize(

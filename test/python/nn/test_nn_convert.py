@@ -94,7 +94,7 @@ def test_the_report_says_what_was_skipped_and_why():
     report = convert(model, "MXFP4", keep=lambda name: name == "kept")
 
     assert report.swapped == dict.fromkeys(("one", "again"), "SquaredReluMLP in mxfp4")
-    assert model["one"] is model["again"] and model["one"].up_proj.bias is shared.first.bias
+    assert model["one"] is model["again"] and model["one"].first.bias is shared.first.bias
     assert report.skipped.keys() == skipped.keys()
     for name, (module, reason) in skipped.items():
         assert model[name] is module and reason in report.skipped[name], name
@@ -156,7 +156,7 @@ def test_a_model_that_torchao_quantized_is_not_requantized():
         layer.weight = nn.Parameter(by_torchao(layer.weight.data, "mxfp4"), requires_grad=False)
     wanted = model[0].first.weight.dequantize(torch.float32)
     assert convert(model).swapped == {"0": "SquaredReluMLP in mxfp4"}
-    assert torch.equal(stored_values(model[0].up_proj).float(), wanted)
+    assert torch.equal(stored_values(model[0].projections[0]).float(), wanted)
 
 
 def test_bad_torchao_tensors_are_named():

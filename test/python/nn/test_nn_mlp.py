@@ -113,7 +113,7 @@ def check_gradients(mlp, place):
     x, prob, dy = INPUT.clone(), probabilities(3, 11), sample(3, 11, HIDDEN, seed=9)
     up, down = layers_of(mlp)
     wanted = {"x": x.double(), "prob": prob.double(), "up_proj.bias": up.bias, "down_proj.bias": down.bias}
-    if mlp.up_proj.weight is not None:
+    if mlp.up_proj.master is not None:
         wanted |= {"up_proj.weight": up.matrix, "down_proj.weight": down.matrix}
     for leaf in wanted.values():
         leaf.requires_grad_()

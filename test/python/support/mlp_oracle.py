@@ -112,7 +112,8 @@ def values_of(matrix):
     """What a `BlockScaledTensor` stands for, decoded by the oracle from the documented layout."""
     element, scale, block = oracle.FORMATS[matrix.format]
     values = oracle.dequantized(matrix.data.view(element), matrix.scales.view(scale), block)
-    return (values * matrix.global_scale.cpu().double().reshape(-1, 1, 1)).reshape(matrix.shape)
+    factors = matrix.global_scale.cpu().double()
+    return (values * (factors[..., None] if factors.ndim == 2 else factors.reshape(-1, 1, 1))).reshape(matrix.shape)
 
 
 def stored_values(projection):
@@ -125,7 +126,7 @@ def layers_of(module):
 
     return [
         Layer(stored_values(each), each.format, wide(each.bias), wide(each.input_scale), wide(each.pre_quant_scale))
-        for each in (module.up_proj, module.down_proj)
+        for each in module.projections
     ]
 
 
