@@ -17,8 +17,8 @@ import torch
 
 from cudnn_srelu.cli.output import to_json
 from cudnn_srelu.files import check_replaceable, replace_file, user_path
+from cudnn_srelu.jit.workers import Workers
 from cudnn_srelu.measure.machine import local_device, package_version, versions
-from cudnn_srelu.measure.workers import Workers
 from cudnn_srelu.nn import SquaredReluMLP, convert
 
 AFM = {

@@ -20,8 +20,8 @@ from torch.nn.functional import cross_entropy, scaled_dot_product_attention
 
 from cudnn_srelu.cli.output import print_table, to_json
 from cudnn_srelu.files import user_path
+from cudnn_srelu.jit.workers import Workers
 from cudnn_srelu.measure.machine import local_device, versions
-from cudnn_srelu.measure.workers import Workers
 from cudnn_srelu.nn import convert
 
 HEAD_SIZE = 32

@@ -1,15 +1,16 @@
-"""Putting compilations off, so that many can run at once.
+"""Puts compilations off, so that many can run at once.
 
-While a compile queue is open, a kernel that is neither in memory nor in Triton's disk cache joins it, and the call that
-wanted it ends in `Postponed`. No cache keeps a plan that was broken off, so that call can simply be made again.
+While a compile queue is open, a kernel that is neither in memory nor in Triton's disk cache joins it, and the call
+that wanted it ends in `Postponed`. No cache keeps a plan that was broken off, so that call can simply be made again.
 """
 
 import contextlib
+import warnings
 from collections.abc import Callable, Generator, Hashable, Iterator
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
-from cudnn_srelu.jit.forks import in_forks
+PATIENCE = 600  # seconds, after which the workers count as hung
 
 
 class Postponed(Exception):
@@ -29,11 +30,20 @@ class CompileQueue:
         self.tried: set[Hashable] = set()
 
     def drain(self) -> Generator[None, None, None]:
-        """Yields as each compilation ends."""
+        """Compiles all that is waiting on all cores, and yields as each kernel ends. One that fails is a warning."""
+        from cudnn_srelu.jit.workers import Workers, usable_cores
+
         longest_first = sorted(self.waiting.values(), key=lambda each: not each.is_long)
         self.tried.update(self.waiting)
         self.waiting.clear()
-        yield from in_forks([(f"compiling {each.kernel}", each.run) for each in longest_first])
+        count = len(longest_first)
+        with Workers(min(usable_cores(), count), inherit=[each.run for each in longest_first]) as workers:
+            for index, error in workers.attempt_all(range(count), PATIENCE):
+                if error:
+                    warnings.warn(
+                        f"a worker failed while compiling {longest_first[index].kernel}: {error}", stacklevel=1
+                    )
+                yield
 
 
 binaries: dict[Hashable, Any] = {}  # those in this process's memory
@@ -43,7 +53,7 @@ may_build = ContextVar("may_build", default=True)
 
 @contextlib.contextmanager
 def building_nothing() -> Iterator[None]:
-    """For this thread, any kernel that is not in memory is postponed, and joins no compile queue."""
+    """Makes this thread postpone any kernel that is not in memory, without queueing it."""
     token = may_build.set(False)
     try:
         yield
@@ -53,7 +63,7 @@ def building_nothing() -> Iterator[None]:
 
 @contextlib.contextmanager
 def postponing() -> Iterator[CompileQueue]:
-    """For this thread."""
+    """Opens a compile queue for this thread."""
     token = current.set(queue := CompileQueue())
     try:
         yield queue

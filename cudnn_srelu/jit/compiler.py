@@ -4,6 +4,7 @@ Arguments are trees of tuples. A `Pointer`, `TensorMap`, `Scalar`, `Count` or in
 `constexpr(int)` included, is compiled in. Triton keeps the binaries on disk for later processes.
 """
 
+import contextlib
 import copy
 import functools
 import hashlib
@@ -27,7 +28,7 @@ from cudnn_srelu.problem.counts import Count, most
 
 @dataclass(frozen=True)
 class Scalar:
-    """One of a call's scalars, as fp32."""
+    """Stands for one of a call's scalars, which is passed as fp32."""
 
     name: str
 
@@ -42,7 +43,7 @@ class Pointer:
 
 @dataclass(frozen=True)
 class TensorMap:
-    """A row-major matrix for TMA, which fills a box with zeros where it leaves the matrix."""
+    """Describes a row-major matrix to TMA, which fills a box with zeros where it leaves the matrix."""
 
     base: Pointer
     shape: tuple[Count | int, int]
@@ -69,7 +70,7 @@ class Launch:
 
     @functools.cached_property
     def _parts(self) -> tuple[tuple[Any, ...], list[Any]]:
-        """All that is compiled in, and what is passed."""
+        """Returns all that is compiled in, which is the binary's key, and the arguments that are passed."""
         compiled: list[Any] = [self.kernel, *self.options.items()]
         passed: list[Any] = []
         _take_apart(self.arguments, compiled, passed)
@@ -80,7 +81,7 @@ Argument = Pointer | TensorMap | Scalar | Multiple | Count | int | object
 
 
 def hinted(value: int, up_to: int = 16) -> Multiple | int:
-    """For sizes and strides that stay the same from call to launch: each hint is another binary."""
+    """Tells the compiler which power of two divides a fixed size or stride. Each hint is another binary."""
     return next((Multiple(value, of) for of in (32, 16, 8, 4, 2) if of <= up_to and value % of == 0), value)
 
 
@@ -104,7 +105,7 @@ def _is_passed(leaf: object) -> bool:
 
 
 def _take_apart(tree: tuple[Any, ...], compiled: list[Any], passed: list[Any]) -> None:
-    """Every new plan waits for this, so it is one pass that builds nothing on its way."""
+    """Sorts the leaves into `compiled` and `passed`. Every new plan waits for this, so it is one flat pass."""
     compiled += type(tree), len(tree)
     for leaf in tree:
         if (describe := _COMPILED_IN.get(type(leaf))) is not None:
@@ -161,12 +162,12 @@ _compiling = ForkSafeLock()
 
 
 def compilations() -> int:
-    """How many distinct kernels this process has compiled, or found on disk."""
+    """Counts the distinct kernels that this process has compiled, or found on disk."""
     return len(compile_queue.binaries)
 
 
 def compile_kernel(launch: Launch, arch: int) -> Any:
-    """Raises `Unsupported` if this Triton cannot compile it, and `Postponed` if it has joined a compile queue."""
+    """Returns a launch's binary. Raises `Unsupported` if Triton cannot compile it, or `Postponed` if it is queued."""
     key = arch, launch._parts[0]
     if (binary := compile_queue.binaries.get(key)) is None:
         if not compile_queue.may_build.get():
@@ -198,7 +199,7 @@ def _compile(key: Hashable, launch: Launch, arch: int) -> Any:
         raise compile_queue.Postponed(key)
     source = _source(key, launch)
     options = {"enable_fp_fusion": True, **launch.options}  # Triton 3.9 warns that its default will change
-    run = functools.partial(triton.compile, target=GPUTarget("cuda", arch, 32), options=options)
+    run = functools.partial(_run_triton, arch=arch, options=options)
     if later is not None and key not in later.tried:
         compilation = compile_queue.Compilation(
             source.name, functools.partial(run, copy.copy(source)), source.fn.is_gluon()
@@ -214,6 +215,16 @@ def _compile(key: Hashable, launch: Launch, arch: int) -> Any:
     failures.check_whole(binary)
     switches.dump_sass(binary, arch)
     return binary
+
+
+def _run_triton(source: Any, arch: int, options: dict[str, Any]) -> Any:
+    """Compiles a kernel or finds it on disk. The launcher reads its PTX, so TRITON_STORE_BINARY_ONLY is set aside."""
+    knobs = triton.knobs.compilation
+    with contextlib.ExitStack() as stack:
+        if knobs.store_binary_only:
+            stack.enter_context(knobs.scope())
+            knobs.store_binary_only = False
+        return triton.compile(source, target=GPUTarget("cuda", arch, 32), options=options)
 
 
 @functools.cache
@@ -232,7 +243,7 @@ def _source_type(kernel: Any) -> Any:
 
 @functools.cache
 def parameter_count(binary: Any) -> int:
-    """Of the compiled entry point, to which Triton adds pointers to scratch memory."""
+    """Counts the compiled entry point's parameters, among them the pointers to scratch memory that Triton adds."""
     ptx = binary.asm["ptx"]
     start = ptx.index(".entry")
     return len(re.findall(r"\.param\b", ptx[start : ptx.index(")", start)]))

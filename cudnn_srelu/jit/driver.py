@@ -1,25 +1,39 @@
-"""The few CUDA driver calls that load and launch a compiled kernel."""
+"""The CUDA driver calls that load and launch a compiled kernel.
 
+What happens once for a kernel or a thread goes through `cuda.bindings`. What a warm call can reach goes through ctypes,
+which takes the structures that the launcher has packed as they are.
+"""
+
+import contextlib
 import ctypes
 import functools
-from ctypes import byref, c_char_p, c_int, c_uint32, c_uint64, c_void_p
+from collections.abc import Iterator
+from ctypes import c_int, c_uint32, c_uint64, c_void_p
+from typing import Any
 
-_MAX_DYNAMIC_SHARED_SIZE = 8
-_UNSIGNED_TYPES = {1: 0, 2: 1, 4: 2}  # CUtensorMapDataType by size: a copy does not look at values
-_L2_PROMOTION_256B = 3
-_PROGRAMMATIC_STREAM_SERIALIZATION = 6
+from cuda.bindings import driver as cuda
 
 TENSOR_MAP_SIZE = 128  # and its alignment
 
+# By element size, since a copy does not look at values.
+_DATA_TYPES = {
+    1: int(cuda.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8),
+    2: int(cuda.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16),
+    4: int(cuda.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT32),
+}
+_NO_INTERLEAVE = int(cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE)
+_L2_PROMOTION = int(cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B)
+_FILL_WITH_ZEROS = int(cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE)
+
 
 class LaunchAttribute(ctypes.Structure):
-    """CUlaunchAttribute, whose value is a union of 64 bytes."""
+    """Has the layout of CUlaunchAttribute, whose value is a union of 64 bytes."""
 
     _fields_ = (("id", c_int), ("value", c_uint64 * 8))
 
 
 class LaunchConfig(ctypes.Structure):
-    """CUlaunchConfig."""
+    """Has the layout of CUlaunchConfig."""
 
     _fields_ = (
         ("grid", c_uint32 * 3),
@@ -31,7 +45,7 @@ class LaunchConfig(ctypes.Structure):
     )
 
 
-_PDL = LaunchAttribute(_PROGRAMMATIC_STREAM_SERIALIZATION, (1,))
+_PDL = LaunchAttribute(int(cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION), (1,))
 
 
 def launch_config(blocks: int, threads: int, shared_memory: int, uses_pdl: bool) -> LaunchConfig:
@@ -45,31 +59,64 @@ def library() -> ctypes.CDLL:
 
 def check(status: int, action: str) -> None:
     if status:
-        text = c_char_p()
-        library().cuGetErrorString(status, byref(text))
-        raise RuntimeError(f"CUDA could not {action}: {(text.value or b'unknown error').decode()} ({status})")
+        _, text = cuda.cuGetErrorString(cuda.CUresult(status))
+        raise RuntimeError(f"CUDA could not {action}: {(text or b'unknown error').decode()} ({status})")
+
+
+def _checked(returned: tuple[Any, ...], action: str) -> Any:
+    """Raises for the status that a call of `cuda.bindings` returned, or else returns the call's result."""
+    check(int(returned[0]), action)
+    return returned[-1]
+
+
+@functools.cache
+def version() -> int:
+    """Returns the newest CUDA that the driver supports, as 13010 for 13.1."""
+    return _checked(cuda.cuDriverGetVersion(), "get the driver's version")
+
+
+@functools.cache
+def _primary_context(index: int) -> Any:
+    device = _checked(cuda.cuDeviceGet(index), f"find cuda:{index}")
+    return _checked(cuda.cuDevicePrimaryCtxRetain(device), f"get the context of cuda:{index}")
+
+
+def _is_current(index: int) -> bool:
+    has_context = int(_checked(cuda.cuCtxGetCurrent(), "get the context")) != 0
+    return has_context and int(_checked(cuda.cuCtxGetDevice(), "get the device")) == index
 
 
 def ensure_context(index: int) -> None:
-    """A new thread has no context until it calls the CUDA runtime, which torch's cached allocations do not."""
-    cuda, context, device = library(), c_void_p(), c_int()
-    check(cuda.cuCtxGetCurrent(byref(context)), "get the context")
-    check(cuda.cuCtxGetDevice(byref(device)) if context else 0, "get the device")
-    if not context or device.value != index:
-        check(cuda.cuDeviceGet(byref(device), index), "get the device")
-        check(cuda.cuDevicePrimaryCtxRetain(byref(context), device), "get the primary context")
-        check(cuda.cuCtxSetCurrent(context), "set the context")
+    """Lets this thread launch on the device that torch takes to be current.
+
+    A new thread has no context until it calls the CUDA runtime, which torch's cached allocations do not.
+    """
+    if not _is_current(index):
+        _checked(cuda.cuCtxSetCurrent(_primary_context(index)), "set the context")
+
+
+@contextlib.contextmanager
+def _on_device(index: int) -> Iterator[None]:
+    """Makes a device current for the block only. Torch's current device follows the thread's context."""
+    if _is_current(index):
+        yield
+        return
+    _checked(cuda.cuCtxPushCurrent(_primary_context(index)), "set the context")
+    try:
+        yield
+    finally:
+        _checked(cuda.cuCtxPopCurrent(), "restore the context")
 
 
 @functools.cache
 def load_kernel(cubin: bytes, name: str, shared_memory: int, index: int) -> int:
-    """Never unloaded: a captured CUDA graph may outlive the plan."""
-    ensure_context(index)
-    cuda, module, function = library(), c_void_p(), c_void_p()
-    check(cuda.cuModuleLoadData(byref(module), cubin), f"load {name}")
-    check(cuda.cuModuleGetFunction(byref(function), module, name.encode()), f"find {name}")
-    check(cuda.cuFuncSetAttribute(function, _MAX_DYNAMIC_SHARED_SIZE, shared_memory), f"give {name} its shared memory")
-    return function.value or 0
+    """Returns the kernel's CUfunction. It is never unloaded, since a captured CUDA graph may outlive the plan."""
+    limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+    with _on_device(index):
+        module = _checked(cuda.cuModuleLoadData(cubin), f"load {name}")
+        function = _checked(cuda.cuModuleGetFunction(module, name.encode()), f"find {name}")
+        _checked(cuda.cuFuncSetAttribute(function, limit, shared_memory), f"give {name} its shared memory")
+    return int(function)
 
 
 def encode_tensor_map(
@@ -78,16 +125,16 @@ def encode_tensor_map(
     """Writes a CUtensorMap for a row-major matrix of `size`-byte elements. The driver lists axes inner first."""
     status = library().cuTensorMapEncodeTiled(
         c_void_p(target),
-        _UNSIGNED_TYPES[size],
+        _DATA_TYPES[size],
         2,
         c_void_p(address),
         (c_uint64 * 2)(*reversed(shape)),
         (c_uint64 * 1)(pitch * size),
         (c_uint32 * 2)(*reversed(box)),
         (c_uint32 * 2)(1, 1),
-        0,
+        _NO_INTERLEAVE,
         swizzle,
-        _L2_PROMOTION_256B,
-        0,
+        _L2_PROMOTION,
+        _FILL_WITH_ZEROS,
     )
     check(status, f"describe a {shape} matrix to TMA")

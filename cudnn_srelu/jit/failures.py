@@ -27,7 +27,7 @@ def triton_version() -> tuple[int, ...]:
 
 
 def decline(what: str, arch: int, needed: tuple[int, int] | None = None, cause: str = "") -> Unsupported:
-    """The error to raise. The first time it warns too, since otherwise a slower candidate would run unnoticed."""
+    """Returns the error to raise. It warns once too, since otherwise a slower candidate would run unnoticed."""
     message = _cannot_compile(what, arch, needed, cause)
     if (what, arch) not in _warned:
         _warned.add((what, arch))
@@ -45,7 +45,7 @@ def _cannot_compile(what: str, arch: int, needed: tuple[int, int] | None, cause:
 
 @contextlib.contextmanager
 def explained(kernel: str, arch: int) -> Iterator[None]:
-    """Around a compilation."""
+    """Turns what a compilation raises into a declined candidate, or an error that says what to do."""
     if triton_version() < _OLDEST_FOR.get(arch, ()):
         raise Unsupported(_cannot_compile("any kernel", arch, _OLDEST_FOR[arch]))
     try:
@@ -73,7 +73,7 @@ def explained(kernel: str, arch: int) -> Iterator[None]:
 
 
 def check_whole(binary: Any) -> None:
-    """Triton hands back whatever its cache holds, an emptied file included."""
+    """Raises if the binary came from an emptied file, since Triton hands back whatever its cache holds."""
     if not (binary.kernel and binary.asm.get("ptx")):
         raise _damaged(binary.name)
 

@@ -27,20 +27,20 @@ from cudnn_srelu.jit.compiler import (
     parameter_count,
     passed_arguments,
 )
+from cudnn_srelu.jit.tensor_maps import REMEMBERED, EncodedMap
 from cudnn_srelu.problem import Device, Scalars, Tensors
 from cudnn_srelu.problem.counts import Count, as_function, most
 
 WORKSPACE = "workspace"  # the name that a Pointer gives it
 
 _SCRATCH_POINTERS = 2  # which Triton adds to every kernel's parameters
-_REMEMBERED = 128  # addresses: more than a model has layers
 _address_of = torch.Tensor.data_ptr
 
 Addresses = tuple[int, ...]
 
 
 class Fitting(NamedTuple):
-    """Variants of a launch, best first. Only the compiler knows which is the first to fit in `shared_memory`."""
+    """Variants of a launch, best first. The first that fits in `shared_memory` runs, which only compiling can tell."""
 
     launches: Sequence[Launch]
     shared_memory: int
@@ -54,7 +54,7 @@ def fitted(launch: Launch | Fitting, arch: int) -> Launch:
 
 
 class LoadedKernel:
-    """A compiled launch, loaded if the device is present."""
+    """Compiles a launch's kernel, and loads it if the device is present."""
 
     def __init__(self, launch: Launch, device: Device) -> None:
         self.binary = binary = compile_kernel(launch, device.arch)
@@ -72,7 +72,7 @@ class LoadedKernel:
 
 
 class KernelPlan:
-    """Launches in a row, with programmatic dependent launch (PDL) on SM90 and later."""
+    """Launches kernels one after another, with programmatic dependent launch (PDL) on SM90 and later."""
 
     def __init__(
         self,
@@ -97,7 +97,7 @@ class KernelPlan:
         self._thread = threading.local()
 
     def get_ready(self) -> None:
-        """Does now what this thread's first launch would have to."""
+        """Packs this thread's launch structures ahead of its first launch. The current device stays as it is."""
         if self.device.index is not None and not hasattr(self._thread, "frame"):
             self._thread.frame = _Frame(self)
 
@@ -106,14 +106,14 @@ class KernelPlan:
         self.launch_at((*addresses, 0 if workspace is None else workspace.data_ptr()), scalars, stream)
 
     def launch_at(self, addresses: Addresses, scalars: Scalars, stream: int) -> None:
-        """`addresses` are those of `tensor_names`, and then the workspace's."""
+        """Launches on the current device. `addresses` are those of `tensor_names`, and then the workspace's."""
         try:
             frame = self._thread.frame
         except AttributeError:
             self.get_ready()
             frame = self._thread.frame
         if (m := scalars.get("m")) != frame.m:
-            frame.count(m)
+            frame.set_row_count(m)
         if addresses != frame.addresses:
             frame.bind(addresses)
         if stream != frame.stream:
@@ -126,14 +126,14 @@ class KernelPlan:
 
 
 class _Frame:
-    """One thread's memory for a plan. The driver takes a pointer to each parameter, so the launches share theirs.
+    """Holds one thread's parameters for a plan. The driver takes a pointer to each, so the launches share them.
 
     Every address and integer has a cell of 64 bits. An int32 parameter is its low half, which comes first in memory.
     """
 
     def __init__(self, plan: KernelPlan) -> None:
         assert plan.device.index is not None
-        driver.ensure_context(plan.device.index)
+        self._device_index, self._arch = plan.device.index, plan.device.arch
         self.launch = driver.library().cuLaunchKernelEx
         # As last set.
         self.m: int | None = None
@@ -160,14 +160,12 @@ class _Frame:
         self.scalars = list(self._floats.items())
 
         self._tables: list[Any] = []  # of each launch's parameters
-        self._maps: list[_Map] = []
+        self._maps: list[EncodedMap] = []
         self._configs: list[driver.LaunchConfig] = []
-        uses_pdl = plan.device.arch >= 90
-        self.launches = [(each.binary.metadata.name, self._add_launch(each, uses_pdl)) for each in plan.launches]
-        self._targets = [(each.index, each.bytes, each.known, each) for each in self._maps]
-        self._growing_maps = [
-            each for each, matrix in zip(self._maps, matrices, strict=True) if isinstance(matrix.shape[0], Count)
-        ]
+        self.launches = [(each.binary.metadata.name, self._add_launch(each)) for each in plan.launches]
+        maps = list(zip(self._maps, matrices, strict=True))
+        self._targets = [(self._index_of(matrix.base.tensor), each.bytes, each.known, each) for each, matrix in maps]
+        self._growing_maps = [each for each, matrix in maps if isinstance(matrix.shape[0], Count)]
         # A config's first field is its grid.
         grids = zip(
             map(ctypes.c_uint32.from_buffer, self._configs), (each.blocks for each in plan.launches), strict=True
@@ -177,7 +175,7 @@ class _Frame:
         counts = tuple(Count(formula, 0) for formula in self._counts.places)
         self._evaluate = as_function((counts, tuple(blocks for _, blocks in varying)))
 
-    def count(self, m: int) -> None:
+    def set_row_count(self, m: int) -> None:
         self.m, (counts, blocks) = None, self._evaluate(m)
         self._counts.write(*counts)
         for grid, value in zip(self._grids, blocks):  # noqa: B905  (a keyword takes longer than the loop)
@@ -195,10 +193,11 @@ class _Frame:
             self._bound[:], self.addresses = binding, addresses
             return
         before, self.addresses = self.addresses, None  # an error leaves nothing bound
-        if len(self._bindings) == _REMEMBERED:
+        if len(self._bindings) == REMEMBERED:
             self._bindings.clear()
         self._pointers.write(*map(add, self._pick(addresses), self._offsets))
         if before is None:
+            driver.ensure_context(self._device_index)
             for each in self._maps:
                 each.encode()
         else:
@@ -216,11 +215,11 @@ class _Frame:
         return self._index_of(pointer.tensor), pointer.offset
 
     def _integer(self, value: Count | int) -> int:
-        """The address of its cell."""
+        """Returns the address of the cell that holds `value`."""
         return self._counts.places[value.formula] if isinstance(value, Count) else self._integers.places[value]
 
-    def _add_launch(self, kernel: LoadedKernel, uses_pdl: bool) -> tuple[ctypes.c_void_p, ...]:
-        """The arguments of `cuLaunchKernelEx`."""
+    def _add_launch(self, kernel: LoadedKernel) -> tuple[ctypes.c_void_p, ...]:
+        """Packs a kernel's config and parameters, and returns the arguments of `cuLaunchKernelEx`."""
         metadata, parameters = kernel.binary.metadata, []
         layouts = iter(metadata.tensordesc_meta or ())
         for argument in kernel.arguments:
@@ -235,23 +234,24 @@ class _Frame:
                 parameters.append(self._integer(value))
         parameters += [self._integer(0)] * _SCRATCH_POINTERS
         table = (ctypes.c_uint64 * len(parameters))(*parameters)
+        uses_pdl = self._arch >= 90
         config = driver.launch_config(most(kernel.blocks), 32 * metadata.num_warps, metadata.shared, uses_pdl)
         self._configs.append(config)
         self._tables.append(table)
         return tuple(map(ctypes.c_void_p, (ctypes.addressof(config), kernel.function, ctypes.addressof(table), None)))
 
     def _add_map(self, matrix: TensorMap, layout: dict[str, Any]) -> Iterable[int]:
-        """Triton passes a descriptor as the map itself, then its shape and strides."""
+        """Returns the addresses of a descriptor's parameters: Triton passes the map, its shape and its strides."""
         place, cells = self._place(matrix.base), [*map(self._integer, (*matrix.shape, matrix.pitch, 1))]
         if matrix.declared_rows:
             layout = layout | {"block_size": matrix.box}
         memory = self._bound[driver.TENSOR_MAP_SIZE * len(self._maps) :][: driver.TENSOR_MAP_SIZE]
-        self._maps.append(_Map(memory, layout, place[0], self._pointers.places[place], cells[:3]))
+        self._maps.append(EncodedMap(memory, layout, self._pointers.places[place], cells[:3], self._arch))
         return self._maps[-1].address, *cells
 
 
 class _Cells:
-    """An int64 for each distinct key, at the address in `places`. `write` sets them all, in that order."""
+    """Holds an int64 for each distinct key, at the address in `places`. `write` sets them all, in that order."""
 
     def __init__(self, keys: Iterable[Hashable], within: memoryview | None = None) -> None:
         distinct = dict.fromkeys(keys)
@@ -262,37 +262,11 @@ class _Cells:
 
 
 def _aligned(size: int) -> memoryview:
-    """As a tensor map must be."""
+    """Returns `size` bytes at a multiple of 128, as TMA requires of a tensor map."""
     memory = ctypes.create_string_buffer(size + driver.TENSOR_MAP_SIZE)
     return memoryview(memory).cast("B")[-ctypes.addressof(memory) % driver.TENSOR_MAP_SIZE :][:size]
 
 
 def _picker(indices: Sequence[int]) -> Callable[[Sequence[int]], Sequence[int]]:
-    """With two spare items at the end, since `itemgetter` gives a tuple only for several."""
+    """Returns a getter of those items and two spare ones, since `itemgetter` gives a tuple only for several."""
     return itemgetter(*indices, 0, 0)
-
-
-class _Map:
-    """A CUtensorMap. What it points at, its shape and its pitch are in the cells at these addresses."""
-
-    def __init__(self, memory: memoryview, layout: dict[str, Any], index: int, target: int, sizes: list[int]) -> None:
-        self.bytes, self.address = memory, ctypes.addressof(ctypes.c_char.from_buffer(memory))
-        self.known: dict[int, bytes] = {}  # by its tensor's address, for when only the activations are somewhere new
-        # ctypes passes these two as they are, and would have to convert ints.
-        self._handle, self._target = ctypes.c_void_p(self.address), ctypes.c_void_p.from_address(target)
-        self._replace_address = driver.library().cuTensorMapReplaceAddress
-        self.index, self._layout, self._sizes = index, layout, [*map(ctypes.c_int64.from_address, sizes)]
-
-    def retarget(self, address: int) -> bytes:
-        if status := self._replace_address(self._handle, self._target):
-            driver.check(status, "point a tensor map at an operand")
-        if len(self.known) == _REMEMBERED:
-            self.known.clear()
-        encoded = self.known[address] = bytes(self.bytes)
-        return encoded
-
-    def encode(self) -> None:
-        size, box, swizzle = (self._layout[key] for key in ("elem_size", "block_size", "swizzle"))
-        rows, columns, pitch = (cell.value for cell in self._sizes)
-        self.known.clear()
-        driver.encode_tensor_map(self.address, self._target.value or 0, size, (rows, columns), pitch, box, swizzle)

@@ -1,6 +1,5 @@
 """This machine: the device that commands run on, and the versions that a result depends on."""
 
-import ctypes
 import platform
 from importlib import metadata
 
@@ -8,6 +7,7 @@ import torch
 
 import cudnn_srelu
 from cudnn_srelu.errors import Unsupported
+from cudnn_srelu.jit import driver
 from cudnn_srelu.problem import describe_device
 
 _ABSENT = "none"
@@ -32,6 +32,11 @@ def versions() -> dict[str, str]:
     }
 
 
+def _driver_version() -> str:
+    major, minor = divmod(driver.version() // 10, 100)
+    return f"CUDA {major}.{minor}"
+
+
 def package_version(name: str) -> str:
     try:
         return metadata.version(name)
@@ -46,11 +51,3 @@ def _cudnn_version() -> str:
         return backend_version()
     except Unsupported:
         return _ABSENT
-
-
-def _driver_version() -> str:
-    """The newest CUDA that the driver supports."""
-    version = ctypes.c_int()
-    library = "nvcuda.dll" if platform.system() == "Windows" else "libcuda.so.1"
-    ctypes.CDLL(library).cuDriverGetVersion(ctypes.byref(version))
-    return f"CUDA {version.value // 1000}.{version.value % 1000 // 10}"

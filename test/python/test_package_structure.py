@@ -102,7 +102,7 @@ def state():
 modules, before = set(sys.modules), state()
 import cudnn_srelu
 
-heavy = {"cudnn", "triton", "typer", "rich", "safetensors", "transformers", "torch._dynamo"}
+heavy = {"cuda", "cudnn", "filelock", "triton", "typer", "rich", "safetensors", "transformers", "torch._dynamo"}
 assert not heavy & (set(sys.modules) - modules), heavy & set(sys.modules)
 assert state() == before
 modules = ["BlockScaledLinear", "SquaredReluExperts", "SquaredReluMLP"]

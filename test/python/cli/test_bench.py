@@ -132,7 +132,7 @@ def forked_workers(monkeypatch):
     if torch.cuda.is_available():
         pytest.skip("CUDA does not survive a fork")
     fork = multiprocessing.get_context("fork")
-    monkeypatch.setattr(workers.multiprocessing, "get_context", lambda _: fork)
+    monkeypatch.setattr(multiprocessing, "get_context", lambda _: fork)
 
 
 def test_warming_runs_every_task_whichever_fail(forked_workers, tmp_path):

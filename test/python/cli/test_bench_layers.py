@@ -162,7 +162,7 @@ class Fatal:
 @pytest.mark.skipif(torch.cuda.is_available(), reason="CUDA does not survive a fork")
 def test_a_peer_that_kills_its_process_costs_only_its_own_cell(monkeypatch):
     fork = multiprocessing.get_context("fork")
-    monkeypatch.setattr(workers.multiprocessing, "get_context", lambda _: fork)
+    monkeypatch.setattr(multiprocessing, "get_context", lambda _: fork)
     with workers.Isolated(needed=True) as worker:
         row = run._measure_in(worker, Fatal(), None, 0)
     assert (row.failed, list(row.microseconds)) == ({"fatal": "the process that ran it died"}, ["ours", "next"])

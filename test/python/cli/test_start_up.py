@@ -4,13 +4,11 @@ import os
 import signal
 import subprocess
 import sys
-from concurrent import futures
 from pathlib import Path
 
 import pytest
 
 import cudnn_srelu
-from cudnn_srelu.measure.workers import Workers
 
 SCRIPT = "import sys\nfrom cudnn_srelu.cli import main\nsys.exit(main())\n"  # as installers write it
 
@@ -58,14 +56,3 @@ def test_a_running_command_gets_the_exception_too_so_that_it_can_clean_up(tmp_pa
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
     assert done.stdout == "default_int_handler\n", done.stderr
-
-
-def test_a_worker_that_is_still_starting_leaves_the_interrupt_to_its_parent():
-    with Workers(1) as workers:
-        result = workers.submit(os.getpid)
-        (worker,) = workers._processes
-        while not result.done():
-            os.kill(worker, signal.SIGINT)
-            futures.wait([result], 0.05)
-        assert result.result() == worker
-    assert signal.SIGINT not in signal.pthread_sigmask(signal.SIG_BLOCK, ())

@@ -1,5 +1,6 @@
 """What happens when Triton fails, and the switches for profiling."""
 
+import os
 import re
 from dataclasses import replace
 
@@ -13,7 +14,7 @@ from cudnn_srelu import quantize
 from cudnn_srelu.errors import Unsupported
 from cudnn_srelu.formats import BF16, FORMATS
 from cudnn_srelu.jit import compile_queue, failures
-from cudnn_srelu.jit.compiler import Launch, Pointer, compile_kernel
+from cudnn_srelu.jit.compiler import Launch, Pointer, compile_kernel, parameter_count
 from cudnn_srelu.lowering.quantize import quantize_plan
 from cudnn_srelu.measure.inputs import problem_of
 from cudnn_srelu.measure.workload import Workload
@@ -115,6 +116,12 @@ def test_an_emptied_file_in_the_cache_is_named(cache, name):
         return
     with pytest.raises(OSError, match=f"delete {re.escape(str(file.parent))}, or set TRITON_CACHE_DIR"):
         compiled()
+
+
+def test_a_cache_for_binaries_only_still_serves_the_launcher(cache, monkeypatch):
+    monkeypatch.setenv("TRITON_STORE_BINARY_ONLY", "1")
+    assert [parameter_count(compiled()) for _ in range(2)] == [3, 3]
+    assert triton.knobs.compilation.store_binary_only and os.environ["TRITON_STORE_BINARY_ONLY"] == "1"
 
 
 @pytest.mark.parametrize("arch", [90, 120])

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from cudnn_srelu.jit.tensor_maps import EncodedMap
 from cudnn_srelu.measure.inputs import problem_of
 from cudnn_srelu.measure.workload import Workload
 from cudnn_srelu.problem import KNOWN_GPUS
@@ -84,3 +85,26 @@ def test_every_launch_gets_its_own_addresses_stream_alpha_and_row_count(monkeypa
             for each, value in values.items():
                 wanted = as_function((each,))(m)[0] if isinstance(each, Count) else addresses[each.tensor] + each.offset
                 assert value == wanted
+
+
+@pytest.mark.parametrize(
+    ("arch", "version", "is_cleared"), [(100, 13010, True), (120, 12090, True), (100, 13020, False), (90, 13000, False)]
+)
+def test_bit_85_of_a_small_tensors_map_stays_cleared_on_blackwell(arch, version, is_cleared, monkeypatch):
+    def set_every_bit(target, *_):
+        ctypes.memset(target, 255, 128)
+        return 0
+
+    monkeypatch.setattr(driver, "library", lambda: SimpleNamespace(cuTensorMapReplaceAddress=set_every_bit))
+    monkeypatch.setattr(driver, "encode_tensor_map", set_every_bit)
+    monkeypatch.setattr(driver, "version", lambda: version)
+    cells = (ctypes.c_int64 * 4)(256, 0, 64, 128)  # the base, rows, columns and pitch
+    base, *sizes = range(ctypes.addressof(cells), ctypes.addressof(cells) + 32, 8)
+    layout = {"elem_size": 2, "block_size": [8, 64], "swizzle": 3}
+    tensor_map = EncodedMap(memoryview(bytearray(128)), layout, base, sizes, arch)
+    for rows, is_small in [(512, True), (513, False), (1, True)]:
+        cells[1] = rows
+        wanted = (2**1024 - 1 - 2**85 * (is_small and is_cleared)).to_bytes(128, "little")
+        tensor_map.encode()
+        assert bytes(tensor_map.bytes) == wanted
+        assert tensor_map.retarget(512) == bytes(tensor_map.bytes) == wanted

@@ -1,7 +1,6 @@
 """After `warm_up` no call compiles or plans. Without a GPU, the CPU passes for an H100 whose launches do nothing."""
 
 import os
-import signal
 import warnings
 
 import mlp_oracle as judge
@@ -12,7 +11,7 @@ from idle_gpu import idle_h100, plans_made
 from interpreter import interpreted_device, standing_for
 from tiny_models import tiny_model
 
-from cudnn_srelu.jit import compile_queue, compiler, forks, launcher
+from cudnn_srelu.jit import compile_queue, compiler, launcher
 from cudnn_srelu.kernels import jobs
 from cudnn_srelu.lowering.launches import job, run_together
 from cudnn_srelu.nn import BlockScaledLinear, SquaredReluExperts, SquaredReluMLP, convert, warm_up
@@ -119,18 +118,6 @@ def test_an_error_in_a_worker_is_raised_here(disk, monkeypatch):
     with pytest.warns(match="a worker failed while compiling"), pytest.raises(ZeroDivisionError, match="the compiler"):
         warm_up(mlp, 1)
     assert compile_queue.current.get() is None
-
-
-@pytest.mark.parametrize(("task", "message"), [(lambda: os._exit(1), "died while working"), (signal.pause, "has been")])
-def test_a_lost_worker_is_an_error_and_none_is_left_behind(task, message, monkeypatch):
-    pids, fork = [], os.fork
-    monkeypatch.setattr(os, "fork", lambda: pids.append(fork()) or pids[-1])
-    monkeypatch.setattr(forks, "PATIENCE", 0.2 if task is signal.pause else 60)
-    with pytest.raises(ChildProcessError, match=message):
-        list(forks.in_forks([("working", task), ("waiting", signal.pause)]))
-    for pid in pids:
-        with pytest.raises(ProcessLookupError):
-            os.kill(pid, 0)
 
 
 def test_the_real_compiler_runs_in_a_worker(monkeypatch, tmp_path):
