@@ -1,9 +1,5 @@
 """Block-scaled GEMM fused with probability-gated squared ReLU."""
 
-from cudnn_srelu import interrupts
-
-interrupts.guard_start_up()  # before torch is imported
-
 from cudnn_srelu.api import (
     GemmDsreluSm100,
     GemmSreluSm100,

@@ -26,7 +26,7 @@ LAYERS = [
     "kernels",
     "problem",
     "formats",
-    "compat errors files interrupts locks resources",
+    "compat errors files locks resources",
 ]
 # The public ways into `checkpoints` are spelled `cudnn_srelu.nn.convert`, `SquaredReluMLP.from_checkpoint` and so on.
 RE_EXPORTS = ["cudnn_srelu.nn.__init__ imports checkpoints", "cudnn_srelu.nn.feed_forward imports checkpoints"]

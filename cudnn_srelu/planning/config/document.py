@@ -1,10 +1,9 @@
-"""YAML as a tree of text that remembers its lines. Nothing is constructed from it, and its size is bounded.
+"""Reads YAML as a tree of text that remembers its lines. Nothing is constructed from it, and its size is bounded.
 
 PyYAML scans and parses. Its composer is not used: it has no limits, accepts an alias inside its own anchor, and refuses
 an anchor that is defined again, which YAML allows and configs that were pasted together have.
 """
 
-import codecs
 import difflib
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -23,8 +22,6 @@ _LONGEST_QUOTE = 64
 _NULLS = ("", "~", "null", "Null", "NULL")
 # By the first character of a line that does not parse.
 _HINTS = {"\t": "; indent with spaces, not tabs", "`": "; remove Markdown's ``` lines"}
-# UTF-32 comes first: its little-endian mark begins with UTF-16's.
-_WIDE_ENCODINGS = ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")
 
 
 class ConfigError(ValueError):
@@ -36,7 +33,7 @@ def unknown(noun: str, word: str, valid: Collection[str]) -> str:
 
 
 def suggest(word: str, valid: Collection[str]) -> str:
-    """The end of a message about a word that is not valid."""
+    """Names the nearest valid word, as the end of a message about a word that is not valid."""
     if not valid:
         return "there are none"
     by_lower_case = {each.lower(): each for each in valid}
@@ -45,15 +42,15 @@ def suggest(word: str, valid: Collection[str]) -> str:
 
 
 class Position(NamedTuple):
-    """Counted from 0."""
+    """A place in the file, counted from 0."""
 
     line: int
     column: int
 
 
 @dataclass(frozen=True)
-class Node:
-    value: "str | list[Node] | tuple[tuple[Node, Node], ...] | None"  # scalar, sequence, mapping or null
+class YamlNode:
+    value: "str | list[YamlNode] | tuple[tuple[YamlNode, YamlNode], ...] | None"  # scalar, sequence, mapping or null
     source: str
     start: Position
     end: Position
@@ -81,17 +78,17 @@ class Node:
             self.refuse(name, needed)
         return self.value.strip()
 
-    def items(self, name: str) -> "list[Node]":
+    def items(self, name: str) -> "list[YamlNode]":
         if not isinstance(self.value, list | None):
             self.refuse(name, "a list")
         return self.value or []
 
-    def entries(self, name: str, keys: Collection[str], noun: str = "key") -> "dict[str, Node]":
-        """A mapping's values under the given spelling of their keys, with `<<` merged."""
+    def entries(self, name: str, keys: Collection[str], noun: str = "key") -> "dict[str, YamlNode]":
+        """Returns a mapping's values under the given spelling of their keys, with `<<` merged."""
         if not isinstance(self.value, tuple | None):
             self.refuse(name, "a mapping")
         spellings = {key.lower(): key for key in (*keys, "<<")}
-        found: dict[str, Node] = {}
+        found: dict[str, YamlNode] = {}
         lines: dict[str, int] = {}
         for key_node, value in self.value or ():
             written = key_node.text(f"a {noun}", "a word")
@@ -119,57 +116,52 @@ def read_bytes(path: Path) -> bytes:
     return data
 
 
-def encoding_of(data: bytes) -> str:
-    """A codec under which `data` decodes and encodes back to itself, byte order mark included."""
-    for encoding in _WIDE_ENCODINGS:
-        first = data[: len(" ".encode(encoding))].decode(encoding, errors="replace")
-        if first == "\ufeff" or (first and first.isascii()):
-            return encoding
+def decode(data: bytes, source: str) -> tuple[str, str]:
+    """Returns the text, with any byte order mark, and its encoding. PyYAML takes UTF-8, or UTF-16 after a mark."""
     try:
-        data.decode()
-    except UnicodeDecodeError:
-        # Every word with a meaning is ASCII, so a legacy code page can only affect comments.
-        return "utf-8" if data.startswith(codecs.BOM_UTF8) else "latin-1"
-    return "utf-8"
+        encoding = str(yaml.reader.Reader(data).encoding)
+    except yaml.reader.ReaderError as error:
+        if error.encoding == "unicode":  # the position counts characters
+            line = data.replace(b"\0", b"").decode(errors="ignore").count("\n", 0, error.position)
+            problem = "it holds a control character; remove that, or save the file as UTF-8 if it is not"
+        else:
+            line = data[: error.position].decode(error.encoding).count("\n")
+            problem = f"the byte {error.character:#x} is not {error.encoding.upper()}; save the file as UTF-8"
+        raise ConfigError(f"{source}:{line + 1}: not valid YAML: {problem}") from None
+    return data.decode(encoding), encoding
 
 
-def parse(data: bytes, source: str) -> Node:
-    encoding = encoding_of(data)
-    text = data.decode("cp1252" if encoding == "latin-1" else encoding, errors="replace")
-    text = text.removeprefix("\ufeff").replace("\N{NO-BREAK SPACE}", " ")
+def parse(data: bytes, source: str) -> YamlNode:
+    text = decode(data, source)[0].removeprefix("\ufeff").replace("\N{NO-BREAK SPACE}", " ")
     try:
-        return _Reader(yaml.parse(text, _LOADER), source).document()
+        return _TreeBuilder(yaml.parse(text, _LOADER), source).document()
     except yaml.MarkedYAMLError as error:
         lines = text.splitlines()
         line = error.problem_mark.line if error.problem_mark else 0
         line = min(line, len(lines) - 1)  # an unexpected end is marked past the last line
         hint = _HINTS.get(lines[line].lstrip(" ")[:1], "")
         raise ConfigError(f"{source}:{line + 1}: not valid YAML: {error.problem}{hint}") from None
-    except yaml.YAMLError:  # from the reader, which counts bytes or characters, and not lines
-        found = yaml.reader.Reader.NON_PRINTABLE.search(text)
-        line = text.count("\n", 0, found.start() if found else 0)
-        raise ConfigError(f"{source}:{line + 1}: not valid YAML: it holds a control character") from None
 
 
-class _Reader:
-    """Works on the parser's events, so that a limit stops the reading where it is passed."""
+class _TreeBuilder:
+    """Builds the tree from the parser's events, so that a limit stops the reading where it is passed."""
 
     def __init__(self, events: Iterator[Any], source: str) -> None:
         self._events = events
         self._source = source
-        self._anchors: dict[str, Node] = {}
+        self._anchors: dict[str, YamlNode] = {}
         self._values = 0
 
-    def document(self) -> Node:
+    def document(self) -> YamlNode:
         nodes = (self._node(event, 0) for event in self._events if isinstance(event, yaml.NodeEvent))
         documents = (node for node in nodes if node.value is not None)
-        first = next(documents, Node(None, self._source, Position(0, 0), Position(0, 0)))
+        first = next(documents, YamlNode(None, self._source, Position(0, 0), Position(0, 0)))
         if second := next(documents, None):
             second.fail("a second YAML document; an engine config is one")
         return first
 
-    def _node(self, event: Any, depth: int) -> Node:
-        here = Node(None, self._source, _position(event.start_mark), _position(event.end_mark))
+    def _node(self, event: Any, depth: int) -> YamlNode:
+        here = YamlNode(None, self._source, _position(event.start_mark), _position(event.end_mark))
         if isinstance(event, yaml.AliasEvent):
             return self._alias(str(event.anchor), here, depth)
         self._count(here, 1, depth)
@@ -177,26 +169,26 @@ class _Reader:
             here.fail(f"the tag {event.tag} is not allowed")
         if isinstance(event, yaml.ScalarEvent):
             is_null = not event.style and event.value in _NULLS
-            node = here if is_null else Node(event.value, self._source, here.start, here.end)
+            node = here if is_null else YamlNode(event.value, self._source, here.start, here.end)
         else:
             node = self._collection(event, here, depth)
         if event.anchor:
             self._anchors[event.anchor] = node
         return node
 
-    def _alias(self, anchor: str, here: Node, depth: int) -> Node:
+    def _alias(self, anchor: str, here: YamlNode, depth: int) -> YamlNode:
         if anchor not in self._anchors:
             here.fail(f"the alias *{anchor} follows no complete anchor; {suggest(anchor, self._anchors)}")
         node = self._anchors[anchor]
         self._count(here, node.size, depth + node.depth)
         return node
 
-    def _collection(self, opening: Any, here: Node, depth: int) -> Node:
+    def _collection(self, opening: Any, here: YamlNode, depth: int) -> YamlNode:
         children = []
         while not isinstance(event := next(self._events), yaml.CollectionEndEvent):
             children.append(self._node(event, depth + 1))
         is_list = isinstance(opening, yaml.SequenceStartEvent)
-        return Node(
+        return YamlNode(
             children if is_list else tuple(zip(children[::2], children[1::2], strict=True)),
             self._source,
             here.start,
@@ -206,7 +198,7 @@ class _Reader:
             depth=1 + max((child.depth for child in children), default=0),
         )
 
-    def _count(self, here: Node, values: int, depth: int) -> None:
+    def _count(self, here: YamlNode, values: int, depth: int) -> None:
         self._values += values
         if self._values > MAX_VALUES:
             here.fail(f"more than {MAX_VALUES:,} values once aliases are expanded")

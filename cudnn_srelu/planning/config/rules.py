@@ -10,7 +10,7 @@ Traits = dict[str, KnobValue]
 
 
 def traits_of(problem: Problem, device: Device) -> Traits:
-    """The value of each key that a rule's `match` may have."""
+    """Returns the value of each key that a rule's `match` may have."""
     return {
         "arch": device.arch_name,
         "format": problem.format_name,

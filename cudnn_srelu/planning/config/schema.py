@@ -8,7 +8,7 @@ from typing import get_args
 
 from cudnn_srelu.engines import ENGINE_NAMES, Knobs, KnobValue, load_engine
 from cudnn_srelu.formats import BF16, E2M1, E4M3, E5M2, FORMATS, FP16, FP32
-from cudnn_srelu.planning.config.document import Node, parse, read_bytes, unknown
+from cudnn_srelu.planning.config.document import YamlNode, parse, read_bytes, unknown
 from cudnn_srelu.planning.config.rules import Config, Rule
 from cudnn_srelu.problem import ACTIVATIONS, KNOWN_GPUS, Grouping
 
@@ -41,22 +41,22 @@ def config_from(data: bytes, source: str) -> Config:
 
 
 def parse_arch(text: str) -> int | None:
-    """90 for `SM90`, `sm_90a`, `90` or `9.0`; 0 for `cpu`; None for anything else."""
+    """Returns 90 for `SM90`, `sm_90a`, `90` or `9.0`; 0 for `cpu`; None for anything else."""
     if text.lower() == "cpu":
         return 0
     found = re.fullmatch(r"(?:sm[_ -]?)?([89]|1[0-9])\.?([0-9])[af]?", text.lower())
     return int(found[1] + found[2]) if found else None
 
 
-def _check_version(root: Node) -> None:
-    """Before anything else, since a newer file may have keys that would look misspelt."""
+def _check_version(root: YamlNode) -> None:
+    """Checks the version before anything else, since a newer file may have keys that would look misspelt."""
     for key, value in root.value if isinstance(root.value, tuple) else ():
         if str(key.value).lower() == "version" and (version := _integer(value, "version")) != VERSION:
             advice = "upgrade cudnn-srelu" if version > VERSION else f"write 'version: {VERSION}'"
             value.fail(f"version is {version}, and this release reads version {VERSION}; {advice}")
 
 
-def _rule(node: Node) -> Rule:
+def _rule(node: YamlNode) -> Rule:
     entries = node.entries("a rule", _RULE_KEYS)
     if "engine" not in entries:
         node.fail(f"the rule has no 'engine'; it must name one of {', '.join(ENGINE_NAMES)}")
@@ -75,7 +75,7 @@ def _rule(node: Node) -> Rule:
     )
 
 
-def _knobs(node: Node, engine: str) -> Knobs:
+def _knobs(node: YamlNode, engine: str) -> Knobs:
     try:
         kinds = load_engine(engine).KNOBS
     except ImportError:
@@ -84,7 +84,7 @@ def _knobs(node: Node, engine: str) -> Knobs:
     return {name: _knob(value, name, kinds[name]) for name, value in entries.items()}
 
 
-def _knob(node: Node, name: str, kind: tuple[KnobValue, ...] | type) -> KnobValue:
+def _knob(node: YamlNode, name: str, kind: tuple[KnobValue, ...] | type) -> KnobValue:
     if isinstance(kind, type):
         return (
             _boolean(node, name) if kind is bool else _integer(node, name) if kind is int else node.text(name, "text")
@@ -98,17 +98,17 @@ def _knob(node: Node, name: str, kind: tuple[KnobValue, ...] | type) -> KnobValu
     return value
 
 
-def _integer(node: Node, name: str, needed: str = "a whole number") -> int:
+def _integer(node: YamlNode, name: str, needed: str = "a whole number") -> int:
     found = re.fullmatch(r"([+-]?[0-9](?:_?[0-9]){0,18})(?:\.0)?", node.text(name, needed))
     return int(found[1]) if found else node.refuse(name, needed)
 
 
-def _boolean(node: Node, name: str) -> bool:
+def _boolean(node: YamlNode, name: str) -> bool:
     word = node.text(name, "true or false").lower()
     return _BOOLEANS[word] if word in _BOOLEANS else node.refuse(name, "true or false")
 
 
-def _dotted(node: Node) -> str:
+def _dotted(node: YamlNode) -> str:
     needed = "a version such as 9.29"
     text = node.text("cudnn_version", needed)
     if packed := re.fullmatch(r"([0-9]{1,2})([0-9]{2})([0-9]{2})", text):  # as `cudnn.backend_version()` gives it
@@ -116,21 +116,21 @@ def _dotted(node: Node) -> str:
     return text if re.fullmatch(r"[0-9]+(\.[0-9]+){0,3}", text) else node.refuse("cudnn_version", needed)
 
 
-def _word(node: Node, name: str, valid: Collection[str]) -> str:
+def _word(node: YamlNode, name: str, valid: Collection[str]) -> str:
     written = node.text(name, f"one of {', '.join(valid)}")
     word = written.lower().replace("-", "_")
     word = _TORCH_SPELLINGS.get(word.removeprefix("torch."), word) if name.endswith("_dtype") else word
     return word if word in valid else node.fail(unknown(name, written, valid))
 
 
-def _arch(node: Node, name: str) -> str:
+def _arch(node: YamlNode, name: str) -> str:
     arch = parse_arch(node.text(name, "an architecture such as sm90"))
     if arch is None:
         return _word(node, name, ["cpu", *(gpu.arch_name for gpu in KNOWN_GPUS.values())])
     return f"sm{arch}" if arch else "cpu"
 
 
-def _sizes(node: Node, name: str) -> range:
+def _sizes(node: YamlNode, name: str) -> range:
     needed = "a size or [low, high]"
     bounds = node.value if isinstance(node.value, list) else [node, node]
     if len(bounds) != 2:
@@ -143,11 +143,11 @@ def _sizes(node: Node, name: str) -> range:
     return range(low, high + 1)
 
 
-_Matcher = Callable[[Node, str], Container[KnobValue]]
+_Matcher = Callable[[YamlNode, str], Container[KnobValue]]
 
 
-def _any_of(read: Callable[[Node, str], KnobValue]) -> _Matcher:
-    def read_all(node: Node, name: str) -> frozenset[KnobValue]:
+def _any_of(read: Callable[[YamlNode, str], KnobValue]) -> _Matcher:
+    def read_all(node: YamlNode, name: str) -> frozenset[KnobValue]:
         if node.value == []:
             node.fail(f"{name} is an empty list, which matches nothing")
         return frozenset(read(each, name) for each in (node.value if isinstance(node.value, list) else [node]))

@@ -4,18 +4,16 @@ A round trip through ruamel.yaml would not: it indents the whole file anew, mixe
 rule's comment above whichever rule is put before it. Each edit is checked by reading its result back.
 """
 
-import os
 import re
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import yaml
+from filelock import FileLock
 
 from cudnn_srelu.files import check_replaceable, replace_file
-from cudnn_srelu.planning.config.document import MAX_BYTES, ConfigError, encoding_of, parse, read_bytes
+from cudnn_srelu.planning.config.document import MAX_BYTES, ConfigError, decode, parse, read_bytes
 from cudnn_srelu.planning.config.rules import Config, Rule
 from cudnn_srelu.planning.config.schema import CONFIG_KEYS, VERSION, config_from
 
@@ -25,7 +23,7 @@ _FLOW_LIST_OPENING = re.compile(r"(&\S+\s+)?\[")  # perhaps after an anchor
 
 
 def config_to_extend(path: Path) -> Config:
-    """What `path` holds now. Raises if a rule could not be added to it."""
+    """Reads what `path` holds now, and raises if a rule could not be added to it."""
     check_replaceable(path)
     data = _contents(path)
     _with_rule(data, {"engine": "reference"}, str(path))
@@ -33,47 +31,30 @@ def config_to_extend(path: Path) -> Config:
 
 
 def add_rule(path: Path, rule: dict[str, Any]) -> None:
-    """Put `rule` first, where it wins, and drop any that `tune` wrote earlier for the same match."""
-    with _locked(path.resolve().parent):
+    """Puts `rule` first, where it wins, and drops any that `tune` wrote earlier for the same match."""
+    target = path.resolve()
+    # Another `tune` may be running on another GPU. The config itself cannot hold the lock, since it is replaced.
+    with FileLock(target.with_name(f".{target.name}.lock")):
         replace_file(path, _with_rule(_contents(path), rule, str(path)))
-
-
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    """Against another `tune`, say on another GPU. The file itself cannot hold the lock, since it is replaced."""
-    if sys.platform == "win32":
-        yield
-        return
-    import fcntl
-
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-    finally:
-        os.close(descriptor)
 
 
 def _contents(path: Path) -> bytes:
     data = read_bytes(path) if path.exists() else b""
     if parse(data, str(path)).value is not None:
         return data
-    lines = _Lines(data)  # comments at most
+    lines = _Lines(data, str(path))  # comments at most
     return lines.encode([*lines.text, f"version: {VERSION}"])
 
 
 class _Lines:
     """A file's lines, and the way back to bytes in its encoding, with its byte order mark and its line ending."""
 
-    def __init__(self, data: bytes) -> None:
-        self._encoding = encoding_of(data)
-        whole = data.decode(self._encoding)
+    def __init__(self, data: bytes, source: str) -> None:
+        whole, self._encoding = decode(data, source)
         self._mark = "\ufeff" if whole.startswith("\ufeff") else ""
         first_newline = _NEWLINE.search(whole)
         self._newline = first_newline[0] if first_newline else "\n"
-        # Lines must be numbered as the parser numbers them. In a Windows code page, 0x85 is only an ellipsis.
-        line_break = _NEWLINE if self._encoding == "latin-1" else _YAML_LINE_BREAK
-        self.text = line_break.split(whole.removeprefix(self._mark))
+        self.text = _YAML_LINE_BREAK.split(whole.removeprefix(self._mark))  # as the parser numbers them
         if not self.text[-1]:
             self.text.pop()
 
@@ -101,13 +82,13 @@ def _with_rule(data: bytes, rule: dict[str, Any], source: str) -> bytes:
 
 
 def _subject(rule: Rule) -> dict[str, Any]:
-    """What a rule was tuned for. One that does not mention `allow_fp8` was tuned without it."""
+    """Returns what a rule was tuned for. One that does not mention `allow_fp8` was tuned without it."""
     return {"allow_fp8": frozenset([False]), **rule.match}
 
 
 def _edit(data: bytes, rule: dict[str, Any], dropped: list[int], source: str) -> bytes:
-    """With `rule` first, and without the rules at the indices `dropped`. An odd layout can make the result wrong."""
-    lines, root = _Lines(data), parse(data, source)
+    """Puts `rule` first, and cuts the rules at the indices `dropped`. An odd layout can make the result wrong."""
+    lines, root = _Lines(data, source), parse(data, source)
     original, text = lines.text, list(lines.text)
     root_indent = " " * root.start.column
     rules = root.entries("the config", CONFIG_KEYS).get("rules")
@@ -138,7 +119,7 @@ def _edit(data: bytes, rule: dict[str, Any], dropped: list[int], source: str) ->
 
 
 def _top_of_block_list(text: list[str], line: int) -> tuple[int, str]:
-    """The line before which a new first item goes, and the indent of its dash."""
+    """Finds the line before which a new first item goes, and the indent of its dash."""
     while line + 1 < len(text) and not text[line].lstrip().startswith("-"):
         line += 1
     indent = text[line].partition("-")[0]
@@ -149,11 +130,11 @@ def _top_of_block_list(text: list[str], line: int) -> tuple[int, str]:
 
 
 def _flow(value: Any) -> str:
-    """On one line. It is dumped inside a list, since a scalar alone would get a document marker."""
+    """Writes a value on one line. It is dumped inside a list, since a scalar alone would get a document marker."""
     return yaml.safe_dump([value], default_flow_style=True, sort_keys=False, width=sys.maxsize).strip()[1:-1]
 
 
 def _block(rule: dict[str, Any], indent: str) -> list[str]:
-    """As an item of a block list, with a line for each key."""
+    """Writes a rule as an item of a block list, with a line for each key."""
     first, *others = (f"{key}: {_flow(value)}" for key, value in rule.items())
     return [f"{indent}- {first}", *(f"{indent}  {entry}" for entry in others)]

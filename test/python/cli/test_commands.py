@@ -243,5 +243,5 @@ def test_every_path_may_begin_with_a_tilde(cli, monkeypatch, tmp_path):
     assert cli("bench --suite quantize --format mxfp8 --shape 8,32,64 --seconds 0 --output=~/bench.json").status == 0
     assert cli("demo --input=~/layer --json").json["m"] == 3
     assert cli("run ~/program.py").out == "ran\n"
-    assert sorted(os.listdir(home)) == ["bench.json", "layer", "pins.yaml", "program.py"]
+    assert sorted(os.listdir(home)) == [".pins.yaml.lock", "bench.json", "layer", "pins.yaml", "program.py"]
     assert cli("tune --shape 8,32,64 --output=~no-such-user/x").err.endswith("its folder does not exist\n")

@@ -1,58 +1,42 @@
 """Ctrl-C before a command has begun."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-import cudnn_srelu
-
-SCRIPT = "import sys\nfrom cudnn_srelu.cli import main\nsys.exit(main())\n"  # as installers write it
+from cudnn_srelu.cli import entry_point
 
 
 @pytest.fixture
-def interrupted(tmp_path):
-    """Runs Python beside a stand-in for torch, which gets the signal while it is being imported."""
-    (tmp_path / "torch.py").write_text("import signal\nsignal.raise_signal(signal.SIGINT)\n")
-    for name in ("cudnn-srelu", "own_program.py"):
-        (tmp_path / name).write_text(SCRIPT)
-    environment = os.environ | {"PYTHONPATH": f"{tmp_path}{os.pathsep}{Path(cudnn_srelu.__file__).parents[1]}"}
-
-    def as_at_a_terminal():
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
-
-    return lambda line: subprocess.run(
-        [sys.executable, *line.split()],
-        cwd=tmp_path,
-        env=environment,
+def command(tmp_path):
+    """Runs the entry point as it is installed, with what else the folder holds first on the path."""
+    shutil.copy(entry_point.__file__, tmp_path / "cudnn_srelu_command.py")
+    (tmp_path / "cudnn-srelu").write_text("import sys\nfrom cudnn_srelu_command import main\nsys.exit(main())\n")
+    return lambda handler, *arguments: subprocess.run(
+        [sys.executable, tmp_path / "cudnn-srelu", *arguments],
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
         capture_output=True,
         text=True,
-        preexec_fn=as_at_a_terminal,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, handler),
     )
 
 
 @pytest.mark.parametrize(
-    "line", ["./cudnn-srelu", "cudnn-srelu check -j 2", "-m cudnn_srelu.cli demo", "-X utf8 -mcudnn_srelu.cli"]
+    ("handler", "status", "message"), [(signal.SIG_DFL, 130, "interrupted\n"), (signal.SIG_IGN, 1, "went on\n")]
 )
-def test_the_command_prints_one_line(interrupted, line):
-    done = interrupted(line)
-    assert (done.returncode, done.stdout, done.stderr) == (130, "", "interrupted\n")
+def test_an_interrupt_while_torch_loads_prints_one_line_unless_it_is_ignored(
+    command, tmp_path, handler, status, message
+):
+    (tmp_path / "torch.py").write_text("import signal, sys\nsignal.raise_signal(signal.SIGINT)\nsys.exit('went on')\n")
+    done = command(handler, "check")
+    assert (done.returncode, done.stdout, done.stderr) == (status, "", message)
 
 
-def test_another_program_that_imports_the_package_gets_its_exception(interrupted):
-    assert interrupted("own_program.py cudnn-srelu").stderr.endswith("KeyboardInterrupt\n")
-
-
-def test_a_running_command_gets_the_exception_too_so_that_it_can_clean_up(tmp_path):
+def test_a_running_command_gets_the_exception_so_that_it_can_clean_up(command, tmp_path):
     (tmp_path / "probe.py").write_text("import signal\nprint(signal.getsignal(signal.SIGINT).__name__)")
-    done = subprocess.run(
-        [sys.executable, "-m", "cudnn_srelu.cli", "run", tmp_path / "probe.py"],
-        cwd=Path(cudnn_srelu.__file__).parents[1],
-        capture_output=True,
-        text=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-    )
+    done = command(signal.SIG_DFL, "run", tmp_path / "probe.py")
     assert done.stdout == "default_int_handler\n", done.stderr

@@ -52,9 +52,6 @@ SAME_MEANING = {
     "utf-8 with a mark": codecs.BOM_UTF8 + TEXT.encode(),
     "utf-16": TEXT.replace("\n", "\r\n").encode("utf-16"),
     "utf-16 big-endian": codecs.BOM_UTF16_BE + TEXT.encode("utf-16-be"),
-    "utf-16 with no mark": TEXT.encode("utf-16-le"),
-    "utf-32": TEXT.encode("utf-32"),
-    "a Windows code page": TEXT.encode("cp1252"),
     "CRLF": TEXT.replace("\n", "\r\n"),
     "CR": TEXT.replace("\n", "\r"),
     "pasted from a web page": TEXT.replace("  ", "\N{NO-BREAK SPACE}" * 2),
@@ -124,6 +121,12 @@ def test_files_as_people_save_them_read_the_same(form, loader, monkeypatch):
 def test_an_error_names_the_file_the_line_and_the_nearest_word(old, new, line, message):
     with pytest.raises(ConfigError, match=rf"^pins\.yaml:{line}: .*{re.escape(message)}"):
         read(TEXT.replace(old, new, 1))
+
+
+@pytest.mark.parametrize(("encoding", "line"), [("cp1252", 13), ("utf-16-le", 13), ("utf-32", 1)])
+def test_other_encodings_are_refused_with_the_way_out(encoding, line):
+    with pytest.raises(ConfigError, match=rf"^pins\.yaml:{line}: .*save the file as UTF-8"):
+        read(f"{TEXT.replace('é', 'e')}# Décodage".encode(encoding))
 
 
 def test_a_missing_file_a_folder_and_an_empty_file(tmp_path):
