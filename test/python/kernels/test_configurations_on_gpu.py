@@ -7,9 +7,11 @@ import test_gemm_srelu_numerics as numerics
 import torch
 from gemm_calls import Call, Case, PlainCall, PlainCase, label
 from oracle import BF16, E4M3, E5M2, FP16, FP32
+from stream_k_cases import TWO_TILE_CASES, takes_two_tile_stream_k, widened
 
 from cudnn_srelu.dispatch.observers import record
 from cudnn_srelu.planning import pinned
+from cudnn_srelu.problem.counts import most
 
 pytestmark = pytest.mark.gpu
 
@@ -56,19 +58,14 @@ def test_hopper_decoding(format, tile_m, tile_n, chunk, splits):
         run("hopper", Case(format, size), method="decode", tile_m=tile_m, tile_n=tile_n, chunk=chunk, splits=splits)
 
 
-@pytest.mark.parametrize(
-    ("case", "method", "tile_m", "tile_n"),
-    [
-        (Case("nvfp4", (300, 9000, 1568, 1)), "decode", 128, 128),
-        (Case("mxfp4", (300, 9000, 1568, 1)), "fold", 128, 128),
-        (Case("mxfp8", (270, 14000, 1568, 1), backward=True), "decode", 136, 192),
-        (Case("nvfp4", (150, 9000, 1568, 2), masked_m=(150, 3)), "decode", 40, 128),
-    ],
-    ids=label,
-)
-def test_a_relay_hands_each_tiles_head_to_the_next_block(case, method, tile_m, tile_n):
-    """A wave or two and a part of one, which halves of tiles would not fill evenly."""
-    run("hopper", case, method=method, tile_m=tile_m, tile_n=tile_n, chunk=128, splits=2)
+@pytest.mark.parametrize(("case", "tactic"), TWO_TILE_CASES, ids=label)
+def test_two_tile_stream_k_hands_each_tiles_head_to_the_next_block(case, tactic):
+    sm_count = torch.cuda.get_device_properties().multi_processor_count
+    case = widened(case, tactic, sm_count)
+    with record() as launches:
+        run("hopper", case, **tactic._asdict())
+    blocks = most(launches[-1].selection.plan.launches[-1].blocks)
+    assert takes_two_tile_stream_k(case, tactic, blocks)
 
 
 @pytest.mark.parametrize(("tile_n", "chunk"), [(128, 128), (64, 256)])

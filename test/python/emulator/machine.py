@@ -1,0 +1,75 @@
+"""Builds the emulated GPU from the C++ in gpu/, and loads kernels into it."""
+
+import array
+import ctypes
+import functools
+import hashlib
+import subprocess
+import tempfile
+from ctypes import c_bool, c_char_p, c_int, c_uint32, c_void_p
+from pathlib import Path
+
+from triton.runtime.cache import get_cache_manager
+
+from emulator import ptx
+
+SOURCES = Path(__file__).with_name("gpu")
+_COMMAND = ["c++", "-std=c++20", "-O2", "-shared", "-fPIC", "-fno-semantic-interposition", "-fno-math-errno"]
+_PARAMETER_SLOT = 128  # the size of the largest, a tensor map
+
+
+class KernelFault(RuntimeError):
+    """A kernel did what a GPU forbids, or would hang on one."""
+
+
+@functools.cache
+def _library():
+    """Compiles the machine once, into Triton's cache. PyDLL keeps the GIL, so launches from threads take turns."""
+    sources = b"".join(file.read_bytes() for file in sorted(SOURCES.iterdir()))
+    cache = get_cache_manager(hashlib.sha256(sources + repr(_COMMAND).encode()).hexdigest())
+    if (path := cache.get_file("emulator.so")) is None:
+        with tempfile.TemporaryDirectory() as folder:
+            subprocess.run([*_COMMAND, SOURCES / "library.cpp", "-o", built := Path(folder, "emulator.so")], check=True)
+            path = cache.put(built.read_bytes(), built.name)
+    library = ctypes.PyDLL(path)
+    library.new_kernel.argtypes, library.new_kernel.restype = (c_char_p, c_int), c_void_p
+    library.add_step.argtypes = c_void_p, c_char_p, c_char_p, c_int, c_int, c_bool
+    library.launch.argtypes = c_void_p, c_char_p, c_int, c_int, c_int, c_bool, c_void_p, c_void_p
+    library.add_step.restype = library.launch.restype = c_char_p
+    return library
+
+
+def _packed(kind, numbers):
+    """Returns a C array and its length."""
+    return array.array(kind, numbers).tobytes(), len(numbers)
+
+
+class Kernel:
+    """A kernel's PTX, decoded and ready to run."""
+
+    def __init__(self, name, text):
+        self.name, sizes = name, ptx.parameter_sizes(text)
+        self._memory = ctypes.create_string_buffer(_PARAMETER_SLOT * len(sizes))
+        addresses = {each: ctypes.addressof(self._memory) + _PARAMETER_SLOT * index for index, each in enumerate(sizes)}
+        self.parameters = list(zip(addresses.values(), sizes.values(), strict=True))
+        program = ptx.Program(text, addresses)
+        self.instructions = program.instructions
+        self._handle = _library().new_kernel(*_packed("Q", program.initial_values))
+        for each in self.instructions:
+            numbers = _packed("i", [number for operand in each.operands for number in (*operand, -1)])
+            if error := _library().add_step(self._handle, each.opcode.encode(), *numbers, each.guard, each.is_negated):
+                raise NotImplementedError(self._explained(error, each))
+
+    def run(self, arguments, order, threads, shared_bytes, overlaps):
+        """Takes the address of each argument, as the driver does. Returns how many warps executed each instruction."""
+        for (target, size), source in zip(self.parameters, arguments, strict=True):
+            ctypes.memmove(target, source, size)
+        executions, failed = (ctypes.c_uint64 * len(self.instructions))(), c_uint32()
+        grid = *_packed("i", order), threads, shared_bytes
+        if error := _library().launch(self._handle, *grid, overlaps, executions, ctypes.byref(failed)):
+            raise KernelFault(self._explained(error, self.instructions[failed.value]))
+        return executions
+
+    def _explained(self, error, instruction):
+        file, line = instruction.stack[0]
+        return f"{error.decode()}: `{' '.join(instruction.text.split())[:200]}` in {self.name}, from {file}:{line}"

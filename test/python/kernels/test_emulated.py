@@ -1,0 +1,194 @@
+"""The Hopper GEMM and whole layers, executed from their PTX on the CPU and judged by the oracle."""
+
+import contextlib
+from dataclasses import replace
+
+import mlp_oracle as judge
+import oracle
+import pytest
+import torch
+from emulator import emulated
+from gemm_calls import Call, Case, PlainCall, PlainCase, label, same_bits
+from oracle import BF16, E4M3, FP16
+from rounding_support import allowed, layer_intervals, plain, thinned
+from stream_k_cases import TWO_TILE_CASES, takes_two_tile_stream_k, widened
+
+from cudnn_srelu.dispatch.observers import record
+from cudnn_srelu.errors import Unsupported
+from cudnn_srelu.nn import BlockScaledLinear, SquaredReluExperts, SquaredReluMLP
+
+# (M, N, K, L). Every axis ends inside a tile, and K is longer than any ring of stages.
+RAGGED = (140, 200, 928, 1)
+SHORT_TILE = {"method": "decode", "tile_m": 16, "tile_n": 128, "chunk": 128}
+
+
+@contextlib.contextmanager
+def on_hopper(sm_count=2, order=reversed, **knobs):
+    """Yields the trace, and then proves that every GEMM was Hopper's, with these knobs."""
+    with record() as launches, emulated(90, "hopper", sm_count=sm_count, order=order, **knobs) as ran:
+        yield ran
+    assert ran.kernels.count("hopper_gemm") == len(launches) > 0
+    assert all(each.engine == "hopper" and knobs.items() <= each.knobs.items() for *_, each in launches)
+
+
+def checked(case, **options):
+    """Returns the call and its trace."""
+    with on_hopper(**options) as ran:
+        call = (PlainCall if isinstance(case, PlainCase) else Call)(case, "cpu").run().check("hopper")
+    return call, ran
+
+
+def multiplies_only(ran, element):
+    return ran.count("wgmma", "mma_async", element) == ran.count("wgmma", "mma_async") > 0
+
+
+def parts_handed_in(ran):
+    return ran.count("atom", "acq_rel", within="reduce_parts")
+
+
+def heads_asked_for(ran):
+    """Only in two-tile stream-K does a block ask whether the other part has arrived before it stores its own."""
+    return ran.count("acquire", within="reduce_parts")
+
+
+@pytest.mark.parametrize(
+    ("case", "tile_m", "tile_n", "chunk"),
+    [
+        (Case("nvfp4", (13, 200, 1824, 2)), 8, 64, 256),
+        (Case("mxfp8", RAGGED, d_dtype=E4M3), 72, 256, 128),
+        (Case("mxfp4", RAGGED, backward=True, majors="kkm"), 136, 192, 128),
+        (Case("nvfp4", (300, 136, 416, 4), offsets=(7, 7, 250, 291), bias_dtype=BF16), 208, 128, 64),
+    ],
+    ids=label,
+)
+def test_decode(case, tile_m, tile_n, chunk):
+    _, ran = checked(case, method="decode", tile_m=tile_m, tile_n=tile_n, chunk=chunk, splits=1)
+    assert multiplies_only(ran, "bf16") and "expand" in ran
+
+
+def test_direct():
+    case = PlainCase(BF16, "nvfp4", RAGGED, bias=True, return_c=True)
+    _, ran = checked(case, method="direct", tile_m=96, tile_n=128, splits=1)
+    assert multiplies_only(ran, "bf16") and ran.kernels == ["hopper_gemm"]
+
+
+def test_fp8():
+    case = PlainCase(E4M3, E4M3, RAGGED, fp8_scales=("row", "row"))
+    _, ran = checked(case, method="fp8", tile_m=32, tile_n=128, splits=1)
+    assert multiplies_only(ran, "e4m3")
+
+
+@pytest.mark.parametrize("method", ["fold", "fold_in_registers"])
+def test_folding_adds_the_outliers_afterwards(method):
+    """A row of each operand has a block too small to fold, and nothing else where the other's row is not zero."""
+    m, n, k, _ = RAGGED
+    a, b = (oracle.random_operand("mxfp4", rows, k, seed=rows) for rows in (m, n))
+    for wide, other, row in ((a, b, 3), (b, a, 130)):
+        wide.scale_codes[0, row, 5] -= 40
+        other.codes[0, row + 1, :160] = other.codes[0, row + 1, 192:] = 0
+    with on_hopper(method=method, tile_n=128, splits=1) as ran:
+        Call(Case("mxfp4", RAGGED), "cpu", a, b).run().check("hopper")
+    assert ran.count("wgmma", "e5m2") and ran.count("wgmma", "bf16")
+    assert ("fold_scales" in ran) == (method == "fold_in_registers")
+
+
+@pytest.mark.parametrize(("format", "tile_m"), [("nvfp4", 80), ("mxfp4", 40), ("mxfp8", 24)])
+def test_round(format, tile_m):
+    """Sums of thinned rows show every bit of both operands."""
+    m, _, k, _ = RAGGED
+    with on_hopper(method="round", tile_m=tile_m, tile_n=128, chunk=128, splits=1) as ran:
+        for a in (plain(thinned(oracle.normal(1, m, k, seed=11), 8), BF16, "cpu"), None):
+            allowed(PlainCall(PlainCase(BF16, format, RAGGED), "cpu", a)).run().check("hopper")
+    assert multiplies_only(ran, "e4m3")
+    assert ("find_largest_scales" in ran) == (format == "mxfp8")
+
+
+@pytest.mark.parametrize("splits", [2, 3, 6])
+def test_split_k_gives_the_same_bits_whichever_block_ends_last(splits):
+    case, tiles, consumers = Case("nvfp4", (13, 200, 1504, 1)), 2, 2
+    results = []
+    for order in (sorted, reversed):
+        call, ran = checked(case, sm_count=12, order=order, splits=splits, **SHORT_TILE)
+        assert parts_handed_in(ran) == tiles * consumers * splits and not heads_asked_for(ran)
+        results.append(call.outputs["c_tensor"])
+    assert same_bits(*results)
+
+
+def test_two_tile_stream_k_gives_the_same_bits_whether_or_not_a_head_has_arrived():
+    """Three blocks share five tiles, of which two are cut, and each of two consumers has a part of those."""
+    case, options = Case("nvfp4", (13, 600, 2080, 1)), {"sm_count": 3, "splits": 2, **SHORT_TILE}
+    in_time, ran = checked(case, order=sorted, **options)
+    assert (heads_asked_for(ran), parts_handed_in(ran)) == (4, 4)
+    too_late, ran = checked(case, order=reversed, **options)
+    assert (heads_asked_for(ran), parts_handed_in(ran)) == (4, 8)
+    assert same_bits(in_time.outputs["c_tensor"], too_late.outputs["c_tensor"])
+
+
+def test_stream_k_covers_any_number_of_tiles_and_is_two_tile_where_predicted():
+    grouped, tactic = TWO_TILE_CASES[-1]
+    taken = set()
+    for sm_count in (2, 4, 5, 6, 7, 8, 9, 13):
+        case = replace(grouped, size=(70, 360, *grouped.size[2:]))  # nine tiles
+        _, ran = checked(case, sm_count=sm_count, order=sorted, **tactic._asdict())
+        taken.add(heads_asked_for(ran) > 0)
+        assert (heads_asked_for(ran) > 0) == takes_two_tile_stream_k(case, tactic, sm_count), f"on {sm_count} SMs"
+    assert taken == {False, True}
+
+
+@pytest.mark.parametrize("sm_count", [114, 132])
+@pytest.mark.parametrize(("case", "tactic"), TWO_TILE_CASES, ids=label)
+def test_the_cases_for_a_gpu_take_two_tile_stream_k_on_an_h100(case, tactic, sm_count):
+    assert takes_two_tile_stream_k(widened(case, tactic, sm_count), tactic, sm_count)
+
+
+def test_blocks_claim_every_tile_of_the_groups_once():
+    """It runs twice, since the counter must start afresh. Each block is dealt three tiles, and ends on a vain claim."""
+    for masked_m, row_tiles in (((70, 0, 33, 1), 9), ((2, 70, 70, 0), 11)):
+        _, ran = checked(Case("nvfp4", (70, 200, 416, 4), masked_m=masked_m), splits=1, **SHORT_TILE)
+        assert ran.count("atom", within="claim_tile") == 2 * row_tiles - 2 * 3 + 2
+
+
+# Hidden rows are padded to whole chunks: with one piece of 64 columns to spare, three, and none.
+@pytest.mark.parametrize(("intermediate", "chunk"), [(168, 128), (296, 256), (232, 256)])
+def test_an_mlp(intermediate, chunk):
+    mlp = SquaredReluMLP.from_weights(**judge.mlp_weights(hidden=160, intermediate=intermediate))
+    with torch.no_grad(), on_hopper(**SHORT_TILE | {"chunk": chunk}, splits=1) as ran, oracle.PoisonedAllocations():
+        for tokens in (19, 24, 17):
+            x, prob = judge.sample(tokens, 160, seed=tokens), judge.probabilities(tokens)
+            judge.assert_close(mlp(x, prob), judge.mlp(x.double(), *judge.layers_of(mlp), prob=prob.double()))
+    assert ran.kernels == ["run_jobs", "hopper_gemm", "hopper_gemm"] * 3
+
+
+def test_an_mlp_is_rounded_to_fp8_just_while_that_is_allowed():
+    mlp = SquaredReluMLP.from_weights(**judge.mlp_weights(hidden=160, intermediate=296), allow_fp8=True)
+    x = thinned(judge.sample(1, 19, 160, seed=0), 2)
+    wanted, is_certain = layer_intervals(mlp, x)
+    assert is_certain.double().mean() > 0.9
+    with torch.no_grad(), emulated(90, method="round", tile_m=24, tile_n=128, chunk=128, splits=1) as ran:
+        for _ in range(3):  # the last is as warm as a call gets
+            oracle.assert_stored("y", mlp(x[0])[..., None], wanted, is_certain)
+        assert multiplies_only(ran, "e4m3")
+        mlp.allow_fp8 = False
+        with pytest.raises(Unsupported, match="round"):
+            mlp(x[0])
+
+
+def test_experts():
+    experts = SquaredReluExperts.from_weights(**judge.mlp_weights(judge.EXPERTS))
+    with torch.no_grad(), on_hopper(**SHORT_TILE, splits=1) as ran, oracle.PoisonedAllocations():
+        for tokens in (61, 50):
+            x, (ids, weights) = judge.sample(tokens, judge.HIDDEN, seed=0), judge.routing(tokens)
+            ids[::5, 1] = -1
+            judge.assert_close(experts(x, ids, weights), judge.mixture(x, ids, weights, *judge.layers_of(experts)))
+    assert "claim_tile" in ran and len(ran.kernels) <= 2 * 5
+
+
+def test_a_linear_layer_on_the_planners_own_choice():
+    weight, bias = judge.sample(200, 416, seed=1), judge.sample(200, seed=2)
+    linear = BlockScaledLinear.from_weights(weight.half(), bias.half(), format="mxfp4")
+    with torch.no_grad(), on_hopper(sm_count=4), oracle.PoisonedAllocations():
+        for seed, tokens in enumerate((5, 5, 5, 7)):
+            x = judge.sample(1, tokens, 416, seed=seed, dtype=FP16)
+            sums = oracle.product(x.double(), judge.stored_values(linear)[None], False)
+            wanted, _ = oracle.forward(sums, 1.0, 1.0, bias.half().double(), None)
+            oracle.assert_stored("y", linear(x).permute(1, 2, 0), wanted)
