@@ -60,12 +60,12 @@ def test_hopper_decoding(format, tile_m, tile_n, chunk, splits):
 
 @pytest.mark.parametrize(("case", "tactic"), TWO_TILE_CASES, ids=label)
 def test_two_tile_stream_k_hands_each_tiles_head_to_the_next_block(case, tactic):
-    sm_count = torch.cuda.get_device_properties().multi_processor_count
+    sm_count = torch.cuda.get_device_properties(torch.cuda.current_device()).multi_processor_count
     case = widened(case, tactic, sm_count)
     with record() as launches:
         run("hopper", case, **tactic._asdict())
-    blocks = most(launches[-1].selection.plan.launches[-1].blocks)
-    assert takes_two_tile_stream_k(case, tactic, blocks)
+    (gemm,) = (each for each in launches[-1].selection.plan.launches if each.binary.metadata.name == "hopper_gemm")
+    assert takes_two_tile_stream_k(case, tactic, most(gemm.blocks))
 
 
 @pytest.mark.parametrize(("tile_n", "chunk"), [(128, 128), (64, 256)])
