@@ -1,4 +1,4 @@
-"""Block-scaled GEMM fused with probability-gated squared ReLU."""
+"""Block-scaled GEMM fused with squared ReLU."""
 
 from cudnn_srelu.api import (
     GemmDsreluSm100,

@@ -13,8 +13,8 @@ nodes:
   weighted_value: {activation: grad_times_value, in: [grad]}
   gate_gradient: {op: reduction, in: [weighted_value], mode: ADD}
   weighted_slope: {activation: grad_times_slope, in: [grad]}
-  gated: {op: mul, in: [weighted_slope, prob]}
-  peak: {op: reduction, in: [gated], mode: AMAX}
-  normalized: {op: mul, in: [gated, norm_const]}
+  times_prob: {op: mul, in: [weighted_slope, prob]}
+  peak: {op: reduction, in: [times_prob], mode: AMAX}
+  normalized: {op: mul, in: [times_prob, norm_const]}
   quantized: {op: block_scale_quantize, in: [normalized], when: sfd}
 outputs: {d: quantized, dprob: gate_gradient, amax: peak}

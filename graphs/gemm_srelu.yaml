@@ -16,10 +16,10 @@ nodes:
   x: {op: add, in: [column_scaled, bias]}
   prepared: {activation: common, in: [x]}
   activated: {activation: value, in: [x]}
-  gated: {op: mul, in: [activated, prob]}
-  peak: {op: reduction, in: [gated], mode: AMAX, when: dense}
+  times_prob: {op: mul, in: [activated, prob]}
+  peak: {op: reduction, in: [times_prob], mode: AMAX, when: dense}
   expert_peak: {op: reduction, in: [peak, group_rows], mode: AMAX, when: contiguous}
-  normalized: {op: mul, in: [gated, norm_const]}
+  normalized: {op: mul, in: [times_prob, norm_const]}
   rescaled: {op: div, in: [normalized, d_scale]}
   quantized: {op: block_scale_quantize, in: [rescaled], when: sfd}
 outputs: {c: x, d: quantized, amax: expert_peak}

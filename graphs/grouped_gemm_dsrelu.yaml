@@ -12,10 +12,10 @@ nodes:
   weighted_value: {activation: grad_times_value, in: [grad]}
   gate_gradient: {op: reduction, in: [weighted_value], mode: ADD}
   weighted_slope: {activation: grad_times_slope, in: [grad]}
-  gated: {op: mul, in: [weighted_slope, prob]}
-  bias_gradient: {op: reduction, in: [gated, group_rows], mode: ADD}
-  expert_peak: {op: reduction, in: [gated, group_rows], mode: AMAX}
-  normalized: {op: mul, in: [gated, norm_const]}
+  times_prob: {op: mul, in: [weighted_slope, prob]}
+  bias_gradient: {op: reduction, in: [times_prob, group_rows], mode: ADD}
+  expert_peak: {op: reduction, in: [times_prob, group_rows], mode: AMAX}
+  normalized: {op: mul, in: [times_prob, norm_const]}
   quantized: {op: block_scale_quantize, in: [normalized], when: sfd}
   activated: {activation: value, in: [x]}
   gated_activation: {op: mul, in: [activated, prob]}

@@ -27,7 +27,7 @@ from cudnn_srelu.planning import explain_problem
 from cudnn_srelu.planning.config.schema import FORMAT_NAMES
 
 app = typer.Typer(
-    help="Block-scaled GEMM fused with probability-gated squared ReLU.",
+    help="Block-scaled GEMM fused with squared ReLU.",
     add_completion=False,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["--help", "-h"]},

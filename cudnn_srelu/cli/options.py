@@ -66,7 +66,7 @@ def word(written: str, option: str, valid: Collection[str]) -> str:
 
 
 def words(written: Sequence[str] | None, option: str, valid: Collection[str]) -> list[str]:
-    """Given by repeating the option, or with commas."""
+    """Reads words that are given by repeating the option, or with commas."""
     return list(dict.fromkeys(word(each, option, valid) for group in written or () for each in group.split(",")))
 
 
@@ -106,7 +106,10 @@ def _sizes(written: str, option: str, form: str, lengths: Collection[int] = ()) 
 
 
 def workloads(formats: Sequence[str], shapes: Sequence[str], given: dict[str, Any]) -> list[Workload]:
-    """`given` holds a command's parameters by name, the variants among them."""
+    """Makes a workload for each shape and format.
+
+    `given` holds a command's parameters by name, the variants among them.
+    """
     variant = {name: given[name] for name in ("backward", "expected_m", "bias", "per_channel", "allow_fp8")}
     variant["grouping"] = word(given["grouping"], "--grouping", get_args(Grouping))
     variant["activation"] = word(given["activation"], "--activation", ("srelu", "none"))
@@ -117,7 +120,7 @@ def workloads(formats: Sequence[str], shapes: Sequence[str], given: dict[str, An
 
 
 def device_of(arch: str | None) -> Device:
-    """This machine's, unless `arch` names another kind."""
+    """Returns this machine's device, unless `arch` names another kind."""
     present = describe_device(local_device())
     if arch is None or (number := parse_arch(arch.strip())) == present.arch:
         return present
@@ -130,7 +133,7 @@ def device_of(arch: str | None) -> Device:
 
 @contextmanager
 def planning_by(config: Path | None, engine: str | None = None) -> Iterator[None]:
-    """In the environment too, which child processes inherit."""
+    """Puts a config and an engine in force for the block, also in the environment, which child processes inherit."""
     wanted = {CONFIG_VARIABLE: config and str(config.absolute()), ENGINE_VARIABLE: engine}
     before = {name: os.environ.get(name) for name, value in wanted.items() if value}
     os.environ.update({name: str(wanted[name]) for name in before})

@@ -47,7 +47,7 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]], title: st
 
 
 class ProgressBars:
-    """Bars on a terminal, and elsewhere a line for each result."""
+    """Shows bars on a terminal, and elsewhere a line for each result."""
 
     def __init__(self) -> None:
         text = TextColumn("{task.description}", markup=False)

@@ -1,4 +1,4 @@
-"""Each command's report as text for people. With `--json` the report is printed as it is."""
+"""Prints each command's report as text for people. With `--json` the report is printed as it is."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -77,7 +77,7 @@ def print_tuning(report: Report) -> None:
 
 
 def tabulate(rows: Sequence[dict[str, Any]]) -> Table:
-    """For rows of one group."""
+    """Lays out the benchmark rows of one group as a table."""
     contenders = list(dict.fromkeys(_peer(name) for row in rows for name in (*row["microseconds"], *row["failed"])))
     if "layer" in rows[0]:
         columns = _layer_columns(rows, contenders)
@@ -89,7 +89,7 @@ def tabulate(rows: Sequence[dict[str, Any]]) -> Table:
 
 
 def _peer(contender: str) -> str:
-    """A peer's variants, such as "humming:indexed", share its column."""
+    """Returns a contender's column, which a peer shares with its variants, such as "humming:indexed"."""
     return contender.partition(":")[0]
 
 
@@ -114,7 +114,7 @@ def _layer_columns(rows: Sequence[dict[str, Any]], contenders: Sequence[str]) ->
 
 
 def grouped(rows: Sequence[dict[str, Any]]) -> dict[str, list[dict[str, Any]]]:
-    """By the title of their table: each suite has one, or one for each layer."""
+    """Groups rows by the title of their table: each suite has one, or one for each layer."""
     groups: dict[str, list[dict[str, Any]]] = {}
     for row in rows:
         title = row["suite"]

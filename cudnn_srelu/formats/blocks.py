@@ -21,7 +21,7 @@ def round_up(value: int, multiple: int) -> int:
 
 
 def slabs(batches: int, rows: int, k: int) -> Iterator[tuple[slice, slice]]:
-    """The batches and rows of an array, in parts so small that a chain of torch ops on one stays in the CPU's cache."""
+    """Cuts an array's batches and rows into parts so small that a chain of ops on one stays in the CPU's cache."""
     height = max(_SLAB // max(k, 1), 1)
     depth = max(height // max(rows, 1), 1)
     for batch in range(0, batches if k else 0, depth):
@@ -31,7 +31,14 @@ def slabs(batches: int, rows: int, k: int) -> Iterator[tuple[slice, slice]]:
 
 @dataclass(frozen=True)
 class BlockFormat:
-    """Blocks run along the last axis, and the last one may be partial. Scales here are row-major."""
+    """Gives each block of elements one scale.
+
+    Blocks run along the last axis, and the last one may be partial.
+
+    The methods take and return row-major
+    scales.
+
+    """
 
     name: str
     element: Element
@@ -44,14 +51,14 @@ class BlockFormat:
 
     @property
     def searched_steps(self) -> range:
-        """From the code of the smallest scale that clips nothing, to the codes that may give less error.
+        """Lists the steps from the code of the smallest scale that clips nothing to those that may give less error.
 
         Twice that scale has no value that it lacks. FP8 is as precise under any scale, so it gains nothing by clipping.
         """
         return range(0) if self.element != E2M1 else range(-3, 8) if self.scale == E4M3 else range(-1, 0)
 
     def encode(self, values: torch.Tensor, best: bool = False) -> tuple[torch.Tensor, torch.Tensor]:
-        """Data and scales for fp32 `values`, under the smallest scale that clips nothing or else the `best` one.
+        """Returns data and scales for fp32 `values`, under the smallest scale that clips nothing or the `best` one.
 
         NaN does not count towards a scale. FP4 cannot store it, so there the block's scale becomes NaN.
         """
@@ -67,7 +74,7 @@ class BlockFormat:
 
     @property
     def _nan_code(self) -> int:
-        """Of a scale. Those below it are the finite ones."""
+        """Returns the code of a NaN scale. Those below it are the finite ones."""
         return 0xFF if self.scale == E8M0 else 0x7F
 
     def _inverse(self, codes: torch.Tensor) -> torch.Tensor:
@@ -75,13 +82,16 @@ class BlockFormat:
         return torch.where(scales == 0, 0.0, scales.reciprocal())
 
     def _scale_codes(self, peaks: torch.Tensor) -> torch.Tensor:
-        """The first scale that reaches each peak, or the last one."""
+        """Returns the code of the first scale that reaches each peak, or the last one."""
         finite_codes = torch.arange(self._nan_code, dtype=torch.uint8, device=peaks.device)
         reach = self.scale.decode(finite_codes).double() * self.element.largest
         return torch.bucketize(peaks.double().contiguous(), reach[:-1]).to(torch.uint8)
 
     def _least_error_codes(self, sizes: torch.Tensor, peaks: torch.Tensor, first: torch.Tensor) -> torch.Tensor:
-        """A tie keeps the `first` code, and so does a block that holds NaN or is far beyond the largest scale."""
+        """Searches for each block's best scale.
+
+        A tie keeps the `first` code, as does NaN or a peak far out of range.
+        """
         unit = self._inverse(first)
 
         def error(codes: torch.Tensor) -> torch.Tensor:
@@ -97,7 +107,7 @@ class BlockFormat:
 
 
 def _e2m1_error(sizes: torch.Tensor) -> torch.Tensor:
-    """Each block's squared rounding error. It is summed in fixed point, so that any order gives the same bits."""
+    """Sums each block's squared rounding error in fixed point, so that any order gives the same bits."""
     sizes = sizes.clamp_(max=32.0)
     clipped = sizes.clamp(max=E2M1.largest)
     # Beside 2^22 times a number's binade, fp32's own rounding keeps just the bits that E2M1 has.

@@ -16,11 +16,11 @@ class Element:
 
     @property
     def packing(self) -> int:
-        """Values in one torch element."""
+        """Counts the values in one torch element."""
         return 2 if self.bits == 4 else 1
 
     def decode(self, stored: torch.Tensor) -> torch.Tensor:
-        """The fp32 values of `stored`, exactly."""
+        """Returns the fp32 values of `stored`, exactly."""
         if self.bits != 4:
             return stored.view(self.dtype).float()
         pairs = stored.view(torch.uint8)
@@ -30,7 +30,7 @@ class Element:
         return ((codes & 8) << 12 | (codes & 7) << 9).view(torch.float16).float() * 2.0**14
 
     def encode(self, values: torch.Tensor) -> torch.Tensor:
-        """Round to nearest even. FP8 and FP4 saturate; FP4 has no NaN and stores 6 for it."""
+        """Rounds to nearest even. FP8 and FP4 saturate; FP4 has no NaN and stores 6 for it."""
         if self.bits > 8:
             return values.to(self.dtype)
         values = values.clamp(-self.largest, self.largest)

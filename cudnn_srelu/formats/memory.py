@@ -1,10 +1,10 @@
-"""Whether a tensor still has the memory that its shape promises."""
+"""Checks that a tensor still has the memory that its shape promises."""
 
 import torch
 
 
 def check_memory(name: str, tensor: torch.Tensor) -> None:
-    """FSDP and offloading resize a storage to 0 and leave its tensors' shapes. A kernel would fault on those."""
+    """Raises if the storage is too small, as FSDP and offloading leave it. A kernel would fault on such a tensor."""
     if torch.compiler.is_compiling() or not tensor.numel():
         return
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))

@@ -22,7 +22,7 @@ def stored_shape(rows: int, blocks: int, batch: int) -> SixAxes:
 
 
 def row_major_strides(row: int, block: int, batch: int) -> SixAxes:
-    """The six axes over a plain `(rows, blocks, L)` array with these strides."""
+    """Returns the strides of the six axes over a plain `(rows, blocks, L)` array with these strides."""
     return (row, 32 * row, PANEL_ROWS * row, block, 4 * block, batch)
 
 
@@ -31,13 +31,13 @@ def swizzled_shape(rows: int, blocks: int, batch: int) -> SixAxes:
 
 
 def swizzled_strides(rows: int, blocks: int) -> SixAxes:
-    """The usual memory: a contiguous `(L, rows / 128, blocks / 4, 32, 4, 4)` array."""
+    """Returns the strides of the six axes over a contiguous `(L, rows / 128, blocks / 4, 32, 4, 4)` array."""
     panel = 512 * ceil_div(blocks, 4)
     return (16, 4, panel, 1, 512, panel * ceil_div(rows, 128))
 
 
 def scale_shapes(rows: int, blocks: int, batches: int) -> list[tuple[int, ...]]:
-    """Six-axis, unpermuted, row-major, and row-major with padded columns."""
+    """Lists the shapes that scales may have: six-axis, unpermuted, row-major, and row-major with padded columns."""
     six_axes = swizzled_shape(rows, blocks, batches)
     unpermuted = stored_shape(rows, blocks, batches)
     return [six_axes, unpermuted, (rows, blocks, batches), (rows, round_up(blocks, _ROW_MAJOR_PADDING), batches)]
@@ -49,7 +49,7 @@ def empty_scales(rows: int, blocks: int, batch: int, dtype: torch.dtype, device:
 
 
 def swizzle(scales: torch.Tensor) -> torch.Tensor:
-    """Row-major `(L, rows, blocks)` scales as the six-axis tensor, padded with zero bytes."""
+    """Turns row-major `(L, rows, blocks)` scales into the six-axis tensor, padded with zero bytes."""
     batch, rows, blocks = scales.shape
     padded = pad(scales.view(torch.uint8), (0, -blocks % 4, 0, -rows % 128))
     atoms = padded.reshape(batch, ceil_div(rows, 128), 4, 32, ceil_div(blocks, 4), 4).transpose(2, 4).contiguous()
@@ -57,6 +57,6 @@ def swizzle(scales: torch.Tensor) -> torch.Tensor:
 
 
 def unswizzle(scales: torch.Tensor, rows: int, blocks: int) -> torch.Tensor:
-    """The inverse of `swizzle`, for a six-axis tensor with any strides."""
+    """Undoes `swizzle`, for a six-axis tensor with any strides."""
     padded = scales.view(torch.uint8).permute(5, 2, 1, 0, 4, 3).flatten(4).flatten(1, 3)
     return padded[:, :rows, :blocks].view(scales.dtype)

@@ -40,7 +40,7 @@ class BlockScaledTensor:
     def from_row_major(
         cls, data: torch.Tensor, scales: torch.Tensor, global_scale: torch.Tensor | float | None, format: str
     ) -> "BlockScaledTensor":
-        """From a checkpoint's own layout. Contiguous `data` is shared and not copied, and no value is looked at.
+        """Wraps tensors in a checkpoint's own layout. Contiguous `data` is shared, and no value is looked at.
 
         Args:
             data: `(rows, K)`, or `(L, rows, K)` for a stack of experts. FP4 has `K / 2` bytes a row.
@@ -80,7 +80,7 @@ class BlockScaledTensor:
         return replace(self, **moved)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
-        """The values, contiguous. On a GPU it is one kernel, whose results are the CPU's."""
+        """Returns the values, contiguous. On a GPU it is one kernel, whose results are the CPU's."""
         check_parts(self)
         _check_extents(self)
         scale = self.global_scale
@@ -97,7 +97,7 @@ class BlockScaledTensor:
         return values if self.batched else values.view(values.shape[1:])
 
     def __getstate__(self) -> dict[str, Any]:
-        """Data and scales go as bytes, since torch cannot unpickle a storage of the narrow types."""
+        """Pickles data and scales as bytes, since torch cannot unpickle a storage of the narrow types."""
         check_parts(self)
         narrow = {name: tensor for name in ("data", "scales") if (tensor := getattr(self, name)).itemsize == 1}
         as_bytes = {name: tensor.view(torch.uint8) for name, tensor in narrow.items()}
@@ -105,7 +105,7 @@ class BlockScaledTensor:
         return {**vars(self), **as_bytes, "dtypes": dtypes, "version": PICKLE_VERSION}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Version 1 holds the attributes as they are, and no number."""
+        """Reads any version up to ours. Version 1 holds the attributes as they are, and no number."""
         attributes = dict(state)
         if (version := attributes.pop("version", 1)) > PICKLE_VERSION:
             raise ValueError(
@@ -159,13 +159,13 @@ def global_scale_of(number: float, device: torch.device) -> torch.Tensor:
 
 
 def check_parts(matrix: BlockScaledTensor) -> None:
-    """Before any of them is read, or even viewed."""
+    """Checks that the matrix's tensors still have their memory, before any of them is read or even viewed."""
     for name in _TENSORS:
         check_memory(name, getattr(matrix, name))
 
 
 def _check_extents(matrix: BlockScaledTensor) -> None:
-    """A kernel trusts them."""
+    """Checks the tensors' shapes, types and devices, which a kernel takes on trust."""
     data, scale = matrix.data, matrix.global_scale
     if data.ndim != 3 or data.itemsize != 1 or not (matrix.batched or data.shape[2] == 1):
         needed = f"(rows, bytes of K, {'L' if matrix.batched else 1}) in a one-byte dtype"
@@ -180,7 +180,7 @@ def _check_extents(matrix: BlockScaledTensor) -> None:
 
 
 def _scales_in_place(matrix: BlockScaledTensor) -> torch.Tensor:
-    """A view of any of the layouts that a GEMM takes: with six axes, or row-major `(L, rows, blocks)`."""
+    """Views scales in any layout that a GEMM takes, either with six axes, or row-major `(L, rows, blocks)`."""
     rows, blocks = _scale_extent(matrix)
     six_axes, unpermuted, *row_major = scale_shapes(rows, blocks, matrix.data.shape[2])
     scales, shape = matrix.scales, tuple(matrix.scales.shape)
@@ -197,19 +197,19 @@ def _scales_in_place(matrix: BlockScaledTensor) -> torch.Tensor:
 
 
 def six_axis_scales(matrix: BlockScaledTensor) -> torch.Tensor:
-    """Only row-major scales are copied."""
+    """Returns the scales with six axes. Only row-major ones are copied."""
     scales = _scales_in_place(matrix)
     return scales if scales.ndim == 6 else swizzle(scales)
 
 
 def scale_strides(matrix: BlockScaledTensor) -> Any:
-    """Of the six axes, over the scales where they lie."""
+    """Returns the strides of the six axes, over the scales where they lie."""
     strides = _scales_in_place(matrix).stride()
     return strides if len(strides) == 6 else row_major_strides(strides[1], strides[2], strides[0])
 
 
 def row_major_scales(matrix: BlockScaledTensor) -> torch.Tensor:
-    """`(L, rows, blocks)`, with no padding."""
+    """Returns the scales as `(L, rows, blocks)`, with no padding."""
     return unswizzle(six_axis_scales(matrix), *_scale_extent(matrix))
 
 

@@ -1,23 +1,23 @@
-"""The one way from graphs/*.yaml and a Problem to a `cudnn.pygraph`."""
+"""Builds a `cudnn.pygraph` from graphs/*.yaml and a Problem."""
 
 from typing import Any
 
 import cudnn
 
 from cudnn_srelu.formats import FP32
-from cudnn_srelu.graph.declarations import DATA_TYPE_NAMES, Declaration, declare
+from cudnn_srelu.graph.declarations import DATA_TYPE_NAMES, TensorDeclaration, declare
 from cudnn_srelu.graph.nodes import Node, fusion_of, host_scalars, uids_of
 from cudnn_srelu.problem import Problem
 
 
 def build_graph(problem: Problem, **options: Any) -> cudnn.pygraph:
-    """Tensors carry their role as their name, and their uid in `uids_of`. `options` are those of `cudnn.pygraph`."""
+    """Names each tensor after its role, with its uid from `uids_of`. `options` are those of `cudnn.pygraph`."""
     fp32 = cudnn.data_type.FLOAT
     graph = cudnn.pygraph(intermediate_data_type=fp32, compute_data_type=fp32, **options)
     fusion, uids = fusion_of(problem), uids_of(problem)
     declared = {name: declare(problem, name) for name in problem.roles}
     by_value = host_scalars(problem)
-    declared |= dict.fromkeys(by_value, Declaration(FP32, (1, 1, 1), (1, 1, 1)))
+    declared |= dict.fromkeys(by_value, TensorDeclaration(FP32, (1, 1, 1), (1, 1, 1)))
 
     values: dict[str, cudnn.Tensor] = {}
     for node in fusion.nodes:
@@ -43,7 +43,7 @@ def build_graph(problem: Problem, **options: Any) -> cudnn.pygraph:
     return graph
 
 
-def _describe(tensor: cudnn.Tensor, name: str, uid: int, declared: Declaration) -> None:
+def _describe(tensor: cudnn.Tensor, name: str, uid: int, declared: TensorDeclaration) -> None:
     tensor.set_name(name).set_uid(uid).set_dim(declared.dim).set_stride(declared.stride)
     tensor.set_data_type(getattr(cudnn.data_type, DATA_TYPE_NAMES[declared.element]))
     if declared.swizzled:

@@ -1,4 +1,4 @@
-"""A Problem's tensors as cuDNN declares them: `(batch, rows, columns)`, counting values even where two share a byte."""
+"""Declares a Problem's tensors to cuDNN, as `(batch, rows, columns)` in values, even where two share a byte."""
 
 from typing import NamedTuple
 
@@ -21,24 +21,24 @@ DATA_TYPE_NAMES = {
 }
 
 
-class Declaration(NamedTuple):
+class TensorDeclaration(NamedTuple):
     element: Element
     dim: Axes
     stride: Axes
     swizzled: bool = False
 
-    def transposed(self) -> "Declaration":
+    def transposed(self) -> "TensorDeclaration":
         (batch, rows, columns), (batch_step, row_step, column_step) = self.dim, self.stride
         return self._replace(dim=(batch, columns, rows), stride=(batch_step, column_step, row_step))
 
     @property
     def span(self) -> int:
-        """The bytes from its first value to the end of its last."""
+        """Counts the bytes from its first value to the end of its last."""
         last = sum((size - 1) * step for size, step in zip(self.dim, self.stride, strict=True))
         return ceil_div((last + 1) * self.element.bits, 8)
 
 
-def declare(problem: Problem, role: str) -> Declaration:
+def declare(problem: Problem, role: str) -> TensorDeclaration:
     layout, dim = getattr(problem, role), problem.extent(role)
     if isinstance(layout, Vector):
         return _declare_vector(layout, dim)
@@ -47,36 +47,36 @@ def declare(problem: Problem, role: str) -> Declaration:
 
 
 def in_whole_atoms(rows: int, blocks: int) -> tuple[int, int]:
-    """The rows and blocks that swizzled scales have memory for."""
+    """Returns the rows and blocks that swizzled scales have memory for."""
     _, panels, atoms, rows_in_group, groups, blocks_in_atom = stored_shape(rows, blocks, 1)
     return panels * groups * rows_in_group, atoms * blocks_in_atom
 
 
-def _declare_matrix(matrix: Matrix, dim: Axes) -> Declaration:
+def _declare_matrix(matrix: Matrix, dim: Axes) -> TensorDeclaration:
     row, column, batch = matrix.strides
     packing = matrix.element.packing
     steps = (row, column * packing) if matrix.column_major else (row * packing, column)
-    return Declaration(matrix.element, dim, (batch * packing, *steps))
+    return TensorDeclaration(matrix.element, dim, (batch * packing, *steps))
 
 
-def _declare_scales(scales: Scales, dim: Axes) -> Declaration:
+def _declare_scales(scales: Scales, dim: Axes) -> TensorDeclaration:
     batch, rows, columns = dim
     blocks = ceil_div(columns, scales.block)
     row, _, _, block, _, batch_step = scales.strides
     if scales.is_swizzled(rows, columns):
         rows, pitch = in_whole_atoms(rows, blocks)
-        return Declaration(scales.element, (batch, rows, pitch), (batch_step, pitch, 1), swizzled=True)
+        return TensorDeclaration(scales.element, (batch, rows, pitch), (batch_step, pitch, 1), swizzled=True)
     if scales.strides != row_major_strides(row, block, batch_step):
         raise ValueError(f"cuDNN cannot describe scales with strides {scales.strides}")
-    return Declaration(scales.element, (batch, rows, blocks), (batch_step, row, block))
+    return TensorDeclaration(scales.element, (batch, rows, blocks), (batch_step, row, block))
 
 
-def _declare_vector(vector: Vector, dim: Axes) -> Declaration:
-    """cuDNN broadcasts along an axis of size 1, never along a stride of 0."""
+def _declare_vector(vector: Vector, dim: Axes) -> TensorDeclaration:
+    """Declares a shared value with size 1: cuDNN broadcasts along an axis of size 1, never along a stride of 0."""
     batch, rows, columns = dim
     if not vector.stride:
         rows = columns = 1
     step = vector.stride or 1
     batch_step = vector.batch_stride or rows * columns * step
     steps = (columns * step, step) if columns > 1 else (step, 1)
-    return Declaration(vector.element, (batch if vector.batch_stride else 1, rows, columns), (batch_step, *steps))
+    return TensorDeclaration(vector.element, (batch if vector.batch_stride else 1, rows, columns), (batch_step, *steps))

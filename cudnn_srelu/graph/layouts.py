@@ -1,4 +1,4 @@
-"""The inverse of `declarations`: the layouts that a graph's tensors stand for. Each raises `Misfit`."""
+"""Finds the layouts that a graph's tensors stand for, which undoes `declarations`, or else raises `Misfit`."""
 
 from dataclasses import replace
 from typing import Any
@@ -7,14 +7,14 @@ import torch
 
 from cudnn_srelu.formats import BF16, ELEMENTS, FORMATS, FP16, FP32, Element, ceil_div
 from cudnn_srelu.formats.scale_layout import row_major_strides
-from cudnn_srelu.graph.declarations import DATA_TYPE_NAMES, Axes, Declaration, in_whole_atoms
+from cudnn_srelu.graph.declarations import DATA_TYPE_NAMES, Axes, TensorDeclaration, in_whole_atoms
 from cudnn_srelu.problem import Matrix, Scales, Vector
 
 _ELEMENTS = {name: element for element, name in DATA_TYPE_NAMES.items()}
 
 
 class Misfit(Exception):
-    """Why a node is no part of the fusion."""
+    """Says why a node is no part of the fusion."""
 
 
 def element_of(tensor: Any) -> Element:
@@ -27,14 +27,14 @@ def element_of(tensor: Any) -> Element:
 
 
 def element_called(data_type: Any) -> Element | None:
-    """The frontend takes its own types and torch's. Its uint8 is an integer, not packed FP4."""
+    """Returns the element for a type of the frontend's or of torch's. Here uint8 is an integer, not packed FP4."""
     if isinstance(data_type, torch.dtype):
         return None if data_type == torch.uint8 else ELEMENTS.get(data_type)
     return _ELEMENTS.get(getattr(data_type, "name", ""))
 
 
-def declaration_of(tensor: Any, inferred: Axes = (1, 1, 1)) -> Declaration:
-    """An output that was given no dims or strides has the `inferred` dims, row-major."""
+def declaration_of(tensor: Any, inferred: Axes = (1, 1, 1)) -> TensorDeclaration:
+    """Reads a tensor's declaration. An output that was given no dims or strides has the `inferred` dims, row-major."""
     dim = tuple(tensor.dim or inferred)
     stride = tuple(tensor.stride or (dim[-2] * dim[-1], dim[-1], 1))
     if set(dim) == {1}:
@@ -42,14 +42,14 @@ def declaration_of(tensor: Any, inferred: Axes = (1, 1, 1)) -> Declaration:
     if len(dim) != 3 or len(stride) != 3 or tensor.ragged_offset is not None:
         raise Misfit(f"{tensor.name!r} is not a plain tensor of three dimensions")
     swizzled = getattr(tensor.reordering_type, "name", "NONE") == "F8_128x4"
-    return Declaration(element_of(tensor), dim, stride, swizzled)
+    return TensorDeclaration(element_of(tensor), dim, stride, swizzled)
 
 
-def broadcasts(declared: Declaration, size: Axes) -> bool:
+def broadcasts(declared: TensorDeclaration, size: Axes) -> bool:
     return all(have in (1, want) for have, want in zip(declared.dim, size, strict=True))
 
 
-def vector_of(declared: Declaration, size: Axes, may_be_narrow: bool) -> Vector:
+def vector_of(declared: TensorDeclaration, size: Axes, may_be_narrow: bool) -> Vector:
     if not broadcasts(declared, size):
         raise Misfit(f"it takes a tensor of dims {list(declared.dim)} where {list(size)} is needed")
     if declared.element not in ((FP32, BF16, FP16) if may_be_narrow else (FP32,)):
@@ -58,7 +58,7 @@ def vector_of(declared: Declaration, size: Axes, may_be_narrow: bool) -> Vector:
     return Vector(declared.element, row or column, batch)
 
 
-def matrix_of(declared: Declaration, size: Axes) -> Matrix:
+def matrix_of(declared: TensorDeclaration, size: Axes) -> Matrix:
     element, (batch, rows, columns), (batch_step, row_step, column_step), _ = declared
     if (rows, columns) != size[1:] or batch not in (1, size[0]) or declared.swizzled:
         raise Misfit(f"it has a tensor of dims {list(declared.dim)} where a plain {list(size)} is needed")
@@ -75,7 +75,7 @@ def matrix_of(declared: Declaration, size: Axes) -> Matrix:
     return Matrix(element, (*steps, batch_step // packing), column_major)
 
 
-def scales_of(declared: Declaration, size: Axes, element: Element, block: int) -> Scales:
+def scales_of(declared: TensorDeclaration, size: Axes, element: Element, block: int) -> Scales:
     batches, rows, columns = size
     wanted = (element, declared.element, block)
     format = next((each for each in FORMATS.values() if (each.element, each.scale, each.block) == wanted), None)

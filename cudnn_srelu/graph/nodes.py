@@ -31,7 +31,7 @@ def activations_with_a_graph() -> frozenset[str]:
 
 
 def host_scalars(problem: Problem) -> dict[str, str | float]:
-    """The inputs that are passed by value, each with its key in `Scalars`, or with its value if that is constant."""
+    """Maps each input that is passed by value to its key in `Scalars`, or to its value if that is constant."""
     constants = {name: float(value) for name, value in _activation_of(problem).get("constants", {}).items()}
     return {HOST_ALPHA: "alpha", **{name: name for name in ACTIVATIONS[problem.activation].scalars}, **constants}
 
@@ -64,7 +64,7 @@ def fusion_of(problem: Problem) -> Fusion:
 
 
 def describe(problem: Problem) -> list[str]:
-    """The graph's nodes, a line each, with the tensors that they fill."""
+    """Lists the graph's nodes, a line each, with the tensors that they fill."""
     fusion = fusion_of(problem)
     lines = []
     for node in fusion.nodes:
@@ -76,7 +76,7 @@ def describe(problem: Problem) -> list[str]:
 
 
 def _spliced(entries: dict[str, Any], activation: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
-    """An entry that names a part of the activation follows that part's nodes, and hands on the last of them."""
+    """Splices the activation's nodes in before each entry that names a part of it, which hands on the last of them."""
     for name, entry in entries.items():
         part = activation[entry["activation"]] if "activation" in entry else {}
         yield from part.items()

@@ -1,4 +1,4 @@
-"""From someone's `cudnn.pygraph` back to a Problem.
+"""Recovers a Problem from a user's `cudnn.pygraph`.
 
 Each tensor is given the value that it holds, in a normal form, so the way that the graph spells it does not matter.
 """
@@ -39,7 +39,7 @@ class Recognized(NamedTuple):
     rectify: bool  # the graph ends at relu(X), which is the problem's D with its negative values cleared
 
 
-class Operand(NamedTuple):
+class GraphOperand(NamedTuple):
     data: Tensor
     scales: Tensor | None = None
     block: int = 0
@@ -47,7 +47,10 @@ class Operand(NamedTuple):
 
 @dataclass(frozen=True)
 class Value:
-    """`relu(X) ** power`, or X if `power` is 0, times the factors of D. `terms` holds the vectors applied so far."""
+    """Stands for `relu(X) ** power`, or X if `power` is 0, times the factors of D.
+
+    `terms` holds the vectors applied so far.
+    """
 
     terms: dict[str, Tensor] = field(default_factory=dict)
     host_factors: tuple[Tensor, ...] = ()
@@ -72,8 +75,11 @@ class Output(NamedTuple):
 
 
 def recognize(graph: Any) -> Recognized:
-    """Raises `ValueError`, naming the first node that does not fit. The graph is left as it is."""
-    reader = _Reader(graph.nodes)
+    """Reads the fusion from a graph, or raises a `ValueError` naming the first node that does not fit.
+
+    The graph is left as it is.
+    """
+    reader = _GraphReader(graph.nodes)
     for node in graph.nodes:
         with _blaming(node):
             reader.read(node)
@@ -93,9 +99,9 @@ def _op(node: Any) -> str:
     return {"scale": "mul", "bias": "add"}.get(op, op)
 
 
-class _Reader:
+class _GraphReader:
     def __init__(self, nodes: list[Any]) -> None:
-        self.values: dict[Tensor, Value | Operand | Tensor] = {}
+        self.values: dict[Tensor, Value | GraphOperand | Tensor] = {}
         self.problem: Problem | None = None
         self.tensors: dict[str, Tensor] = {}
         self.layouts: dict[str, Any] = {}
@@ -131,26 +137,26 @@ class _Reader:
                 raise Misfit(f"nothing follows from {tensor.name!r} in the fusion")
             return tensor
         value = self.values[tensor]
-        if element_of(tensor) not in ((FP32, BF16) if isinstance(value, Operand) else (FP32,)):
+        if element_of(tensor) not in ((FP32, BF16) if isinstance(value, GraphOperand) else (FP32,)):
             raise Misfit(f"its input {tensor.name!r} is rounded; keep that fp32, and cast an output with identity")
         return value
 
     def _read_identity(self, node: Any, value: Any) -> Any:
         return value
 
-    def _read_block_scale_dequantize(self, node: Any, data: Any, scales: Any) -> Operand:
+    def _read_block_scale_dequantize(self, node: Any, data: Any, scales: Any) -> GraphOperand:
         sizes = node.params["block_size"]
         sizes = [sizes] if isinstance(sizes, int) else sizes
         if not (_is_input(data) and _is_input(scales)) or node.params.get("is_negative_scale"):
             raise Misfit("only an input is dequantized, by plain scales")
         if math.prod(sizes) != max(sizes):
             raise Misfit(f"its blocks are {list(sizes)}, not runs along the contraction")
-        return Operand(data, scales, max(sizes))
+        return GraphOperand(data, scales, max(sizes))
 
     def _read_matmul(self, node: Any, *operands: Any) -> Value:
         if self.problem or any(isinstance(each, Value) for each in operands):
             raise Misfit("the fusion has one matmul, of two inputs")
-        a, b = (each if isinstance(each, Operand) else Operand(each) for each in operands)
+        a, b = (each if isinstance(each, GraphOperand) else GraphOperand(each) for each in operands)
         left, right = declaration_of(a.data), declaration_of(b.data).transposed()
         a_fits = a.scales is not None or left.element in ((BF16, FP16) if b.scales else FP8)
         if not a_fits or not (b.scales or (a.scales is None and right.element in FP8)):
@@ -217,7 +223,7 @@ class _Reader:
         return value
 
     def _join(self, value: Value, tensor: Tensor, names: tuple[str, ...]) -> Value:
-        """`tensor` as the first of `names` that is free and has its shape, or as the one that it is called."""
+        """Applies `tensor` as the term that it is named after, or else the first of `names` that is free and fits."""
         if tensor.is_pass_by_value:
             raise Misfit(f"{tensor.name!r} is passed by value, which only alpha can be")
         declared = declaration_of(tensor)
@@ -276,13 +282,13 @@ class _Reader:
 
 
 def _depth(output: Output) -> tuple[int, ...]:
-    """D is the output that has been through the most."""
+    """Ranks an output by how much has been done to it. D ranks highest."""
     value, quantized = output.value, _op(output.node) == "block_scale_quantize"
     return quantized, value.power, len(value.terms), output.tensor.name == "d"
 
 
 def _square(left: Value, right: Value) -> Value:
-    """relu(X) times either itself or X."""
+    """Returns the product of relu(X) and either itself or X."""
     factors = [each.terms.keys() - each.x.terms.keys() for each in (left, right)]
     if left.x != right.x or max(left.power, right.power) != 1 or factors[0] & factors[1]:
         raise Misfit("the only product of two computed tensors is the square of the ReLU")
@@ -297,11 +303,11 @@ def _value_and_input(inputs: tuple[Any, ...]) -> tuple[Value, Tensor]:
 
 
 def _is_input(each: Any) -> bool:
-    return not isinstance(each, Value | Operand)
+    return not isinstance(each, Value | GraphOperand)
 
 
 def _sources(nodes: list[Any], tensors: set[Tensor]) -> set[Tensor]:
-    """`tensors`, and the computed ones that reach them through identity nodes."""
+    """Returns `tensors`, and the computed ones that reach them through identity nodes."""
     computed = {each for node in nodes for each in node.outputs.values()}
     for node in reversed(nodes):
         if _op(node) == "identity" and node.outputs["OUT_0"] in tensors:

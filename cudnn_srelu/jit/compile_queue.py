@@ -36,7 +36,8 @@ class CompileQueue:
         longest_first = sorted(self.waiting.values(), key=lambda each: not each.is_long)
         self.tried.update(self.waiting)
         self.waiting.clear()
-        count = len(longest_first)
+        if not (count := len(longest_first)):
+            return
         with Workers(min(usable_cores(), count), inherit=[each.run for each in longest_first]) as workers:
             for index, error in workers.attempt_all(range(count), PATIENCE):
                 if error:

@@ -33,13 +33,13 @@ def squared_relu(x: tl.tensor, prob: tl.tensor) -> tl.tensor:
 @triton.jit
 def squared_relu_backward(x: tl.tensor, grad: tl.tensor, prob: tl.tensor) -> tl.tuple:
     rectified = _relu(x)
-    gated = rectified * grad
-    return gated * (2 * prob), gated * rectified
+    incoming = rectified * grad
+    return incoming * (2 * prob), incoming * rectified
 
 
 @triton.jit
 def _soft_clamp(x: tl.tensor, scale: tl.tensor) -> tl.tuple:
-    """`scale * tanh(z)` and `1 - tanh(z)²` for `z = relu(x) / scale`, to a few ulps: `tanh.approx` has only 11 bits."""
+    """Returns `scale * tanh(z)` and `1 - tanh(z)²` for `z = relu(x) / scale`. `tanh.approx` would give only 11 bits."""
     rectified = _relu(x)
     z = rectified * tl.div_rn(1.0, scale)
     decay, square = tl.exp2(z * -2.8853900817779268), z * z  # exp(-2z)
@@ -59,5 +59,5 @@ def clamped_squared_relu(x: tl.tensor, prob: tl.tensor, scale: tl.tensor) -> tl.
 @triton.jit
 def clamped_squared_relu_backward(x: tl.tensor, grad: tl.tensor, prob: tl.tensor, scale: tl.tensor) -> tl.tuple:
     clamped, slope = _soft_clamp(x, scale)
-    gated = clamped * grad
-    return gated * slope * (2 * prob), gated * clamped
+    incoming = clamped * grad
+    return incoming * slope * (2 * prob), incoming * clamped

@@ -1,4 +1,4 @@
-"""From FP4 and FP8 codes to bf16. A code times its scale has at most 8 significant bits, so nothing is rounded."""
+"""Decodes FP4 and FP8 to bf16. A code times its scale has at most 8 significant bits, so nothing is rounded."""
 
 import triton
 import triton.language as tl
@@ -19,13 +19,14 @@ def _select_bits(mask: tl.tensor, ones: tl.tensor, zeros: tl.tensor) -> tl.tenso
 
 
 @triton.jit
-def _pick_bytes(low: tl.tensor, high: tl.tensor, selectors: tl.tensor) -> tl.tensor:
+def pick_bytes(low: tl.tensor, high: tl.tensor, selectors: tl.tensor) -> tl.tensor:
+    """Builds a word of four of the eight bytes given, one for each low nibble of `selectors`."""
     return tl.inline_asm_elementwise("prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [low, high, selectors], tl.int32, True, 1)
 
 
 @triton.jit
 def _top_halves(low: tl.tensor, high: tl.tensor) -> tl.tensor:
-    """Two fp32 numbers as a pair of bf16, truncated."""
+    """Truncates two fp32 numbers to a pair of bf16."""
     return tl.inline_asm_elementwise("prmt.b32 $0, $1, $2, 0x7632;", "=r,r,r", [low, high], tl.int32, True, 1)
 
 
@@ -38,7 +39,7 @@ def _multiply_pairs(pairs: tl.tensor, factors: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _pairs_of_bytes(signs: tl.tensor, magnitudes: tl.tensor) -> tl.tuple:
-    """The even codes of two bytes as a pair of bf16 over `E2M1_BIAS`, and then the odd ones.
+    """Returns the even codes of two bytes as a pair of bf16 over `E2M1_BIAS`, and then the odd ones.
 
     Each half-word has its byte at bit 8 of `signs`, and at bit 2 of `magnitudes`. So one select places the odd code
     where bf16 wants it, and the even one four bits lower.
@@ -51,13 +52,13 @@ def _pairs_of_bytes(signs: tl.tensor, magnitudes: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def _e2m1_pairs(words: tl.tensor) -> tl.tuple:
-    """For each `p`, codes `p` and `p + 4` of the words."""
+    """Returns, for each `p`, codes `p` and `p + 4` of the words as a pair of bf16 over `E2M1_BIAS`."""
     return _pairs_of_bytes(words << 8, words << 2) + _pairs_of_bytes(words, words >> 6)
 
 
 @triton.jit
 def _fp8_pairs(words: tl.tensor, ELEMENT: tl.constexpr) -> tl.tuple:
-    """For each `p`, codes `2p` and `2p + 1` as pairs of bf16. By way of fp32, which keeps NaN and infinity."""
+    """Returns, for each `p`, codes `2p` and `2p + 1` as a pair of bf16. Going through fp32 keeps NaN and infinity."""
     if ELEMENT == "e4m3" and arch_at_least(89):
         ASM: tl.constexpr = """{
             .reg .b16 low, high; .reg .b32 pair;
@@ -76,7 +77,7 @@ def _fp8_pairs(words: tl.tensor, ELEMENT: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def decode_byte(codes: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
-    """The fp32 value of E4M3, E5M2 or E8M0 codes."""
+    """Returns the fp32 value of E4M3, E5M2 or E8M0 codes."""
     bits = codes.to(tl.uint8).to(tl.int32)
     if ELEMENT == "e8m0":
         value = tl.where(bits == 255, 0x7FC00000, tl.maximum(bits << 23, 0x00400000)).to(tl.float32, bitcast=True)
@@ -100,7 +101,7 @@ def _scale_pairs(pairs: tl.tuple, scales: tl.tensor, LACK_BIAS: tl.constexpr) ->
 
 @triton.jit
 def decode_pairs(words: tl.tensor, scales: tl.tensor, ELEMENT: tl.constexpr, BIASED: tl.constexpr = False) -> tl.tensor:
-    """`(rows, W)` words times fp32 `scales` that bf16 can hold, as `(rows, W, pairs)` pairs of bf16.
+    """Decodes `(rows, W)` words, times fp32 `scales` that bf16 can hold, to `(rows, W, pairs)` pairs of bf16.
 
     A pair is what shares a register: elements `p` and `p + 4` of an FP4 word, `2p` and `2p + 1` of an FP8 word.
     `BIASED` says that the scales of FP4 codes include `E2M1_BIAS`, which saves a multiplication.
@@ -119,15 +120,15 @@ def decode_pairs(words: tl.tensor, scales: tl.tensor, ELEMENT: tl.constexpr, BIA
 def decode_neighbours(
     first: tl.tensor, second: tl.tensor, byte: tl.tensor, scales: tl.tensor, BIASED: tl.constexpr
 ) -> tl.tuple:
-    """One byte of each of two FP4 words, as pairs of bf16. Keeping those together takes a third more instructions."""
-    twice = _pick_bytes(first, second, 0x4400 + 0x1111 * byte)
+    """Decodes one byte of each of two FP4 words to a pair of bf16, which takes a third more instructions."""
+    twice = pick_bytes(first, second, 0x4400 + 0x1111 * byte)
     even, odd = _pairs_of_bytes(twice, twice << 2)
-    return _scale_pairs((_pick_bytes(even, odd, 0x5410), _pick_bytes(even, odd, 0x7632)), scales, not BIASED)
+    return _scale_pairs((pick_bytes(even, odd, 0x5410), pick_bytes(even, odd, 0x7632)), scales, not BIASED)
 
 
 @triton.jit
 def unpack(pairs: tl.tensor) -> tl.tensor:
-    """Pairs of bf16 in int32, as bf16 along a new last axis."""
+    """Unpacks int32 pairs of bf16 along a new last axis."""
     ASM: tl.constexpr = "mov.b32 {$0, $1}, $2;"
     low, high = tl.inline_asm_elementwise(ASM, "=h,=h,r", [pairs], (tl.bfloat16, tl.bfloat16), True, 1)
     return tl.join(low, high)
@@ -135,7 +136,7 @@ def unpack(pairs: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def decode_words(words: tl.tensor, scales: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
-    """`(rows, W)` words times their `(rows, blocks)` scales, as bf16 in the order of K."""
+    """Decodes `(rows, W)` words, times their `(rows, blocks)` scales, to bf16 in the order of K."""
     ROWS: tl.constexpr = words.shape[0]
     BLOCKS: tl.constexpr = scales.shape[1]
     each = tl.reshape(tl.broadcast_to(scales[:, :, None], (ROWS, BLOCKS, words.shape[1] // BLOCKS)), words.shape)
@@ -143,6 +144,18 @@ def decode_words(words: tl.tensor, scales: tl.tensor, ELEMENT: tl.constexpr) -> 
     if ELEMENT == "e2m1":
         pairs = tl.permute(pairs, (0, 1, 3, 2))
     return tl.reshape(pairs, (ROWS, words.shape[1] * per_word(ELEMENT)))
+
+
+@triton.jit
+def ready_for_dot(matrix: MatrixRef, values: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    """Returns a tile of `matrix` as `tl.dot` can take it, given a mask that is true wherever the tile is not zero.
+
+    Where codes are read byte by byte, Triton 3.6 moves the decoder's reshape into shared memory and then fails, unless
+    a mask stands in between.
+    """
+    if not matrix.in_words and matrix.element != "bf16" and matrix.element != "fp16":
+        values = tl.where(inside, values, 0.0)
+    return values
 
 
 @triton.jit
@@ -155,7 +168,7 @@ def load_values(
     k: tl.tensor,
     WIDTH: tl.constexpr,
 ) -> tl.tensor:
-    """`WIDTH` columns of any operand: zero outside it, dequantized to bf16 unless it is in 16 bits already."""
+    """Loads `WIDTH` columns of any operand, with zero outside it. FP4 and FP8 are dequantized to bf16."""
     if matrix.element == "bf16" or matrix.element == "fp16":
         columns = (tl.multiple_of(first_k, WIDTH) + tl.arange(0, WIDTH))[None, :]
         inside = (rows[:, None] < row_end) & (columns < k)

@@ -1,4 +1,4 @@
-"""From fp32 to stored numbers, with the same bits as `formats` gives."""
+"""Encodes fp32 as stored numbers, with the same bits as `formats` gives."""
 
 import math
 
@@ -17,7 +17,7 @@ def _largest(element: str) -> float:
 
 @triton.constexpr_function
 def _ceiling_offset(element: str) -> int:
-    """Added to a peak's bits, it leaves in the exponent field the E8M0 code of `peak / largest`, rounded up."""
+    """Returns what, added to a peak's bits, leaves the E8M0 code of `peak / largest`, rounded up, as the exponent."""
     half_significand, exponent = math.frexp(_largest(element))
     return 0x7FFFFF - round((2 * half_significand - 1) * 2**23) - ((exponent - 1) << 23)
 
@@ -34,7 +34,7 @@ def _exponent_bits(element: str) -> int:
 
 @triton.jit
 def _round(size: tl.tensor, ELEMENT: tl.constexpr) -> tl.tuple:
-    """The format's nearest number to a magnitude, saturated, and the spacing of its numbers there."""
+    """Returns the format's nearest number to a magnitude, saturated, and the spacing of its numbers there."""
     size = tl.minimum(size, _largest(ELEMENT))
     binade = (size.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
     binade = tl.maximum(binade, 2.0 ** (2 - 2 ** (_exponent_bits(ELEMENT) - 1)))
@@ -45,14 +45,14 @@ def _round(size: tl.tensor, ELEMENT: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def _code_of(size: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
-    """Of a magnitude that the format holds exactly. With the bias changed, it is fp32's leading bits."""
+    """Returns the code of a magnitude that the format holds exactly: fp32's leading bits, once the bias is changed."""
     rebiased = size * 2.0 ** (2 ** (_exponent_bits(ELEMENT) - 1) - 128)
     return rebiased.to(tl.uint32, bitcast=True) >> 23 - _mantissa_bits(ELEMENT)
 
 
 @triton.jit
 def encode(values: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
-    """FP4 or FP8 codes, rounded to nearest even and saturated."""
+    """Returns FP4 or FP8 codes, rounded to nearest even and saturated."""
     if ELEMENT != "e2m1" and arch_at_least(89):
         codes = values.to(tl.float8e4nv if ELEMENT == "e4m3" else tl.float8e5).to(tl.uint8, bitcast=True)
     else:
@@ -70,7 +70,7 @@ def _nan_or_larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def quantize_blocks(values: tl.tensor, ELEMENT: tl.constexpr, SCALE: tl.constexpr, BLOCK: tl.constexpr) -> tl.tuple:
-    """The values over their block's scale, and the scales' codes: the smallest that clip nothing."""
+    """Returns the values over their block's scale, and the scales' codes: the smallest that clip nothing."""
     blocks = tl.reshape(values, (values.shape[0], values.shape[1] // BLOCK, BLOCK))
     if ELEMENT == "e2m1":
         peak = tl.reduce(tl.abs(blocks), 2, _nan_or_larger)  # FP4 has no NaN, so its scale must carry one
@@ -97,7 +97,7 @@ def _inverse(scale: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _e2m1_error(sizes: tl.tensor, scale: tl.tensor, unit: tl.tensor) -> tl.tensor:
-    """Each block's squared error. No sum is rounded and no product feeds one, so the bits are the CPU's."""
+    """Sums each block's squared error. No sum is rounded and no product feeds one, so the bits are the CPU's."""
     scaled = tl.minimum(sizes * _inverse(scale)[:, :, None], 32.0)
     error, ratio = _round(scaled, "e2m1")[0] - scaled, scale * unit
     return tl.sum((error * error * 2.0**16).to(tl.int32), 2).to(tl.float32) * (ratio * ratio)
@@ -107,7 +107,7 @@ def _e2m1_error(sizes: tl.tensor, scale: tl.tensor, unit: tl.tensor) -> tl.tenso
 def with_least_error(
     values: tl.tensor, first: tl.tensor, SCALE: tl.constexpr, FIRST_STEP: tl.constexpr, STEP_END: tl.constexpr
 ) -> tl.tuple:
-    """`quantize_blocks` for FP4, under the best of its `first` codes and those that the steps lead to."""
+    """Does `quantize_blocks` for FP4, under the best of its `first` codes and those that the steps lead to."""
     blocks = tl.reshape(values, (first.shape[0], first.shape[1], values.shape[1] // first.shape[1]))
     sizes, scale = tl.abs(blocks), decode_byte(first, SCALE)
     unit = _inverse(scale)
@@ -122,7 +122,7 @@ def with_least_error(
 
 @triton.jit
 def unit_of(peak_bits: tl.tensor) -> tl.tuple:
-    """The least power of two under which E4M3 holds an fp32 magnitude, and its inverse. NaN if that is not finite."""
+    """Returns the least power of two under which E4M3 holds a magnitude, NaN if that is not finite, and its inverse."""
     code = tl.maximum(peak_bits + _ceiling_offset("e4m3") >> 23, 1)
     unit = tl.where(peak_bits < 0x7F800000, (code << 23).to(tl.float32, bitcast=True), float("nan"))
     return unit, (254 - code << 23).to(tl.float32, bitcast=True)

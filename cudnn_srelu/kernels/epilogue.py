@@ -65,7 +65,7 @@ def _store_quantized(
 
 @triton.jit
 def load_factors(out: Epilogue, tile: Tile, rows: tl.tensor) -> Factors:
-    """Worth loading ahead of the product. Later, a load would queue behind the stores."""
+    """Loads what multiplies each row. Call it before the main loop: later, a load would queue behind the stores."""
     ones = tl.where(rows < tile.row_end, 1.0, 0.0)
     alpha = out.alpha * ones
     if given(out.batch_alpha):
@@ -87,7 +87,7 @@ def load_factors(out: Epilogue, tile: Tile, rows: tl.tensor) -> Factors:
 def load_gradient(
     out: Epilogue, tile: Tile, first_row: tl.tensor, first_column: tl.tensor, like: tl.tensor
 ) -> tl.tensor:
-    """A piece of `out.grad`, as it is stored. Nothing in the forward pass."""
+    """Loads a piece of `out.grad` as it is stored, or nothing in the forward pass."""
     if given(out.grad):
         rows, columns = (first_row + indices(like, 0))[:, None], (first_column + indices(like, 1))[None, :]
         inside = (rows < tile.row_end) & (columns < out.n)
@@ -107,7 +107,7 @@ def _store_recomputed(
     first_row: tl.tensor,
     first_column: tl.tensor,
 ) -> None:
-    """The forward pass's D. Past the edges C was loaded as zero, so nothing there reaches a block's scale."""
+    """Stores the forward pass's D. Past the edges C was loaded as zero, so nothing there reaches a block's scale."""
     values = out.activation(c, prob, *out.scalars[:-1])
     if given(out.recomputed.scales):
         transposed = tl.permute(values * norm, (1, 0))
@@ -194,7 +194,7 @@ def sum_rows(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """A job that adds up `dprob_parts`. A row that belongs to no group has none, and gets zero."""
+    """This job adds up `dprob_parts`. A row that belongs to no group has none, and gets zero."""
     row_tiles = tl.cdiv(m, ROWS)
     batch, rows = program // row_tiles, program % row_tiles * ROWS + tl.arange(0, ROWS)
     row_end = tl.minimum(m, rows_in_groups(group_rows, batch, groups, CONTIGUOUS)) if given(group_rows) else m

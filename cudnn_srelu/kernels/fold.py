@@ -10,7 +10,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from cudnn_srelu.kernels.decode import decode_byte
+from cudnn_srelu.kernels.decode import decode_byte, pick_bytes
 from cudnn_srelu.kernels.jobs import Extent, place
 from cudnn_srelu.kernels.memory import (
     MatrixRef,
@@ -34,7 +34,7 @@ UNIT_RANGE = tl.constexpr(60)
 
 
 class Folded(NamedTuple):
-    """What the GEMM needs beside the codes. Both arrays cover whole panels."""
+    """Holds what the GEMM needs beside an operand's folded codes. Both arrays cover whole panels."""
 
     source: MatrixRef | None
     units: tl.tensor  # fp32, (batch, rows): the power of two taken out
@@ -47,14 +47,8 @@ def _larger_halves(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _pick_bytes(low: tl.tensor, high: tl.tensor, selector: tl.tensor) -> tl.tensor:
-    """Each of the selector's four low nibbles picks one of eight bytes."""
-    return tl.inline_asm_elementwise("prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [low, high, selector], tl.int32, True, 1)
-
-
-@triton.jit
 def atom_rows() -> tl.tensor:
-    """Whose scales each word of an atom holds."""
+    """Returns the row of the panel whose scales each word of an atom holds."""
     return tl.arange(0, PANEL) % 4 * 32 + tl.arange(0, PANEL) // 4
 
 
@@ -66,7 +60,7 @@ def _panel_words(scales: ScalesRef, batch: tl.tensor, first_row: tl.tensor, atom
 
 @triton.jit
 def largest_scales(program: tl.tensor, scales: ScalesRef, extent: Extent) -> tl.tensor:
-    """The largest E8M0 code in each of one panel's `atom_rows`. Its swizzled scales are read as words of four."""
+    """Finds the largest E8M0 code in each of a panel's `atom_rows`, reading its swizzled scales as words of four."""
     ATOMS: tl.constexpr = 32
     panels, blocks = tl.cdiv(extent.rows, PANEL), tl.cdiv(extent.k, scales.block)
     largest = tl.zeros((ATOMS, PANEL), tl.int32)
@@ -80,7 +74,7 @@ def largest_scales(program: tl.tensor, scales: ScalesRef, extent: Extent) -> tl.
 
 @triton.jit
 def find_units(program: tl.tensor, folded: Folded, extent: Extent) -> None:
-    """A job for each panel."""
+    """This job finds the power of two to take out of each row, with a program for each panel."""
     largest = largest_scales(program, folded.source.scales, extent)
     unit = tl.minimum(tl.maximum(largest - HIGHEST_SHIFT, 127 - UNIT_RANGE), 127 + UNIT_RANGE)
     tl.store(folded.units + wide(program) * PANEL + atom_rows(), decode_byte(unit, "e8m0"))
@@ -88,7 +82,7 @@ def find_units(program: tl.tensor, folded: Folded, extent: Extent) -> None:
 
 @triton.jit
 def _magnitudes(scale: tl.tensor, PAIRS: tl.constexpr, MORE_PAIRS: tl.constexpr) -> tl.tensor:
-    """Four fp16 numbers times `scale`, as E5M2: that is the top byte of fp16."""
+    """Returns four fp16 numbers times `scale` in E5M2, which is the top byte of fp16."""
     ASM: tl.constexpr = """{
         .reg .b32 scale, low, high;
         mov.b32 scale, {$1, $1};
@@ -101,7 +95,7 @@ def _magnitudes(scale: tl.tensor, PAIRS: tl.constexpr, MORE_PAIRS: tl.constexpr)
 
 @triton.jit
 def fold_words(words: tl.tensor, scales: tl.tensor) -> tl.tensor:
-    """Words of eight FP4 codes times fp16 `scales`, as two words of E5M2 each, along a new last axis."""
+    """Converts words of eight FP4 codes, times fp16 `scales`, to two words of E5M2 each, along a new last axis."""
     small = _magnitudes(scales, 0x38000000, 0x3E003C00)  # 0, 0.5, 1, 1.5
     large = _magnitudes(scales, 0x42004000, 0x46004400)  # 2, 3, 4, 6
     return look_up_codes(words, small, large)
@@ -109,7 +103,7 @@ def fold_words(words: tl.tensor, scales: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _upper_half(sizes: tl.tensor) -> tl.tensor:
-    """In the lower one. Codes without signs read as finite fp16, so the idle FMA pipe can do what a shift would."""
+    """Shifts a word right by 16. Codes without signs read as finite fp16, so the idle FMA pipe can do that."""
     ASM: tl.constexpr = """{
         .reg .b32 pair, zeros; .reg .b16 low, high;
         mov.b32 {low, high}, $1;
@@ -122,11 +116,11 @@ def _upper_half(sizes: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def look_up_codes(words: tl.tensor, small: tl.tensor, large: tl.tensor) -> tl.tensor:
-    """Each FP4 code's byte in a table of the eight magnitudes, with its sign: two words, along a new last axis."""
+    """Looks each FP4 code up in a table of eight bytes, and adds its sign. A word gives two, along a new last axis."""
     sizes, halves = words & 0x77777777, ()
     for half in tl.static_range(2):
-        signs = _pick_bytes(words << 4, words, 0x5140 + 0x2222 * half) & 0x80808080 - 2**32
-        halves += (_pick_bytes(small, large, _upper_half(sizes) if half else sizes) ^ signs,)
+        signs = pick_bytes(words << 4, words, 0x5140 + 0x2222 * half) & 0x80808080 - 2**32
+        halves += (pick_bytes(small, large, _upper_half(sizes) if half else sizes) ^ signs,)
     return tl.join(halves[0], halves[1])
 
 
@@ -134,7 +128,7 @@ def look_up_codes(words: tl.tensor, small: tl.tensor, large: tl.tensor) -> tl.te
 def _shifted_scales(
     folded: Folded, extent: Extent, batch: tl.tensor, first_row: tl.tensor, rows: tl.tensor, codes: tl.tensor
 ) -> tl.tuple:
-    """The panel's number, and its scales over their rows' units in fp16: zero outside the window."""
+    """Returns the panel's number, and its scales over their rows' units in fp16: zero outside the window."""
     panel = wide(batch * tl.cdiv(extent.rows, PANEL) + first_row // PANEL)
     shift = codes - (tl.load(folded.units + panel * PANEL + rows).to(tl.int32, bitcast=True) >> 23)
     fits = (shift >= LOWEST_SHIFT) & (shift <= HIGHEST_SHIFT)
@@ -161,7 +155,7 @@ def fold(program: tl.tensor, folded: Folded, extent: Extent, target: tl.tensor, 
 
 @triton.jit
 def fold_scales(program: tl.tensor, folded: Folded, extent: Extent, target: tl.tensor, atoms: tl.tensor) -> None:
-    """For an operand that the GEMM folds in registers: swizzled E5M2 scales, `atoms` for each panel."""
+    """This job writes swizzled E5M2 scales, `atoms` for each panel, for an operand that the GEMM folds in registers."""
     batch, first_row, row_end, first_k = place(program, extent, 4 * BLOCK * atoms, PANEL, SCALES_WIDTH)
     atom = first_k // (4 * BLOCK) + tl.arange(0, SCALES_WIDTH // (4 * BLOCK))[:, None]
     byte, rows = tl.arange(0, 4)[None, None, :], atom_rows()[None, :, None]

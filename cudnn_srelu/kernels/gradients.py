@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from cudnn_srelu.kernels.decode import decode_byte, decode_words, load_values
+from cudnn_srelu.kernels.decode import decode_byte, decode_words, load_values, ready_for_dot
 from cudnn_srelu.kernels.encode import quantize_blocks, store_scale_codes, store_values
 from cudnn_srelu.kernels.jobs import corner
 from cudnn_srelu.kernels.memory import MatrixRef, VectorRef, element_pointers, load_scale_codes, load_words, wide
@@ -16,7 +16,7 @@ COLUMNS = tl.constexpr(256)  # for each program of `quantize_columns`: two for e
 
 @triton.jit
 def multiply_by_slope(program: tl.tensor, gradient: tl.tensor, activated: tl.tensor, n: tl.tensor) -> None:
-    """A job on compact rows of `n`, in place. The slope of `relu(x)²` is twice the root of its value."""
+    """This job multiplies compact rows of `n` in place by the slope of `relu(x)²`: twice the root of its value."""
     across = tl.cdiv(n, SPAN)
     columns = program % across * SPAN + tl.arange(0, SPAN)
     places, inside = wide(program // across) * n + columns, columns < n
@@ -50,7 +50,7 @@ def input_gradient_gemm(
     k: tl.tensor,
     TILE_K: tl.constexpr,
 ) -> None:
-    """`dx = dy @ weights` for each group of rows. The weights have `k` rows, and are decoded on their way."""
+    """Computes `dx = dy @ weights` for each group of rows. The weights have `k` rows, and are decoded on their way."""
     TILE_N: tl.constexpr = tiling.tile_n
     wait_for_previous_kernel()
     let_next_kernel_start()
@@ -67,8 +67,7 @@ def input_gradient_gemm(
             codes = load_scale_codes(weights.scales, tile.batch, ahead, k, tile.first_column, tiling.n, TILE_N)
             words = load_words(weights, tile.batch, first_k + steps, k, tile.first_column, tiling.n, TILE_N)
             values = decode_words(words, scales, weights.element)
-            if not weights.in_words:  # the mask keeps Triton 3.6 from moving a reshape into shared memory, and failing
-                values = tl.where(tile.first_column + tl.arange(0, TILE_N)[None, :] < tiling.n, values, 0.0)
+            values = ready_for_dot(weights, values, tile.first_column + tl.arange(0, TILE_N)[None, :] < tiling.n)
             if dy.element == "fp16":  # which holds the weights only with their global scale
                 values = (values.to(tl.float32) * factor).to(tl.float16)
             product = tl.dot(load_values(dy, 0, rows, tile.row_end, first_k, k, TILE_K), values, product)
@@ -88,7 +87,7 @@ def weight_gradient_gemm(
     TILE: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
-    """`dw[group] = dy.T @ x` over the group's rows, which is `(n, k)`. One program sums a tile, in a fixed order."""
+    """Computes the `(n, k)` matrix `dy.T @ x` over each group's rows. One program sums a tile, in a fixed order."""
     wait_for_previous_kernel()
     let_next_kernel_start()
     group, first_n, first_k = corner(tl.program_id(0), n, k, TILE, TILE)

@@ -20,7 +20,7 @@ class Groups(NamedTuple):
 
 
 class ColumnSums(NamedTuple):
-    """A row of fp32 sums for each piece that the epilogue takes. An expert's rows follow one another."""
+    """Holds a row of fp32 sums for each piece that the epilogue takes. An expert's rows follow one another."""
 
     pointer: tl.tensor
     n: tl.tensor
@@ -31,7 +31,10 @@ class ColumnSums(NamedTuple):
 
 @triton.jit
 def column_sums_of(sums: ColumnSums, expert: tl.tensor, tile_row: tl.tensor, piece: tl.tensor) -> tl.tensor:
-    """Where a piece's sums start. Adding the expert parts two tiles that begin within the same `tile_m` rows."""
+    """Returns where a piece's sums start.
+
+    Adding the expert separates two tiles that begin in the same `tile_m` rows.
+    """
     return sums.pointer + wide((tile_row // sums.tile_m + expert) * sums.pieces + piece) * sums.n
 
 

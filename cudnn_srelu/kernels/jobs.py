@@ -1,4 +1,7 @@
-"""The work around a GEMM, as jobs that share one launch. A job's first argument numbers its programs."""
+"""A job is a small task before or after a GEMM, and several share one launch.
+
+A job's first argument numbers its programs.
+"""
 
 from typing import NamedTuple
 
@@ -67,7 +70,7 @@ def corner(
 
 @triton.jit
 def place(program: tl.tensor, extent: Extent, columns: tl.tensor, ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tuple:
-    """This program's batch, first row, the end of the rows that matter, and first column."""
+    """Returns this program's batch, first row, the end of the rows that matter, and first column."""
     batch, first_row, first_column = corner(program, extent.rows, columns, ROWS, WIDTH)
     return batch, first_row, row_end_of(extent, batch), first_column
 

@@ -42,7 +42,7 @@ def wide(index: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def offset_of(index: tl.tensor, stride: tl.tensor) -> tl.tensor:
-    """In 64 bits. Neither is negative, and saying so makes one instruction of five."""
+    """Multiplies an index by a stride in 64 bits. Neither is negative, and saying so makes one instruction of five."""
     return _natural(index) * _natural(stride)
 
 
@@ -81,7 +81,7 @@ def load_scale_codes(
     k: tl.tensor,
     WIDTH: tl.constexpr,
 ) -> tl.tensor:
-    """The scale bytes of `WIDTH` columns; zero in place of padding, which is never read."""
+    """Loads the scale bytes of `WIDTH` columns, with zero in place of padding, which is never read."""
     blocks = (first_k // scales.block + tl.arange(0, WIDTH // scales.block))[None, :]
     inside = (rows[:, None] < row_end) & (blocks * scales.block < k)
     return tl.load(scale_pointers(scales, batch, rows[:, None], blocks), inside, other=0)
@@ -97,7 +97,7 @@ def load_words(
     k: tl.tensor,
     WIDTH: tl.constexpr,
 ) -> tl.tensor:
-    """`WIDTH` columns of an FP4 or FP8 matrix as a k-major layout would pack them in int32, and zero outside it."""
+    """Loads `WIDTH` columns of FP4 or FP8 as int32 words in k-major order, with zero outside the matrix."""
     PER_WORD: tl.constexpr = per_word(matrix.element)
     words = tl.multiple_of(first_k // PER_WORD, WIDTH // PER_WORD) + tl.arange(0, WIDTH // PER_WORD)
     if matrix.in_words:
@@ -121,7 +121,7 @@ def load_words(
 def load_unaligned_words(
     matrix: MatrixRef, batch: tl.tensor, rows: tl.tensor, first_k: tl.tensor, k: tl.tensor, WIDTH: tl.constexpr
 ) -> tl.tensor:
-    """`load_words` for k-major rows that start at any byte. It touches up to seven bytes beside each row."""
+    """Does `load_words` for k-major rows that start at any byte. It touches up to seven bytes beside each row."""
     PER_WORD: tl.constexpr = per_word(matrix.element)
     starts = element_pointers(matrix, batch, rows[:, None], first_k // (PER_WORD // 4)).to(tl.int64, bitcast=True)
     words = tl.arange(0, WIDTH // PER_WORD)[None, :]

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from cudnn_srelu.kernels.decode import load_values
+from cudnn_srelu.kernels.decode import load_values, ready_for_dot
 from cudnn_srelu.kernels.epilogue import Epilogue, finish_piece, load_factors, load_gradient, record_amax
 from cudnn_srelu.kernels.memory import MatrixRef, element_pointers, load_scale_codes
 from cudnn_srelu.kernels.schedule import Tiling, count_tiles, locate
@@ -15,7 +15,7 @@ PIECE = tl.constexpr(64)  # columns that the epilogue takes at a time
 
 
 class OperandRef(NamedTuple):
-    """Read by TMA where there is a descriptor, whose rows run through all batches."""
+    """An operand is read by TMA where there is a descriptor, whose rows run through all batches."""
 
     matrix: tuple | None
     descriptor: tl.tensor | None
@@ -38,9 +38,7 @@ def _load(
     else:
         rows = first_row + tl.arange(0, ROWS)
         values = load_values(operand.matrix, batch, rows, row_end, first_k, k, WIDTH)
-        if not operand.matrix.in_words and operand.matrix.element != "bf16" and operand.matrix.element != "fp16":
-            # The mask keeps Triton 3.6 from moving the decoder's reshape into shared memory, and failing.
-            values = tl.where(rows[:, None] < row_end, values, 0.0)
+        values = ready_for_dot(operand.matrix, values, rows[:, None] < row_end)
     return values
 
 
@@ -55,7 +53,7 @@ def _load_codes(
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> tl.tuple:
-    """Bytes and scales as the block-scaled tensor cores take them."""
+    """Loads a tile's codes and scales as the block-scaled tensor cores take them."""
     PACKING: tl.constexpr = 2 if matrix.element == "e2m1" else 1
     rows, columns = first_row + tl.arange(0, ROWS), (first_k // PACKING + tl.arange(0, WIDTH // PACKING))[None, :]
     inside = (rows[:, None] < row_end) & (columns < k // PACKING)
@@ -78,7 +76,7 @@ def portable_gemm(
     TERMS: tl.constexpr,
     NATIVE: tl.constexpr,
 ) -> None:
-    """A is `TERMS` matrices to be added, `pitch` columns apart. `NATIVE` multiplies the codes themselves."""
+    """Multiplies B by the sum of A's `TERMS` matrices, `pitch` columns apart. `NATIVE` multiplies undecoded codes."""
     TILE_M: tl.constexpr = tiling.tile_m
     TILE_N: tl.constexpr = tiling.tile_n
     wait_for_previous_kernel()

@@ -27,7 +27,7 @@ def _load_tile(
 
 @triton.jit
 def find_peaks(program: tl.tensor, source: MatrixRef, extent: Extent, tiles: tl.tensor, peaks: tl.tensor) -> None:
-    """Each program's largest finite magnitude. Going backwards leaves in L2 what is quantized first."""
+    """This job stores each program's largest finite magnitude. Going backwards leaves in L2 what is quantized first."""
     peak = tl.zeros((ROWS, WIDTH), tl.float32)
     for tile in range(program, tiles, PEAKS):
         batch, first_row, _, first_k = place(tiles - 1 - tile, extent, extent.k, ROWS, WIDTH)
@@ -76,7 +76,7 @@ def quantize(
 def dequantize(
     program: tl.tensor, source: MatrixRef, extent: Extent, global_scale: VectorRef, target: MatrixRef
 ) -> None:
-    """The block scales apply in fp32, since bf16 would round an MXFP8 value below 2^-126."""
+    """This job dequantizes a matrix. Block scales apply in fp32, since bf16 would round an MXFP8 value below 2^-126."""
     batch, first_row, _, first_k = place(program, extent, extent.k, ROWS, WIDTH)
     rows = first_row + tl.arange(0, ROWS)
     words = load_words(source, batch, rows, extent.rows, first_k, extent.k, WIDTH)

@@ -1,4 +1,4 @@
-"""Block-scaled weights in FP8, for `allow_fp8`: each code times its scale, rounded once to nearest.
+"""Rounds block-scaled weights to FP8, for `allow_fp8`: each code times its scale is rounded once, to nearest.
 
 FP8 cannot span every scale, so a constant or the row's largest scale is taken out, and the sums get it back.
 
@@ -22,25 +22,25 @@ from cudnn_srelu.kernels.memory import ScalesRef, wide
 
 @triton.constexpr_function
 def gain_of(element: str, scale: str) -> float:
-    """The constant that was taken out."""
+    """Returns the constant that rounding takes out of such weights."""
     return 8.0 if scale == "e4m3" else 2.0 ** -int(HIGHEST_SHIFT) if element == "e2m1" else 1.0
 
 
 @triton.jit
 def find_largest_scales(program: tl.tensor, scales: ScalesRef, extent: Extent, largest: tl.tensor) -> None:
-    """A job for each panel of swizzled E8M0 scales, that writes each row's largest code."""
+    """This job writes each row's largest E8M0 code, with a program for each panel of swizzled scales."""
     tl.store(largest + wide(program) * PANEL + atom_rows(), largest_scales(program, scales, extent))
 
 
 @triton.jit
 def power_of_two(exponents: tl.tensor) -> tl.tensor:
-    """In fp32, or zero where that would be subnormal."""
+    """Returns 2 to each exponent in fp32, or zero where that would be subnormal."""
     return (tl.maximum(exponents + 127, 0) << 23).to(tl.float32, bitcast=True)
 
 
 @triton.jit
 def narrow_scales(codes: tl.tensor, largest: tl.tensor, ELEMENT: tl.constexpr, SCALE: tl.constexpr) -> tl.tensor:
-    """From the low bytes of `codes`, the fp16 scales that `round_words` takes."""
+    """Turns the low bytes of `codes` into the fp16 scales that `round_words` takes."""
     if SCALE == "e4m3":
         scales = codes.to(tl.uint8).to(tl.float8e4nv, bitcast=True).to(tl.float16)
     else:
@@ -50,7 +50,7 @@ def narrow_scales(codes: tl.tensor, largest: tl.tensor, ELEMENT: tl.constexpr, S
 
 @triton.jit
 def _eighths(scale: tl.tensor, PAIRS: tl.constexpr, MORE_PAIRS: tl.constexpr) -> tl.tensor:
-    """Four fp16 numbers times `scale`, which fp16 holds exactly, rounded to E4M3."""
+    """Returns four fp16 numbers times `scale`, which fp16 holds exactly, rounded to E4M3."""
     ASM: tl.constexpr = """{
         .reg .b32 scale, low, high; .reg .b16 first, second;
         mov.b32 scale, {$1, $1};
@@ -81,7 +81,7 @@ def _rescaling(element: str) -> str:
 
 @triton.jit
 def round_words(words: tl.tensor, scales: tl.tensor, ELEMENT: tl.constexpr, SCALE: tl.constexpr) -> tl.tensor:
-    """`(rows, W)` words of codes times fp16 `scales`, as words of four FP8 codes in the order of K."""
+    """Rounds `(rows, W)` words of codes, times fp16 `scales`, to words of four FP8 codes in the order of K."""
     if ELEMENT != "e2m1":
         return tl.inline_asm_elementwise(_rescaling(ELEMENT), "=r,r,h", [words, scales], tl.int32, True, 1)
     else:

@@ -45,7 +45,7 @@ def _of_slots(matrix: MatrixRef, slots: tl.tensor, inside: tl.tensor, TOP_K: tl.
 
 @triton.jit
 def _experts_of(routing: Routing, slots: tl.tensor, end: tl.tensor) -> tl.tensor:
-    """A slot that names no expert gets the number of experts, and a place past `end` one more."""
+    """Loads each slot's expert. A slot that names none gets the number of experts, and one past `end` one more."""
     ids = _of_slots(routing.ids, slots, slots < end, routing.top_k)
     named = tl.where((ids >= 0) & (ids < routing.experts), ids.to(tl.int32), routing.experts)
     return tl.where(slots < end, named, routing.experts + 1)
@@ -59,7 +59,7 @@ def _slots_of(routing: Routing, segment: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def _count(routing: Routing, segment: tl.tensor) -> tl.tensor:
-    """The segment's slots for each expert."""
+    """Counts the segment's slots for each expert."""
     first, end = _slots_of(routing, segment)
     counts = tl.zeros((routing.bins,), tl.int32)
     for start in range(first, end, SPAN):
@@ -70,7 +70,7 @@ def _count(routing: Routing, segment: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def count_segment(segment: tl.tensor, routing: Routing) -> None:
-    """A job that fills a row of `counts` and a column of `below`."""
+    """This job fills a row of `counts` and a column of `below`."""
     expert, column, counts = tl.arange(0, routing.bins), routing.below + segment, _count(routing, segment)
     tl.store(routing.counts + segment * routing.bins + expert, counts)
     tl.store(column + (expert + 1) * SEGMENTS, tl.cumsum(counts, 0), expert < routing.experts)
@@ -81,7 +81,7 @@ def count_segment(segment: tl.tensor, routing: Routing) -> None:
 
 @triton.jit
 def _rows_of_experts(routing: Routing) -> tl.tuple:
-    """Each expert's first row and end row."""
+    """Returns each expert's first row and end row."""
     if given(routing.counts):
         STEP: tl.constexpr = 8
         segments, sums = tl.cdiv(routing.tokens, routing.segment), tl.zeros((STEP, routing.bins), tl.int32)
@@ -98,14 +98,14 @@ def _rows_of_experts(routing: Routing) -> tl.tuple:
 
 @triton.jit
 def list_routed_tiles(program: tl.tensor, routing: Routing, table: tl.tensor, tile_m: tl.tensor) -> None:
-    """A job that fills in a GEMM's table of row tiles."""
+    """This job fills in a GEMM's table of row tiles."""
     start, end = _rows_of_experts(routing)
     fill_tile_table(program, table, tile_m, start, end)
 
 
 @triton.jit
 def store_ends(program: tl.tensor, routing: Routing, ends: tl.tensor) -> None:
-    """A job of one program, that writes what a grouped GEMM takes as its offsets."""
+    """This job of one program writes what a grouped GEMM takes as its offsets."""
     expert = tl.arange(0, routing.bins)
     tl.store(ends + expert, _rows_of_experts(routing)[1], expert < routing.experts)
 
@@ -142,7 +142,7 @@ def gather(
     PIECES: tl.constexpr,
     PIECE: tl.constexpr,
 ) -> None:
-    """A job that copies each token and its routing weights to the rows of its slots.
+    """This job copies each token and its routing weights to the rows of its slots.
 
     With `row_experts` the rows go on to other kernels than our GEMM, so those that have no expert are cleared.
     """
@@ -165,7 +165,7 @@ def gather(
 
 @triton.jit
 def combine(program: tl.tensor, routing: Routing, by_row: MatrixRef, target: MatrixRef, n: tl.tensor) -> None:
-    """A job that adds up each token's rows in fp32, always in the same order."""
+    """This job adds up each token's rows in fp32, always in the same order."""
     SLOTS: tl.constexpr = CHOICES if routing.top_k > 4 else 4 if routing.top_k > 2 else routing.top_k
     across = tl.cdiv(n, COMBINED)
     token, columns = program // across, program % across * COMBINED + tl.arange(0, COMBINED)

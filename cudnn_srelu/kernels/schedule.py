@@ -1,4 +1,4 @@
-"""Which tile of the output is which, for dense, masked and contiguous groups alike."""
+"""Numbers the output's tiles and finds each one's place, for dense, masked and contiguous groups alike."""
 
 from typing import NamedTuple
 
@@ -48,14 +48,14 @@ def ceil_div(value: tl.tensor, divisor: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def count_tiles(tiling: Tiling) -> tl.tuple:
-    """Along M, all batches together, and along N."""
+    """Counts the tiles along M, for all batches together, and those along N."""
     row_tiles = tl.load(tiling.table) if given(tiling.table) else ceil_div(tiling.m, tiling.tile_m) * tiling.batches
     return row_tiles, ceil_div(tiling.n, tiling.tile_n)
 
 
 @triton.jit
 def claim_tile(tiling: Tiling) -> tl.tensor:
-    """How many claims came before. A layer's two GEMMs may share their table."""
+    """Claims a tile, and returns how many claims came before. A layer's two GEMMs may share their table."""
     return tl.atomic_add(tiling.table + (2 if tiling.follows else 1), 1, sem="relaxed")
 
 
@@ -75,7 +75,7 @@ def locate(tiling: Tiling, index: tl.tensor, row_tiles: tl.tensor, column_tiles:
 
 @triton.jit
 def rows_in_groups(group_rows: VectorRef, batch: tl.tensor, groups: tl.tensor, CONTIGUOUS: tl.constexpr) -> tl.tensor:
-    """Where the rows that belong to some group end, in a batch of what is indexed by row. Not clamped to M."""
+    """Finds where the rows that belong to some group end, in one batch of A or D. It is not clamped to M."""
     if CONTIGUOUS:
         ends = tl.zeros((128,), tl.int32)
         for first in range(0, groups, 128):
@@ -95,7 +95,7 @@ def _larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def fill_tile_table(program: tl.tensor, table: tl.tensor, tile_m: tl.tensor, start: tl.tensor, end: tl.tensor) -> None:
-    """From each group's first row and end row. The programs take turns at a group's tiles."""
+    """Lists the row tiles, given each group's first row and end row. The programs take turns at a group's tiles."""
     tiles = ceil_div(tl.maximum(end - start, 0), tile_m)
     entries = table + 4 + 4 * (tl.cumsum(tiles, 0) - tiles)
     tl.store(table + tl.arange(0, 4), tl.where(tl.arange(0, 4) == 0, tl.sum(tiles), 0), program == 0)
@@ -116,7 +116,7 @@ def list_row_tiles(
     CONTIGUOUS: tl.constexpr,
     GROUPS: tl.constexpr,
 ) -> None:
-    """A job that fills in the table. Whatever `group_rows` holds, the rows listed are in bounds."""
+    """This job fills in the table of row tiles. Whatever `group_rows` holds, the rows listed are in bounds."""
     group = tl.arange(0, GROUPS)
     pointers = group_rows.pointer + group * group_rows.batch_stride
     end = tl.minimum(tl.maximum(tl.load(pointers, group < groups, other=0), 0), m)

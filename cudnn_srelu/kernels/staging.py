@@ -1,4 +1,4 @@
-"""Writing an operand as a main loop wants to read it: in bf16, or rounded to E4M3, and in its order of K.
+"""Stages an operand in the workspace as a main loop reads it: in bf16 or rounded to E4M3, and in its order of K.
 
 Three writers share this: the jobs here, the gather of `routing.py`, and the epilogue of a layer's first GEMM.
 """
@@ -16,7 +16,7 @@ from cudnn_srelu.kernels.tiles import given, in_runs, indices
 
 
 class StagedOperand(NamedTuple):
-    """K-major rows in the workspace, zero from K up to `pitch`."""
+    """Describes k-major rows in the workspace, which are zero from K up to `pitch`."""
 
     pointer: tl.tensor
     pitch: tl.tensor  # of one term
@@ -62,7 +62,7 @@ def store_terms(
 def store_chained(
     staged: StagedOperand, d: tl.tensor, first_row: tl.tensor, row_end: tl.tensor, first_column: tl.tensor, n: tl.tensor
 ) -> None:
-    """A piece of one GEMM's D, zero past N, as the next one's A. `clear_tail` has done what no piece reaches."""
+    """Stores a piece of one GEMM's D, zero past N, as the next one's A. `clear_tail` zeroes what no piece reaches."""
     PIECE: tl.constexpr = d.shape[1]
     values = _in_register_order(staged, d.to(tl.float16 if staged.terms == 2 else tl.bfloat16))
     if given(staged.span):
@@ -81,7 +81,7 @@ def store_chained(
 
 @triton.jit
 def clear_tail(program: tl.tensor, staged: StagedOperand, m: tl.tensor, first_column: tl.tensor) -> None:
-    """A job that zeroes each row from `first_column` on, which is at most `WIDTH` before its end."""
+    """This job zeroes each row from `first_column` on, which is at most `WIDTH` before its end."""
     rows, columns = program * ROWS + tl.arange(0, ROWS)[:, None], first_column + tl.arange(0, WIDTH)[None, :]
     store_terms(staged, tl.zeros((ROWS, WIDTH), tl.bfloat16), rows, columns, (rows < m) & (columns < staged.pitch))
 
@@ -104,7 +104,7 @@ def _expand_tile(
 
 @triton.jit
 def expand(program: tl.tensor, source: MatrixRef, extent: Extent, staged: StagedOperand, reach: tl.tensor) -> None:
-    """A job that writes bf16.
+    """This job stages an operand in bf16.
 
     The programs cover `reach` rows of a batch at a time, since most rows of a masked one are not there.
     """
@@ -127,7 +127,7 @@ def load_row(
     PIECES: tl.constexpr,
     PIECE: tl.constexpr,
 ) -> tl.tuple:
-    """A whole row as `(1, PIECE)` pieces that are ready to store, and its unit. It is read only once."""
+    """Reads a whole row once, and returns it as `(1, PIECE)` pieces that are ready to store, with its unit."""
     pieces = ()
     for piece in tl.static_range(PIECES):
         first_k = tl.full((), piece * PIECE, tl.int32)
@@ -144,7 +144,7 @@ def load_row(
 
 @triton.jit
 def store_row(staged: StagedOperand, pieces: tl.tuple, unit: tl.tensor, rows: tl.tensor, wanted: tl.tensor) -> None:
-    """What `load_row` gave, to each of `rows` that is wanted."""
+    """Stores what `load_row` gave in each of `rows` that is wanted."""
     PIECE: tl.constexpr = pieces[0].shape[1]
     for piece in tl.static_range(len(pieces)):
         columns = piece * PIECE + tl.arange(0, PIECE)[None, :]
@@ -162,7 +162,7 @@ def round_rows(
     PIECES: tl.constexpr,
     PIECE: tl.constexpr,
 ) -> None:
-    """A job that writes E4M3, with a program for each row.
+    """This job stages an operand in E4M3, with a program for each row.
 
     The last rows go first: if a GEMM has just written them they are still in L2, as the first will be for the next.
     """

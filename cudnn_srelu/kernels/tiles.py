@@ -13,13 +13,13 @@ def arch_at_least(arch: tl.constexpr, _semantic=None) -> tl.constexpr:
 
 @tl.core.builtin
 def given(argument: object, _semantic=None) -> tl.constexpr:
-    """`argument is not None`, which Triton 3.6 cannot say of a tuple that holds a string or None."""
+    """Tells whether `argument is not None`, which Triton 3.6 cannot say of a tuple that holds a string or None."""
     return tl.constexpr((argument.value if isinstance(argument, tl.constexpr) else argument) is not None)
 
 
 @tl.core.builtin
 def indices(tile: tl.tensor, axis: tl.constexpr, _semantic=None) -> tl.tensor:
-    """0, 1, 2, ... along one axis of a matrix, held by the threads that hold the matrix."""
+    """Returns 0, 1, 2, ... along one axis of a matrix, held by the threads that hold the matrix."""
     size = tile.shape[axis.value]
     if isinstance(tile.type, gl.distributed_type):
         return gl.arange(0, size, gl.SliceLayout(1 - axis.value, tile.type.layout), _semantic=_semantic)
@@ -28,7 +28,7 @@ def indices(tile: tl.tensor, axis: tl.constexpr, _semantic=None) -> tl.tensor:
 
 @tl.core.builtin
 def in_runs(tile: tl.tensor, run: tl.constexpr, _semantic=None) -> tl.tensor:
-    """A `(rows, 64)` tile with `run` consecutive columns in each thread, and the next ones in the next thread.
+    """Lays out a `(rows, 64)` tile with `run` consecutive columns in each thread, and the next ones in the next thread.
 
     Each warp has four rows in sixteen. Triton chooses its own layouts.
     """
@@ -46,7 +46,7 @@ def in_runs(tile: tl.tensor, run: tl.constexpr, _semantic=None) -> tl.tensor:
 
 @tl.core.builtin
 def coalesced(tile: tl.tensor, _semantic=None) -> tl.tensor:
-    """16-bit outputs that are still in wgmma's layout, turned around so that a thread stores 16 bytes.
+    """Rearranges 16-bit outputs that are still in wgmma's layout, so that a thread stores 16 bytes.
 
     In one trip through shared memory, where `convert_layout` would make four, with two barriers each.
     """
@@ -59,7 +59,7 @@ def coalesced(tile: tl.tensor, _semantic=None) -> tl.tensor:
 
 @triton.jit
 def split_columns(tile: tl.tensor, WIDTH: tl.constexpr) -> tl.tuple:
-    """A matrix as a tuple of matrices `WIDTH` wide, left to right."""
+    """Splits a matrix into a tuple of matrices `WIDTH` wide, left to right."""
     if tile.shape[1] <= WIDTH:
         return (tile,)
     else:
@@ -69,7 +69,7 @@ def split_columns(tile: tl.tensor, WIDTH: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def wait_for_previous_kernel() -> None:
-    """Under PDL a kernel starts early; what earlier kernels wrote may be touched only after this."""
+    """Waits until what earlier kernels wrote may be touched, since under PDL a kernel starts early."""
     if arch_at_least(90):
         tl.inline_asm_elementwise("griddepcontrol.wait; // $0", "=r,~{memory}", [], tl.int32, False, 1)
 

@@ -29,12 +29,12 @@ class Mismatch(ValueError):
 
 
 def relative_error(got: torch.Tensor, expected: torch.Tensor) -> float:
-    """The largest error over the largest value."""
+    """Returns the largest error over the largest value."""
     return float((got.double() - expected).abs().max() / expected.abs().max().clamp(min=math.ulp(0.0)))
 
 
 def poisoned_replay(recording: Recording) -> Any:
-    """What the very calls that are timed write over outputs that were full of NaN."""
+    """Fills the outputs with NaN, replays the very calls that are timed, and returns what they wrote."""
     result = recording.result
     for output in result if isinstance(result, tuple) else (result,):
         parts = (output.data, output.scales) if isinstance(output, BlockScaledTensor) else (output,)
@@ -45,7 +45,7 @@ def poisoned_replay(recording: Recording) -> Any:
 
 
 def check_rows(name: str, got: torch.Tensor, expected: torch.Tensor, tolerance: float, sample: torch.Tensor) -> float:
-    """The largest error of a row in `sample`, as a share of its norm. The other rows only have to be finite."""
+    """Returns the largest error of a row in `sample`, as a share of its norm. Other rows only have to be finite."""
     if not got.isfinite().all():
         raise Mismatch(f"{name} is not finite in {int((~got.isfinite()).sum())} of {got.numel()} places")
     got, norms = got[sample], expected.norm(dim=1, keepdim=True)
@@ -57,7 +57,7 @@ def check_rows(name: str, got: torch.Tensor, expected: torch.Tensor, tolerance: 
 
 
 class Expected:
-    """With `rounded`, of the operands as a plan that takes up `allow_fp8` rounds them."""
+    """Computes a call's results in float64. With `rounded`, the operands are first rounded as under `allow_fp8`."""
 
     def __init__(self, inputs: Inputs, rounded: bool = False) -> None:
         self._inputs, self._rounded = inputs, rounded
@@ -75,7 +75,7 @@ class Expected:
         return self.check(poisoned_replay(recording), peer)
 
     def check(self, outputs: Outputs, peer: bool = False) -> float:
-        """The relative error of D. Raises `Mismatch` if any element of any output is beyond its own bound."""
+        """Returns D's relative error. Raises `Mismatch` if any element of any output is beyond its own bound."""
         inputs, x = self._inputs, self._x
         # A peer's rows are packed already.
         valid_rows = (lambda packed: packed.flatten(0, 1)) if peer else inputs.valid_rows

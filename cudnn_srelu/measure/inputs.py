@@ -32,7 +32,7 @@ class Pin(NamedTuple):
 
 
 class Outputs(NamedTuple):
-    """C and a plain D are `(L, M, N)`."""
+    """Holds a call's results. C and a plain D are `(L, M, N)`."""
 
     d: torch.Tensor | BlockScaledTensor
     c: torch.Tensor | None = None
@@ -42,7 +42,7 @@ class Outputs(NamedTuple):
 
 @dataclass(frozen=True)
 class Operand:
-    """`(L, rows, K)` values. Only plain FP8 has a `scale`."""
+    """Holds `(L, rows, K)` values. Only plain FP8 has a `scale`."""
 
     stored: Any  # a BlockScaledTensor or a plain tensor
     scale: torch.Tensor | None = None
@@ -73,12 +73,12 @@ class Operand:
 
 
 def _clone(tensor: torch.Tensor) -> torch.Tensor:
-    """As bytes, since torch has few kernels for the narrow types."""
+    """Clones a tensor as bytes, since torch has few kernels for the narrow types."""
     return tensor.view(torch.uint8).clone().view(tensor.dtype)
 
 
 class Inputs:
-    """Seeded Gaussian data, made on the device. Global scales are 1, so that bf16 holds every operand exactly."""
+    """Makes seeded Gaussian data on the device. Global scales are 1, so that bf16 holds every operand exactly."""
 
     def __init__(self, workload: Workload, device: torch.device) -> None:
         self.workload, self.device = workload, device
@@ -134,7 +134,7 @@ class Inputs:
         return Operand(stored)
 
     def groups(self) -> Iterator[tuple[int, int, slice]]:
-        """For each batch of B that has rows: its index, the batch of A that holds them, and which they are."""
+        """Yields, for each batch of B that has rows, its index, the batch of A that holds them, and which they are."""
         start = 0
         for batch, count in enumerate(self.counts):
             if count and self.workload.grouping == "contiguous":
@@ -144,18 +144,18 @@ class Inputs:
             start += count
 
     def valid_rows(self, by_row: torch.Tensor) -> torch.Tensor:
-        """The rows of an `(L, M, ...)` tensor that belong to a batch, one after another."""
+        """Returns the rows of an `(L, M, ...)` tensor that belong to a batch, one after another."""
         if self.workload.grouping == "masked":
             return torch.cat([by_row[batch, rows] for _, batch, rows in self.groups()])
         return by_row.flatten(0, 1)
 
     def copies_of(self, weights: Any, nbytes: int) -> list[Any]:
-        """`weights` and enough clones to defeat the cache, given that idle experts are not read."""
+        """Returns `weights` and enough clones to defeat the cache, given that idle experts are not read."""
         copies = cold_copies(nbytes * len(list(self.groups())) // self.workload.l, self.device)
         return [weights, *(weights.clone() for _ in range(copies - 1))]
 
     def record(self, pin: Pin | None = None, cold: bool = True) -> tuple[Recording, Selection]:
-        """Our call, ready to replay, and the plan that it runs on."""
+        """Returns our call, ready to replay, and the plan that it runs on."""
         calls = [self.call(b, pin) for b in (self.copies_of(self.b, self.b.nbytes) if cold else [self.b])]
         with record() as launches:
             calls[0]()
@@ -245,7 +245,7 @@ class Inputs:
 
 
 class _MetaInputs(Inputs):
-    """The same tensors with no memory: they may not fit this machine, or be meant for another GPU."""
+    """Makes the same tensors with no memory: they may not fit this machine, or be meant for another GPU."""
 
     def _gaussian(self, shape: Shape, squared: bool = False) -> torch.Tensor:
         return torch.empty(shape, dtype=torch.bfloat16, device=self.device)
@@ -268,7 +268,7 @@ class _MetaInputs(Inputs):
 
 
 def problem_of(workload: Workload, exact: bool = False) -> Problem:
-    """What validation makes of the workload's call. Nothing is allocated or launched."""
+    """Returns the Problem that validation makes of the workload's call. Nothing is allocated or launched."""
     inputs = _MetaInputs(workload, torch.device("meta"))
     with dry_run() as calls, accepting_meta_tensors():
         inputs.call(inputs.b)()

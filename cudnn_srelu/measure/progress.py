@@ -13,10 +13,10 @@ class Progress(Protocol):
         """Yields the items. Each is being worked on until the next is asked for."""
 
     def log(self, result: str) -> None:
-        """A result that the final report will repeat."""
+        """Reports a result that the final report will repeat."""
 
     def warn(self, message: str) -> None:
-        """Something that the final report will not mention."""
+        """Reports something that the final report will not mention."""
 
 
 def one_line(message: object) -> str:

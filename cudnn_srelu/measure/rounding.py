@@ -7,14 +7,14 @@ from cudnn_srelu.formats.tensor import row_major_scales
 
 
 def rounded_rows(values: torch.Tensor) -> torch.Tensor:
-    """Each row in E4M3, under the least power of two that clips none of it."""
+    """Rounds each row to E4M3, under the least power of two that clips none of it."""
     peaks = values.abs().amax(dim=-1, keepdim=True).double()
     units = (peaks / E4M3.largest).log2().ceil().clamp(min=-126).exp2()
     return _rounded(values, units.float(), E4M3).to(values.dtype)
 
 
 def rounded_weights(matrix: BlockScaledTensor) -> torch.Tensor:
-    """Its fp32 values, once each code times its block's scale has been rounded to FP8."""
+    """Returns a matrix's fp32 values, once each code times its block's scale has been rounded to FP8."""
     format = FORMATS[matrix.format]
     scales = row_major_scales(matrix)
     values = format.decode(matrix.data.permute(2, 0, 1), scales)

@@ -22,7 +22,7 @@ _BURSTS = 9
 
 
 def cold_copies(bytes_read: int, device: torch.device) -> int:
-    """How many copies of some weights add up to twice the L2 cache, so that no call finds its copy there."""
+    """Counts the copies of some weights that fill twice the L2 cache, so that no call finds its copy there."""
     if device.type != "cuda":
         return 1
     cache = torch.cuda.get_device_properties(device).L2_cache_size
@@ -30,7 +30,7 @@ def cold_copies(bytes_read: int, device: torch.device) -> int:
 
 
 class Recording:
-    """`calls`, one for each copy of the weights, ready to replay. `result` is what the last of them returns."""
+    """Captures `calls`, one for each copy of the weights, for replay. `result` is what the last of them returns."""
 
     def __init__(self, calls: Sequence[Callable[[], Any]], device: torch.device, capture: bool = True) -> None:
         self.device = device
@@ -73,7 +73,7 @@ class Recording:
 
 
 def time_in_turn(recordings: Mapping[Name, Recording], seconds: float = 0.3) -> dict[Name, float]:
-    """The median microseconds of one call in each recording. Taking turns gives all of them the same clocks."""
+    """Returns the median microseconds of one call in each recording. Taking turns gives all of them the same clocks."""
     if not recordings:
         return {}
     device = next(iter(recordings.values())).device
@@ -88,7 +88,7 @@ def time_in_turn(recordings: Mapping[Name, Recording], seconds: float = 0.3) -> 
 
 
 def time_eagerly(bursts: Sequence[Sequence[Callable[[], Any]]], device: torch.device) -> tuple[float, float]:
-    """The median microseconds for a call: the host's alone, and until the device is done too.
+    """Returns the median microseconds for a call: the host's alone, and until the device is done too.
 
     A burst keeps its results, so each has an address of its own. It must be too short to fill the GPU's queue.
     """
@@ -112,7 +112,7 @@ def host_microseconds(call: Callable[[], Any], device: torch.device) -> float:
 
 
 def yardstick(device: torch.device) -> float:
-    """The host's time for a `torch.mm`, since hosts differ severalfold."""
+    """Measures the host's time for a `torch.mm`, to compare with, since hosts differ severalfold."""
     small = torch.ones((64, 64), dtype=torch.bfloat16, device=device)
     return host_microseconds(functools.partial(torch.mm, small, small), device)
 

@@ -40,7 +40,7 @@ class Trial:
 def tune(
     workloads: Sequence[Workload], output: Path, engines: Sequence[str], most: int, jobs: int, progress: Progress
 ) -> dict[str, Any]:
-    """Each workload's rule is saved as soon as it is known."""
+    """Tunes each workload, and saves its rule as soon as it is known."""
     configs = config_to_extend(output), settings().config
     exact = any(config.exact for config in configs)
     if any(config.allow_fp8 for config in configs):
@@ -80,7 +80,10 @@ def _list_trials(
 
 
 def _race(workload: Workload, trials: list[Trial], exact: bool, progress: Progress) -> Trial | None:
-    """Each trial is timed alone, and then the best few in turn: every recording holds its own outputs."""
+    """Returns the fastest trial.
+
+    Each is timed alone, then the best few in turn, since every recording holds its own outputs.
+    """
     inputs = Inputs(workload, local_device())
     expected = functools.cache(functools.partial(Expected, inputs))
     finalists: dict[int, Recording] = {}

@@ -83,14 +83,14 @@ class Workload:
 
     @property
     def has_wrapper(self) -> bool:
-        """Whether one of NVIDIA's wrappers can make this call. The others go through `gemm_srelu`."""
+        """Tells whether one of NVIDIA's wrappers can make this call. The others go through `gemm_srelu`."""
         if self.format == "fp8" or self.a_dtype or self.bias or self.activation != "srelu":
             return False
         dense_fp8_d = self.d_dtype == "mxfp8" and self.element.bits == 8 and self.grouping != "contiguous"
         return self.d_format is None or dense_fp8_d
 
     def row_counts(self) -> list[int]:
-        """How many rows meet each batch of B."""
+        """Counts the rows that meet each batch of B."""
         if self.grouping == "dense":
             return [self.m] * self.l
         total = self.m if self.grouping == "contiguous" else self.l * (self.expected_m or self.m)

@@ -61,7 +61,7 @@ def gemm_dsrelu_wrapper_sm100(
 
 
 class GemmDsreluSm100(MirroredOp):
-    """`gemm_dsrelu_wrapper_sm100` into the caller's outputs. `execute` takes any sizes, in the samples' dtypes."""
+    """Runs `gemm_dsrelu_wrapper_sm100` into the caller's outputs. `execute` takes any sizes, in the samples' dtypes."""
 
     _SAMPLES, _ARGUMENTS = class_entries((*_REQUIRED, "d", "dprob"), grad="c")
 

@@ -53,7 +53,7 @@ def grouped_options(
     tanh_clamp_scale: float | None,
     pointed_to: tuple[Any, Any, str] | None,
 ) -> tuple[GroupedOptions, dict[str, float]]:
-    """With the call's scalars. `pointed_to` is the shape, dtype and major of weights that are given as pointers."""
+    """Returns a call's options and scalars. `pointed_to` is the shape, dtype and major of weights behind pointers."""
     mma_tiler_mn, cluster_shape_mn, vector_f32 = hints
     activation, scalars = activation_of(tanh_clamp_scale)
     acc_dtype = torch.float32 if acc_dtype is None else as_dtype("acc_dtype", acc_dtype)
@@ -68,7 +68,7 @@ def grouped_options(
 
 
 def grouped_names(**renamed: str) -> dict[str, str]:
-    """Each role's argument in a wrapper or an `execute`."""
+    """Maps each role to its argument in a wrapper or an `execute`."""
     stems = {role: f"{stem}_tensor" for role, stem in {**_STEMS, "alpha": "alpha"}.items()}
     return argument_names("{}_tensor", **stems | _UNSUFFIXED | renamed)
 
@@ -123,7 +123,7 @@ def _check_weights_are_given_once(layouts: Layouts, options: GroupedOptions) -> 
 
 
 def _stacked_weights(layouts: Layouts, options: GroupedOptions) -> dict[str, Layout]:
-    """B and its scales, as they would be if the experts behind the pointers lay end to end."""
+    """Returns the layouts of B and its scales, as they would be if the experts behind the pointers lay end to end."""
     a, sfa, pointers = layouts["a"], layouts["sfa"], layouts["b_ptrs"]
     for each in (pointers, layouts["sfb_ptrs"]):
         check_dtype(each, (torch.int64,))
@@ -149,7 +149,7 @@ def _stacked_weights(layouts: Layouts, options: GroupedOptions) -> dict[str, Lay
 
 
 def as_packed(a: Any, b: Any, sfa: Any, sf_vec_size: Any) -> tuple[Any, Any]:
-    """NVIDIA's grouped calls read a uint8 operand's shape and strides as counting FP4 values, where we count bytes.
+    """Views uint8 operands in bytes if their shapes count FP4 values, as NVIDIA's grouped calls have them.
 
     The number of A's scales tells the two apart. If it fits both, bytes are counted.
     """
@@ -179,7 +179,7 @@ def _halved(operand: torch.Tensor) -> torch.Tensor:
 
 
 def pointed_to(samples: Mapping[str, Any], num_experts: Any, b_shape: Any, b_dtype: Any, b_major: str) -> Any:
-    """What a class's arguments say of weights that `execute` will give as pointers; None if they are stacked."""
+    """Returns the shape, dtype and major of weights that `execute` will get as pointers, or None for stacked ones."""
     if (samples["b"] is None) == (num_experts is None):
         raise ValueError("give either sample_b and sample_sfb, or num_experts, b_shape and b_dtype")
     if num_experts is None:

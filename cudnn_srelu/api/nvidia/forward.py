@@ -65,7 +65,7 @@ def gemm_srelu_wrapper_sm100(
 
 
 class GemmSreluSm100(MirroredOp):
-    """`gemm_srelu_wrapper_sm100` into the caller's outputs. `execute` takes any sizes, in the samples' dtypes."""
+    """Runs `gemm_srelu_wrapper_sm100` into the caller's outputs. `execute` takes any sizes, in the samples' dtypes."""
 
     _SAMPLES, _ARGUMENTS = class_entries((*_REQUIRED, "c", "d"))
 

@@ -110,7 +110,7 @@ def grouped_gemm_srelu_wrapper_sm100(
 
 
 class GroupedGemmSreluSm100(GroupedOp):
-    """`grouped_gemm_srelu_wrapper_sm100` into the caller's outputs.
+    """Runs `grouped_gemm_srelu_wrapper_sm100` into the caller's outputs.
 
     For weights behind pointers, give `num_experts`, `b_shape = (N, K)` and `b_dtype` in place of B's samples.
     """

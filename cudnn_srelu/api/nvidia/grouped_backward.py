@@ -122,7 +122,7 @@ def grouped_gemm_dsrelu_wrapper_sm100(
 
 
 class GroupedGemmDsreluSm100(GroupedOp, Slots):
-    """`grouped_gemm_dsrelu_wrapper_sm100` into the caller's outputs.
+    """Runs `grouped_gemm_dsrelu_wrapper_sm100` into the caller's outputs.
 
     It is deterministic whatever `deterministic` says. That flag only asks for NVIDIA's protocol, in which `execute`
     fills two workspaces, and `reduce_dprob_workspace` and `reduce_dbias_workspace` add them to dprob and dbias.

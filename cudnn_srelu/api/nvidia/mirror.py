@@ -34,12 +34,12 @@ class TupleDict(dict[str, Any]):
 
 
 def argument_names(pattern: str, **renamed: str) -> dict[str, str]:
-    """Each role's argument, which is named after it by `pattern` unless it is `renamed`."""
+    """Maps each role to its argument, which is named after it by `pattern` unless it is `renamed`."""
     return {role: pattern.format(role) for role in ROLES} | {"alpha": "alpha", "group_rows": "masked_m"} | renamed
 
 
 def side_outputs(a: Any, sfa: Any, d_dtype: torch.dtype) -> dict[str, torch.dtype | None]:
-    """The dtypes of the amax and the SFD that a dense wrapper allocates. Validation deals with non-tensors."""
+    """Returns the dtypes of the amax and SFD that a dense wrapper allocates. Validation deals with non-tensors."""
     if d_dtype in FP8:
         return {"amax": None, "sfd": getattr(sfa, "dtype", None)}
     return {"amax": torch.float32 if isinstance(a, torch.Tensor) and a.dtype in FP4 else None, "sfd": None}
@@ -79,7 +79,7 @@ class MirroredOp:
     _ARGUMENTS: ClassVar[Entry]
 
     def __init__(self, samples: Mapping[str, Any], alpha: float | torch.Tensor, options: Any) -> None:
-        """A fault in the arguments is kept for `check_support`, which is where NVIDIA's classes raise theirs."""
+        """Keeps any fault in the arguments for `check_support`, which is where NVIDIA's classes raise theirs."""
         self.alpha = alpha
         self._refusal: str | None = None
         self._execute_options: _ExecuteOptions | None = None
@@ -97,7 +97,7 @@ class MirroredOp:
             self._addresses = [tensors[role].data_ptr() for role in self._layouts]
 
     def check_support(self) -> bool:
-        """True, or a `ValueError` that names the argument at fault."""
+        """Return True, or raise a `ValueError` that names the argument at fault."""
         self._validate_samples()
         return True
 

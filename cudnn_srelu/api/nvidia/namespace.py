@@ -1,4 +1,4 @@
-"""Putting our classes and wrappers in the `cudnn` module, in place of NVIDIA's."""
+"""Puts our classes and wrappers in the `cudnn` module, in place of NVIDIA's."""
 
 import importlib
 from types import ModuleType

@@ -32,7 +32,7 @@ OPTIONS_SCHEMA = (
 
 
 def pair(hint: Any) -> Any:
-    """Options are hashed, and callers give a list for a tuple."""
+    """Turns a list into a tuple, since options are hashed and callers give either."""
     return tuple(hint) if isinstance(hint, list) else hint
 
 
@@ -112,7 +112,7 @@ def _check_formats(layouts: Layouts, sf_vec_size: Any) -> None:
 
 
 def check_given_for_fp8(layouts: Layouts, **stems: str) -> None:
-    """`stems` are NVIDIA's words for the roles that an FP8 D needs."""
+    """Checks that an FP8 D comes with the roles that it needs. `stems` are NVIDIA's words for those."""
     d = layouts["d"]
     for role, stem in stems.items():
         if d.dtype in FP8 and role not in layouts:

@@ -32,20 +32,20 @@ class Slots:
         mma_tiler_mn: tuple[int, int] = (256, 256),
         cluster_shape_mn: tuple[int, int] | None = None,
     ) -> tuple[int, int, int]:
-        """In fp32."""
+        """Return the shape of dprob's workspace, which is fp32."""
         check_hints(mma_tiler_mn, cluster_shape_mn)
         return valid_m, round_up(ceil_div(n, mma_tiler_mn[1]), cluster_shape_mn[1] if cluster_shape_mn else 1), 1
 
     @staticmethod
     def dbias_workspace_shape(valid_m: int, n: int, mma_tiler_mn: tuple[int, int] = (256, 256)) -> tuple[int, int, int]:
-        """In bf16."""
+        """Return the shape of dbias's workspace, which is bf16."""
         return ceil_div(valid_m, _SLOT_ROWS), n, 1
 
     @staticmethod
     def reduce_dprob_workspace(
         dprob_workspace: Tensor | None, dprob_tensor: Tensor | None = None, current_stream: Any = None
     ) -> Tensor | None:
-        """dprob, added to `dprob_tensor` if that is given."""
+        """Return dprob, added to `dprob_tensor` if that is given."""
         if dprob_workspace is None:
             return dprob_tensor
         with _on_stream(dprob_workspace, current_stream):
@@ -59,7 +59,7 @@ class Slots:
         mma_tiler_mn: tuple[int, int] = (256, 256),
         current_stream: Any = None,
     ) -> Tensor | None:
-        """dbias, added to `dbias_tensor` if that is given.
+        """Return dbias, added to `dbias_tensor` if that is given.
 
         There is a slot for every 128th row. An expert that has rows, but none of those, gets NaN.
         """
@@ -110,7 +110,7 @@ class Slots:
 
 
 def _bounds(offsets: Tensor, m: int) -> tuple[Tensor, Tensor]:
-    """Where each expert begins and the last one ends, in rows and in slots."""
+    """Returns where each expert begins and the last one ends, in rows and in slots."""
     rows = pad(offsets.long().clamp(0, m), (1, 0)).cummax(dim=0).values
     return rows, (rows + _SLOT_ROWS - 1) // _SLOT_ROWS
 

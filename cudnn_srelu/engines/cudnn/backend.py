@@ -33,7 +33,7 @@ OVERRIDES_SINCE = 92301
 _REFUSING_STATUS = re.compile(r"code: (CUDNN_STATUS_(?:NOT_SUPPORTED|BAD_PARAM)\w*)")
 
 
-class Request(NamedTuple):
+class GraphRequest(NamedTuple):
     """A graph to plan. An overridable one also runs other values of M than its own."""
 
     problem: Problem
@@ -41,7 +41,7 @@ class Request(NamedTuple):
     overridable: bool = False
 
 
-class Tactic(NamedTuple):
+class CudnnTactic(NamedTuple):
     """One of cuDNN's kernels, named in a way that outlives the process."""
 
     engine_id: int
@@ -49,7 +49,7 @@ class Tactic(NamedTuple):
 
 
 class Heuristics(NamedTuple):
-    tactics: tuple[Tactic, ...]  # best first
+    tactics: tuple[CudnnTactic, ...]  # best first
     refusal: str = ""  # why there are none
 
 
@@ -77,14 +77,14 @@ def overrides_shapes() -> bool:
     return frontend().backend_version() >= OVERRIDES_SINCE
 
 
-def check_tactic(request: Request, tactic: Tactic) -> None:
+def check_tactic(request: GraphRequest, tactic: CudnnTactic) -> None:
     _pinned_graph(request, tactic)
 
 
 class Executable:
-    """A compiled graph, from the cache or put there. An overridable one runs on the shapes of `problem`."""
+    """Runs a compiled graph, which is cached. An overridable one runs on the shapes of `problem`."""
 
-    def __init__(self, request: Request, tactic: Tactic, problem: Problem) -> None:
+    def __init__(self, request: GraphRequest, tactic: CudnnTactic, problem: Problem) -> None:
         with _compiling:
             self._graph = _compile(request, tactic)
         self._device = request.device
@@ -128,8 +128,8 @@ _compiling = ForkSafeLock()
 
 
 @functools.lru_cache(maxsize=ANSWER_CACHE_SIZE)
-def heuristics(request: Request) -> Heuristics:
-    """What cuDNN would run. A refusal is returned, not raised, so that it is remembered too."""
+def heuristics(request: GraphRequest) -> Heuristics:
+    """Asks which kernels cuDNN would run. A refusal is returned, not raised, so that it is remembered too."""
     cudnn = frontend()
     try:
         with _operation_graph(request, "this graph") as graph:
@@ -138,14 +138,16 @@ def heuristics(request: Request) -> Heuristics:
             found = [graph.get_engine_and_knobs_at_index(i) for i in range(graph.get_execution_plan_count())]
     except Unsupported as refusal:
         return Heuristics((), str(refusal))
-    tactics = [Tactic(id, tuple(sorted((knob.name, value) for knob, value in knobs.items()))) for id, knobs in found]
+    tactics = [
+        CudnnTactic(id, tuple(sorted((knob.name, value) for knob, value in knobs.items()))) for id, knobs in found
+    ]
     # An engine's entry without knobs repeats one of its others, and would not name a kernel.
     tuned = {tactic.engine_id for tactic in tactics if tactic.knobs}
     named = tuple(dict.fromkeys(each for each in tactics if each.knobs or each.engine_id not in tuned))
     return Heuristics(named, "" if named else f"cuDNN {backend_version()} names no kernel for this graph")
 
 
-def _pinned_graph(request: Request, tactic: Tactic) -> Any:
+def _pinned_graph(request: GraphRequest, tactic: CudnnTactic) -> Any:
     with _operation_graph(request, f"engine {tactic.engine_id} with knobs {dict(tactic.knobs)}") as graph:
         knobs = {frontend().knob_type.__members__[name]: value for name, value in tactic.knobs}
         graph.create_execution_plan(tactic.engine_id, knobs)
@@ -154,7 +156,7 @@ def _pinned_graph(request: Request, tactic: Tactic) -> Any:
 
 
 @functools.lru_cache(maxsize=GRAPH_CACHE_SIZE)
-def _compile(request: Request, tactic: Tactic) -> Any:
+def _compile(request: GraphRequest, tactic: CudnnTactic) -> Any:
     graph = _pinned_graph(request, tactic)
     with _refusals("to build the plan"):
         graph.build_plan_at_index(0)
@@ -162,7 +164,7 @@ def _compile(request: Request, tactic: Tactic) -> Any:
 
 
 @contextlib.contextmanager
-def _operation_graph(request: Request, subject: str) -> Iterator[Any]:
+def _operation_graph(request: GraphRequest, subject: str) -> Iterator[Any]:
     cudnn = frontend()
     _require_driver()
     from cudnn_srelu.graph.builder import build_graph
@@ -200,7 +202,7 @@ def _require_driver() -> None:
 
 
 def _as_json(device: Device) -> str:
-    """cuDNN's serialized device. What `Device` leaves out is typical of a recent GPU."""
+    """Serializes a device as cuDNN does. What `Device` leaves out is typical of a recent GPU."""
     return json.dumps({
         "deviceName": device.name, "deviceVer": 10 * device.arch, "multiProcessorCount": device.sm_count,
         "l2CacheSize": device.l2_size, "maxSharedMemoryPerBlockOptin": device.shared_memory,
@@ -232,7 +234,7 @@ class _Lease:
 
 
 def _handle(device: Device) -> Any:
-    """This thread's handle for the device, which is current."""
+    """Returns this thread's handle for the device, which must be current."""
     leases = vars(_thread).setdefault("leases", {})
     if device.index not in leases:
         leases[device.index] = _Lease(device.index)

@@ -30,7 +30,7 @@ class Box(NamedTuple):
     offset: int = 0
 
     def of(self, tensor: torch.Tensor) -> torch.Tensor:
-        """As integers, which torch can copy and clear whatever number format they hold."""
+        """Returns this view of `tensor` as integers, which torch can copy and clear whatever format they hold."""
         bits = tensor.view(_INTEGERS[tensor.element_size()])
         return bits.as_strided(self.shape, self.strides, bits.storage_offset() + self.offset)
 
@@ -56,7 +56,7 @@ class Allocator:
 
 
 def fit(problem: Problem, m: int, any_operands: bool = False) -> Problem:
-    """The problem with `m` rows, in layouts that cuDNN takes. With `any_operands`, A and B need not suit it."""
+    """Returns the problem with `m` rows, in layouts that cuDNN takes. With `any_operands`, A and B may keep theirs."""
     fitted = replace(problem, m=m, k=problem.k or 32, expected_m=None, exact=False)
     layouts: dict[str, Any] = {}
     for role in problem.roles:
@@ -68,7 +68,7 @@ def fit(problem: Problem, m: int, any_operands: bool = False) -> Problem:
 
 
 def _stored_extent(problem: Problem, role: str) -> Axes:
-    """A value that all rows or columns share stays one value, which cuDNN broadcasts."""
+    """Returns a role's size in memory. A value that all rows or columns share stays one, which cuDNN broadcasts."""
     layout, (batch, rows, columns) = getattr(problem, role), problem.extent(role)
     if isinstance(layout, Vector) and not layout.stride and role not in NEVER_SHARED:
         return batch, 1, 1
@@ -89,7 +89,7 @@ def _fit_layout(role: str, layout: Layout, size: Axes, resized: bool) -> Layout:
 
 
 def _has_aligned_gaps(matrix: Matrix, size: Axes) -> bool:
-    """Whether it is a compact array but for padding that keeps each line and batch aligned."""
+    """Tells whether a matrix is a compact array but for padding that keeps each line and batch aligned."""
     (_, rows, columns), (step, pitch, batch_stride) = size, matrix.strides
     length, lines = rows, columns
     if not matrix.column_major:
@@ -164,7 +164,7 @@ class Copies:
 
 
 def _move(problem: Problem, fitted: Problem, role: str, any_operands: bool) -> str:
-    """Why a tensor is copied: to "pad" it, to "rearrange" it, perhaps to "align" it, or for "none"."""
+    """Says why a tensor is copied: to "pad" it, to "rearrange" it, perhaps to "align" it, or for "none"."""
     old, new, size = getattr(problem, role), getattr(fitted, role), _stored_extent(problem, role)
     batch, rows, columns = size
     if size != _stored_extent(fitted, role) or role == "group_rows":
@@ -182,13 +182,13 @@ def _move(problem: Problem, fitted: Problem, role: str, any_operands: bool) -> s
 
 
 def _has_harmful_padding(role: str, rows: int, blocks: int) -> bool:
-    """cuDNN multiplies by an operand's padded blocks, NaN or not, and promises nothing about the padding of SFD."""
+    """Tells whether scales need a copy: cuDNN multiplies by padded blocks, NaN or not, and may not write SFD's."""
     padded_rows, padded_blocks = in_whole_atoms(rows, blocks)
     return blocks < padded_blocks or (ROLES[role].written and rows < padded_rows)
 
 
 def _boxes(layout: Layout, size: Axes) -> Iterator[Box]:
-    """Views that cover `size` and nothing more."""
+    """Yields views that cover `size` and nothing more."""
     batch, rows, columns = size
     if not batch * rows * columns:
         return
@@ -208,7 +208,7 @@ def _boxes(layout: Layout, size: Axes) -> Iterator[Box]:
 
 
 def _runs(count: int, radices: tuple[int, ...]) -> Iterator[tuple[tuple[int, ...], tuple[int, ...]]]:
-    """`range(count)` as (shape, start) boxes over its digits, lowest first: 165 rows are 128, then 32, then 5."""
+    """Cuts `range(count)` into (shape, start) boxes over its digits, lowest first: 165 rows are 128, 32 and 5."""
     digits = []
     for radix in radices:
         count, digit = divmod(count, radix)

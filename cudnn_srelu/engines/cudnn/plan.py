@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 
 from cudnn_srelu.engines.cudnn import backend
-from cudnn_srelu.engines.cudnn.backend import Request, Tactic
+from cudnn_srelu.engines.cudnn.backend import CudnnTactic, GraphRequest
 from cudnn_srelu.engines.cudnn.copies import Allocator, Box, Copies, fit
 from cudnn_srelu.engines.protocol import Knobs, Plan, check_known
 from cudnn_srelu.errors import Unsupported
@@ -49,7 +49,7 @@ class KnobTypes(Mapping[str, type]):
 
 class Arrangement(NamedTuple):
     fitted: Problem  # the tensors as cuDNN sees them, some of them copies
-    request: Request  # the graph that runs it
+    request: GraphRequest  # the graph that runs it
 
 
 def candidates(problem: Problem, device: Device, pinned: Knobs | None, expands: bool) -> list[Knobs]:
@@ -82,7 +82,7 @@ def build(problem: Problem, device: Device, knobs: Knobs, expands: bool) -> Plan
 
 
 def bucket(m: int) -> int:
-    """Powers of two, except in the range where padding rows are many enough to cost time."""
+    """Rounds M up to the size of a shared graph: a power of two, except where so much padding would cost time."""
     if 128 < m <= LARGEST_PADDED_BUCKET:
         return round_up(m, 128)
     return max(1 << (m - 1).bit_length(), SMALLEST_BUCKET)
@@ -110,23 +110,23 @@ def _check_promises(problem: Problem, requested: bool) -> None:
 
 
 def _arrange(problem: Problem, device: Device, exact_shape: bool, expands: bool) -> Arrangement:
-    """A build takes a second, and M changes with every step of serving, so many values of M share one graph."""
+    """Chooses a graph that many values of M share, since a build takes a second and serving changes M every step."""
     rows = bucket(problem.m)
     # Where its operands are expanded, cuDNN grants overrides only to its slowest kernels.
     if not (exact_shape or expands) and _is_row_major(problem) and backend.overrides_shapes():
         # At execute, cuDNN refuses a size that is less aligned than the one it built for. None is less than an odd one.
-        request = Request(fit(problem, rows - 1), device, overridable=True)
+        request = GraphRequest(fit(problem, rows - 1), device, overridable=True)
         if backend.heuristics(request).tactics:  # there are none with amax or a quantized D
             return Arrangement(fit(problem, problem.m), request)
     padding_reaches_amax = problem.amax and problem.bias and not problem.prob
     if exact_shape or rows > LARGEST_PADDED_BUCKET or padding_reaches_amax:
         rows = problem.m
     fitted = fit(problem, rows, any_operands=expands)
-    return Arrangement(fitted, Request(_expanded(fitted) if expands else fitted, device))
+    return Arrangement(fitted, GraphRequest(_expanded(fitted) if expands else fitted, device))
 
 
 def _is_row_major(problem: Problem) -> bool:
-    """Otherwise M decides how lines are aligned, which a compiled kernel takes for granted."""
+    """Tells whether all that has M rows is row-major. If not, M decides an alignment that a kernel has compiled in."""
     layouts = (getattr(problem, role) for role in problem.roles if ROLES[role].by_row)
     return not any(isinstance(each, Matrix) and each.column_major for each in layouts)
 
@@ -137,13 +137,13 @@ def _expanded(problem: Problem) -> Problem:
     return replace(problem, k=k, a=a, b=b, sfa=None, sfb=None)
 
 
-def _as_knobs(tactic: Tactic) -> Knobs:
+def _as_knobs(tactic: CudnnTactic) -> Knobs:
     return {"engine_id": tactic.engine_id, **dict(tactic.knobs)}
 
 
-def _as_tactic(knobs: Knobs) -> Tactic:
+def _as_tactic(knobs: Knobs) -> CudnnTactic:
     theirs = {name: int(value) for name, value in knobs.items() if name != "exact_shape"}
-    return Tactic(theirs.pop("engine_id"), tuple(sorted(theirs.items())))
+    return CudnnTactic(theirs.pop("engine_id"), tuple(sorted(theirs.items())))
 
 
 class CudnnPlan:

@@ -22,7 +22,7 @@ from cudnn_srelu.jit.launcher import Fitting
 from cudnn_srelu.kernels import fold
 from cudnn_srelu.kernels.hopper.consumers import ConsumerConfig
 from cudnn_srelu.kernels.hopper.gemm import hopper_gemm
-from cudnn_srelu.kernels.hopper.pipeline import Pace, Tokens, Weights, WeightScales
+from cudnn_srelu.kernels.hopper.pipeline import Pace, TokenTiles, WeightScales, WeightTiles
 from cudnn_srelu.kernels.hopper.stream_k import StreamK
 from cudnn_srelu.kernels.hopper.unfold import Folding
 from cudnn_srelu.kernels.hopper.wgmma import STEP_BYTES
@@ -84,7 +84,7 @@ def lower_tactic(lowering: Lowering, tactic: Tactic) -> Gemm:
 
 
 def _pace(lowering: Lowering, tactic: Tactic, blocks: int, stages: int) -> Pace:
-    """Pacing matters where the weights are read only once or twice, so that memory sets the pace."""
+    """Chooses how far ahead to load, which matters where weights are read once or twice and memory sets the pace."""
     problem = lowering.problem
     is_dense = problem.grouping == "dense"  # groups are known only once the previous kernel has ended
     prefetches = 2 if is_dense and problem.m <= 256 and not lowering.follows else 0
@@ -95,7 +95,7 @@ def _pace(lowering: Lowering, tactic: Tactic, blocks: int, stages: int) -> Pace:
 
 
 def _tiles_of(base: Pointer, dtype: str, rows: int, row_bytes: int, pitch: int, box: tuple[int, int]) -> TensorMap:
-    """`pitch` and the box's width are in bytes."""
+    """Describes an operand's swizzled tiles to TMA. `pitch` and the box's width are in bytes."""
     size = _BYTES[dtype]
     layout = NVMMASharedLayout(min(box[1], 128), 8 * size)
     return TensorMap(
@@ -109,7 +109,7 @@ def _atoms_of(base: Pointer, atoms: int, box: int) -> TensorMap:
 
 
 def _codes(lowering: Lowering, operand: str, dtype: str, box: tuple[int, int]) -> tuple[TensorMap, int]:
-    """An operand's codes for TMA, and the rows from one batch to the next."""
+    """Returns an operand's codes for TMA, repacked if need be, and the rows from one batch to the next."""
     matrix: Matrix = getattr(lowering.problem, operand)
     k, rows, batches = lowering.problem.k, lowering.rows(operand), lowering.arguments.batches(operand)
     row_bytes, (pitch, _, batch_stride) = k // matrix.element.packing, matrix.strides
@@ -129,17 +129,17 @@ def _codes(lowering: Lowering, operand: str, dtype: str, box: tuple[int, int]) -
     ), batch_rows
 
 
-def _tokens(lowering: Lowering, matrix: TensorMap, batch_rows: int, tactic: Tactic, terms: int = 1) -> Tokens:
+def _tokens(lowering: Lowering, matrix: TensorMap, batch_rows: int, tactic: Tactic, terms: int = 1) -> TokenTiles:
     short = short_height(lowering.problem, tactic)
     tall = replace(matrix, declared_rows=8 if tactic.decodes_in_steps else None)
     constants = map(constexpr, (terms, tactic.steps, tactic.tile_m, short))
-    return Tokens(tall, replace(tall, box=(short, tall.box[1])) if short else None, batch_rows, *constants)
+    return TokenTiles(tall, replace(tall, box=(short, tall.box[1])) if short else None, batch_rows, *constants)
 
 
 def _weights(
     descriptor: TensorMap, batch_rows: int, tactic: Tactic, element: Element, scales: WeightScales | None = None
-) -> Weights:
-    return Weights(
+) -> WeightTiles:
+    return WeightTiles(
         descriptor,
         batch_rows,
         element.name,
@@ -150,12 +150,12 @@ def _weights(
     )
 
 
-def _packed_weights(lowering: Lowering, tactic: Tactic, scales: WeightScales | None) -> Weights:
+def _packed_weights(lowering: Lowering, tactic: Tactic, scales: WeightScales | None) -> WeightTiles:
     element = lowering.problem.b.element
     return _weights(*_codes(lowering, "b", "i32", (_SLAB, tactic.chunk // element.packing)), tactic, element, scales)
 
 
-def _operands_to_decode(lowering: Lowering, tactic: Tactic, chunks: int) -> tuple[Tokens, Weights]:
+def _operands_to_decode(lowering: Lowering, tactic: Tactic, chunks: int) -> tuple[TokenTiles, WeightTiles]:
     problem, terms, pitch = lowering.problem, lowering.terms("a"), chunks * tactic.chunk
     box = tactic.tile_m, int(STEP_BYTES)
     if tactic.method == "direct":
@@ -172,7 +172,7 @@ def _operands_to_decode(lowering: Lowering, tactic: Tactic, chunks: int) -> tupl
     return _tokens(lowering, tiles, batch_rows, tactic, terms), _packed_weights(lowering, tactic, scales)
 
 
-def _operands_to_round(lowering: Lowering, tactic: Tactic, chunks: int) -> tuple[Tokens, Weights, Pointer]:
+def _operands_to_round(lowering: Lowering, tactic: Tactic, chunks: int) -> tuple[TokenTiles, WeightTiles, Pointer]:
     problem, pitch = lowering.problem, chunks * tactic.chunk
     assert problem.sfb is not None
     codes, units = lowering.round_a(pitch, tactic.span, spare_rows=tactic.tile_m)
@@ -209,14 +209,14 @@ def _weight_scales(lowering: Lowering, scales: Scales, tactic: Tactic, chunks: i
     )
 
 
-def _fp8_operands(lowering: Lowering, tactic: Tactic) -> tuple[Tokens, Weights]:
+def _fp8_operands(lowering: Lowering, tactic: Tactic) -> tuple[TokenTiles, WeightTiles]:
     a, b = lowering.problem.a.element, lowering.problem.b.element
     tokens, a_rows = _codes(lowering, "a", _FP8_TYPES[a], (tactic.tile_m, tactic.chunk))
     weights, b_rows = _codes(lowering, "b", _FP8_TYPES[b], (_SLAB, tactic.chunk))
     return _tokens(lowering, tokens, a_rows, tactic), _weights(weights, b_rows, tactic, b)
 
 
-def _folded_operands(lowering: Lowering, tactic: Tactic, chunks: int) -> tuple[Tokens, Weights, Folding]:
+def _folded_operands(lowering: Lowering, tactic: Tactic, chunks: int) -> tuple[TokenTiles, WeightTiles, Folding]:
     problem, pitch = lowering.problem, chunks * tactic.chunk
     a, b = (_units(lowering, operand, pitch) for operand in "ab")
     tokens = _tokens(lowering, _folded(lowering, "a", a, pitch, (tactic.tile_m, tactic.chunk)), problem.m, tactic)
@@ -250,7 +250,7 @@ def _folded(lowering: Lowering, operand: str, folded: fold.Folded, pitch: int, b
 
 
 def _stream_k(lowering: Lowering, tactic: Tactic, tiles: int, chunks: int) -> tuple[StreamK, int]:
-    """With the number of blocks to launch."""
+    """Reserves what splitting K needs. Returns that, and the number of blocks to launch."""
     slots, share = lowering.device.sm_count * tactic.blocks_per_sm, ceil_div(chunks, tactic.splits)
     blocks = min(slots, tiles * ceil_div(chunks, share))
     if tactic.splits == 1:

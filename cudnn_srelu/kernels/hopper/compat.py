@@ -13,7 +13,10 @@ _TELLS_ADDRESSES = gl.constexpr(hasattr(gl, "inline_asm"))
 
 @gluon.jit
 def address_of_largest(buffers: gl.shared_memory_descriptor) -> gl.tensor:
-    """Of the kernel's largest allocation. Before 3.9 Triton cannot be asked, but it always places that one first."""
+    """Returns the address of the kernel's largest allocation in shared memory.
+
+    Before 3.9 Triton cannot be asked, but it always places that one first.
+    """
     if _TELLS_ADDRESSES:
         return gl.inline_asm("mov.u32 $0, $1;", "=r,r", [buffers], gl.int32)
     else:

@@ -18,7 +18,7 @@ def _power_of_two(least: int) -> int:
 
 @gluon.constexpr_function
 def _buffer_layout(tokens: int) -> gl.SharedLinearLayout:
-    """Row-major, swizzled so that neither wgmma's layout nor eight outputs a thread meets a bank conflict."""
+    """Swizzles a row-major buffer so that neither wgmma's layout nor eight outputs a thread meets a bank conflict."""
     columns = [[0, 1], [0, 2], [0, 4], [0, 8], [0, 16], [0, 32 + 4]]
     rows = [[1, 0], [2, 8], [4, 16], [8, 0], [16, 0], [32, 0]]
     return gl.SharedLinearLayout(columns + rows[: tokens.bit_length() - 1])
@@ -26,14 +26,14 @@ def _buffer_layout(tokens: int) -> gl.SharedLinearLayout:
 
 @gluon.jit
 def _thread_peaks(sizes: gl.tensor, COLUMN_MAJOR: gl.constexpr) -> gl.tensor:
-    """The largest of each eight values that a thread holds. Threads compare theirs only once for a tile."""
+    """Returns the largest of each eight values that a thread holds. Threads compare theirs only once for a tile."""
     lines = gl.permute(sizes, (1, 0)) if COLUMN_MAJOR else sizes
     return gl.max(gl.reshape(lines, (sizes.numel // 8, 8)), 1)
 
 
 @gluon.jit
 def load_tile_factors(out: Epilogue, tile: Tile, TOKENS: gl.constexpr, IN_REGISTERS: gl.constexpr) -> Factors:
-    """Those of its first row alone, if every row has the same and none past the end need be zero."""
+    """Loads each row's factors, or only the first row's if all are the same and none past the end need be zero."""
     if IN_REGISTERS and not (given(out.a_scale) or given(out.a_units) or given(out.prob) or given(out.amax)):
         return load_factors(out, tile, tile.first_row)
     else:
@@ -43,7 +43,7 @@ def load_tile_factors(out: Epilogue, tile: Tile, TOKENS: gl.constexpr, IN_REGIST
 
 @gluon.jit
 def _share_factors(factors: Factors, GAIN: gl.constexpr) -> gl.shared_memory_descriptor:
-    """Alpha and `prob`, a row each."""
+    """Puts the tile's alphas and its values of `prob` in shared memory, as two rows."""
     by_row = gl.allocate_shared_memory(gl.float32, [2, factors.alpha.shape[0]], _PLAIN)
     by_row.index(0).store(factors.alpha * GAIN)
     by_row.index(1).store(factors.prob)
@@ -61,7 +61,7 @@ def finish_in_registers(
     SLABS: gl.constexpr,
     PIECE: gl.constexpr,
 ) -> None:
-    """For a short epilogue with 16-bit outputs: it is unrolled, and only what it stores is turned around.
+    """Runs a short epilogue with 16-bit outputs. It is unrolled, and only what it stores is transposed back.
 
     Code that runs once for a tile comes from beyond the SM's instruction cache, at some five clocks an instruction.
     """

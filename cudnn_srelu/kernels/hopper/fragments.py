@@ -1,11 +1,11 @@
-"""From a stage's packed weights to the tensor cores' left operand. No value leaves its thread."""
+"""Turns a stage's packed weights into the tensor cores' left operand. No value leaves its thread."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from cudnn_srelu.kernels.decode import E2M1_BIAS, decode_byte, decode_neighbours, decode_pairs
 from cudnn_srelu.kernels.fold import PANEL, fold_words
-from cudnn_srelu.kernels.hopper.pipeline import Ring, Weights, panels, slab_in
+from cudnn_srelu.kernels.hopper.pipeline import Ring, WeightTiles, panels, slab_in
 from cudnn_srelu.kernels.hopper.wgmma import STEP_BYTES
 from cudnn_srelu.kernels.memory import per_word, wide
 from cudnn_srelu.kernels.rounding import gain_of, narrow_scales, round_words
@@ -18,13 +18,13 @@ _NVFP4_GAIN = gl.constexpr(2.0**7)
 
 @gluon.constexpr_function
 def left_type(element: str, scale: str) -> gl.dtype:
-    """What weights are rounded to."""
+    """Returns the FP8 type that weights are rounded to."""
     return gl.float8e4nv if "e4m3" in (element, scale) else gl.float8e5
 
 
 @gluon.constexpr_function
 def missing_gain(element: str, scale: str | None, operand_bits: int) -> float:
-    """The constant factor that the weights lose on their way to the tensor cores."""
+    """Returns the constant factor that the weights lose on their way to the tensor cores."""
     if operand_bits == 8:
         return 1.0 if scale in (None, "e5m2") else gain_of(element, scale)  # E5M2 scales are folded ones
     return _NVFP4_GAIN.value if scale == "e4m3" else 1.0
@@ -32,7 +32,7 @@ def missing_gain(element: str, scale: str | None, operand_bits: int) -> float:
 
 @gluon.constexpr_function
 def _quad_layout(columns: int, spans: int = 1) -> gl.DistributedLinearLayout:
-    """A slab's rows as the tensor cores deal them out; a quad's threads hold consecutive quarters of each span."""
+    """Lays out a slab's rows as wgmma deals them out. A quad's threads hold consecutive quarters of each span."""
     quarter = columns // spans // 4
     in_thread = [1 << bit for bit in range(columns.bit_length() - 1) if 1 << bit not in (quarter, 2 * quarter)]
     return gl.DistributedLinearLayout(
@@ -46,7 +46,7 @@ def _quad_layout(columns: int, spans: int = 1) -> gl.DistributedLinearLayout:
 
 @gluon.constexpr_function
 def _whole_row_layout(columns: int) -> gl.DistributedLinearLayout:
-    """As `_quad_layout`, but each thread of a quad, along the middle axis, holds every column."""
+    """Is like `_quad_layout`, but each thread of a quad, along the middle axis, holds every column."""
     return gl.DistributedLinearLayout(
         reg_bases=[[0, 0, 1 << bit] for bit in range(columns.bit_length() - 1)] + [[8, 0, 0]],
         lane_bases=[[0, 1, 0], [0, 2, 0], [1, 0, 0], [2, 0, 0], [4, 0, 0]],
@@ -58,7 +58,7 @@ def _whole_row_layout(columns: int) -> gl.DistributedLinearLayout:
 
 @gluon.constexpr_function
 def _atom_layout(atoms: int, sharing: int) -> gl.DistributedLinearLayout:
-    """As `_quad_layout`, for a chunk's atoms of scales. The last axis counts the threads of a quad that share one."""
+    """Lays out a chunk's scale atoms like `_quad_layout`. The last axis counts a quad's threads that share one."""
     quad = [[0, thread // sharing, thread % sharing] for thread in (1, 2)]
     in_thread = [[0, atom, 0] for atom in (1, 2) if 4 // sharing <= atom < atoms]
     return gl.DistributedLinearLayout(
@@ -71,8 +71,8 @@ def _atom_layout(atoms: int, sharing: int) -> gl.DistributedLinearLayout:
 
 
 @gluon.jit
-def _load_scale_words(weights: Weights, ring: Ring, stage: gl.tensor, tile: Tile, SLAB: gl.constexpr) -> gl.tuple:
-    """For each row, the words that hold each thread's scales: one, or if there are several spans, every atom's."""
+def _load_scale_words(weights: WeightTiles, ring: Ring, stage: gl.tensor, tile: Tile, SLAB: gl.constexpr) -> gl.tuple:
+    """Loads the words that hold each thread's scales: one for each row, or with several spans, every atom's."""
     ATOMS: gl.constexpr = ring.scales.shape[1]
     SHARING: gl.constexpr = 4 // ATOMS if weights.spans == 1 else 4
     LAYOUT: gl.constexpr = gl.SliceLayout(2, _atom_layout(ATOMS, SHARING))
@@ -88,9 +88,9 @@ def _load_scale_words(weights: Weights, ring: Ring, stage: gl.tensor, tile: Tile
 
 @gluon.jit
 def load_largest_scales(
-    weights: Weights, tiling: Tiling, tile: Tile, first_column: gl.tensor, SLABS: gl.constexpr
+    weights: WeightTiles, tiling: Tiling, tile: Tile, first_column: gl.tensor, SLABS: gl.constexpr
 ) -> gl.tuple:
-    """For each slab, the largest scale in each of its rows, if rounding takes that out."""
+    """Loads the largest scale of each row of each slab, if rounding takes that out."""
     largest = ()
     for slab in gl.static_range(SLABS):
         if given(weights.scales) and given(weights.scales.largest):
@@ -103,7 +103,7 @@ def load_largest_scales(
 
 
 @gluon.jit
-def restore_largest_scales(weights: Weights, acc: gl.tuple, largest: gl.tuple) -> gl.tuple:
+def restore_largest_scales(weights: WeightTiles, acc: gl.tuple, largest: gl.tuple) -> gl.tuple:
     if given(weights.scales) and (given(weights.scales.largest) or weights.scales.finds_largest):
         factors, scaled = [gl.reshape(decode_byte(each, "e8m0"), (64,)) for each in largest], ()
         for each in gl.static_range(len(acc)):
@@ -115,9 +115,9 @@ def restore_largest_scales(weights: Weights, acc: gl.tuple, largest: gl.tuple) -
 
 @gluon.jit
 def _load_scale_codes(
-    weights: Weights, ring: Ring, stage: gl.tensor, tile: Tile, chunk: gl.tensor, SLAB: gl.constexpr
+    weights: WeightTiles, ring: Ring, stage: gl.tensor, tile: Tile, chunk: gl.tensor, SLAB: gl.constexpr
 ) -> gl.tuple:
-    """For each of a thread's blocks in turn, a word whose low byte is its scale."""
+    """Returns, for each of a thread's blocks in turn, a word whose low byte is its scale."""
     SPANS: gl.constexpr = weights.scales.chunk_blocks if weights.in_order else weights.spans
     BLOCKS: gl.constexpr = weights.scales.chunk_blocks // SPANS
     words, by_block = _load_scale_words(weights, ring, stage, tile, SLAB), ()
@@ -133,8 +133,11 @@ def _load_scale_codes(
 
 
 @gluon.jit
-def _load_words(weights: Weights, ring: Ring, stage: gl.tensor, SLAB: gl.constexpr) -> gl.tensor:
-    """A row for each thread's part of a row. In K's own order, it needs a byte of every word."""
+def _load_words(weights: WeightTiles, ring: Ring, stage: gl.tensor, SLAB: gl.constexpr) -> gl.tensor:
+    """Loads a slab's words, with a row for each thread's share.
+
+    In K's own order, a thread needs a byte of every word.
+    """
     WORDS: gl.constexpr = ring.weights.shape[2]
     if weights.in_order:
         words = slab_in(ring, weights, stage, SLAB).load(gl.SliceLayout(1, _whole_row_layout(WORDS)))
@@ -154,7 +157,7 @@ def _beside(scales: gl.tensor, words: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def _as_left_operand(fours: gl.tensor, total: gl.tensor) -> gl.tensor:
-    """Words of E5M2, for Gluon's wgmma, which takes one from each thread of a quad in turn."""
+    """Arranges words of E5M2 for Gluon's wgmma, which takes one from each thread of a quad in turn."""
     # Triton splits a register into bytes only for an instruction with as many inputs as outputs.
     copies = gl.join(gl.join(fours, fours), gl.join(fours, fours))
     codes = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r,r,r", [copies], gl.uint8, True, 4)
@@ -165,7 +168,7 @@ def _as_left_operand(fours: gl.tensor, total: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def load_chunk(
-    weights: Weights,
+    weights: WeightTiles,
     ring: Ring,
     stage: gl.tensor,
     tile: Tile,
@@ -173,7 +176,7 @@ def load_chunk(
     largest: gl.tuple,
     FIRST_SLAB: gl.constexpr,
 ) -> gl.tuple:
-    """For each slab: a thread's words step by step, its scales block by block, and the rows' largest scales by now.
+    """Loads each slab's words step by step, its scales block by block, and its rows' largest scales so far.
 
     The scales are fp32 for bf16, and fp16 for FP8.
     """
@@ -203,8 +206,8 @@ def load_chunk(
 
 
 @gluon.jit
-def decode_step(weights: Weights, words: gl.tuple, scales: gl.tuple, STEP_INDEX: gl.constexpr) -> gl.tensor:
-    """One step of one slab, in words of bf16."""
+def decode_step(weights: WeightTiles, words: gl.tuple, scales: gl.tuple, STEP_INDEX: gl.constexpr) -> gl.tensor:
+    """Decodes one step of one slab, to words of bf16."""
     BIASED: gl.constexpr = given(weights.scales) and weights.scales.element == "e4m3"
     if weights.in_order:
         each, pairs = split_columns(words[STEP_INDEX], 1), ()
@@ -219,8 +222,8 @@ def decode_step(weights: Weights, words: gl.tuple, scales: gl.tuple, STEP_INDEX:
 
 
 @gluon.jit
-def round_step(weights: Weights, words: gl.tuple, scales: gl.tuple, STEP_INDEX: gl.constexpr) -> gl.tensor:
-    """One step of one slab, in words of FP8. A thread has one block of a row, or two."""
+def round_step(weights: WeightTiles, words: gl.tuple, scales: gl.tuple, STEP_INDEX: gl.constexpr) -> gl.tensor:
+    """Rounds one step of one slab, to words of FP8. A thread has one block of a row, or two."""
     BLOCKS: gl.constexpr = len(scales) // len(words)
     blocks, rounded = split_columns(words[STEP_INDEX], words[0].shape[1] // BLOCKS), ()
     for block in gl.static_range(BLOCKS):
@@ -231,9 +234,18 @@ def round_step(weights: Weights, words: gl.tuple, scales: gl.tuple, STEP_INDEX: 
 
 @gluon.jit
 def fold_slab(
-    weights: Weights, ring: Ring, stage: gl.tensor, tile: Tile, chunk: gl.tensor, total: gl.tensor, SLAB: gl.constexpr
+    weights: WeightTiles,
+    ring: Ring,
+    stage: gl.tensor,
+    tile: Tile,
+    chunk: gl.tensor,
+    total: gl.tensor,
+    SLAB: gl.constexpr,
 ) -> gl.tensor:
-    """A chunk of MXFP4 in E5M2, under scales that a job has folded. Each thread has one block of a row."""
+    """Converts a slab's chunk of MXFP4 to E5M2, under scales that a job has folded.
+
+    Each thread has one block of a row.
+    """
     words = _load_words(weights, ring, stage, SLAB)
     scale = decode_byte(_load_scale_codes(weights, ring, stage, tile, chunk, SLAB)[0], "e5m2")
     return _as_left_operand(fold_words(words, _beside(scale, words).to(gl.float16)), total)

@@ -12,8 +12,8 @@ from cudnn_srelu.kernels.hopper.pipeline import (
     PRODUCERS,
     Pace,
     Ring,
-    Tokens,
-    Weights,
+    TokenTiles,
+    WeightTiles,
     copy_tokens,
     copy_weights,
     make_ring,
@@ -29,8 +29,8 @@ from cudnn_srelu.kernels.tiles import given, let_next_kernel_start, wait_for_pre
 
 @gluon.jit
 def _consume(
-    tokens: Tokens,
-    weights: Weights,
+    tokens: TokenTiles,
+    weights: WeightTiles,
     folding: Folding,
     ring: Ring,
     queue: TileQueue,
@@ -87,7 +87,7 @@ def _consume(
 def _specialize(
     config: ConsumerConfig, consumer_arguments: gl.tuple, helpers: gl.tuple, _semantic=None, _generator=None
 ) -> None:
-    """In Python, since a kernel cannot build a list of partitions whose length varies."""
+    """Starts each warp on its role. This is Python, since a kernel cannot build a list whose length varies."""
     consumers = [(_consume, (*consumer_arguments, gl.constexpr(group))) for group in range(config.consumers)]
     warps = [4] * len(consumers[1:]) + [1] * len(helpers)
     registers = [config.consumer_registers] * len(consumers[1:]) + [config.producer_registers] * len(helpers)
@@ -97,8 +97,8 @@ def _specialize(
 
 @gluon.jit
 def hopper_gemm(
-    tokens: Tokens,
-    weights: Weights,
+    tokens: TokenTiles,
+    weights: WeightTiles,
     folding: Folding,
     tiling: Tiling,
     stream_k: StreamK,

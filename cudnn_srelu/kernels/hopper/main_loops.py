@@ -13,7 +13,7 @@ from cudnn_srelu.kernels.hopper.fragments import (
     restore_largest_scales,
     round_step,
 )
-from cudnn_srelu.kernels.hopper.pipeline import Ring, Tokens, Weights, is_short, release, slab_in, wait_filled
+from cudnn_srelu.kernels.hopper.pipeline import Ring, TokenTiles, WeightTiles, is_short, release, slab_in, wait_filled
 from cudnn_srelu.kernels.hopper.wgmma import (
     STEP_BYTES,
     accumulator_layout,
@@ -31,8 +31,8 @@ from cudnn_srelu.kernels.tiles import given
 
 @gluon.jit
 def _add_chunks(
-    tokens: Tokens,
-    weights: Weights,
+    tokens: TokenTiles,
+    weights: WeightTiles,
     largest: gl.tuple,
     ring: Ring,
     position: gl.tensor,
@@ -93,8 +93,8 @@ def _add_chunks(
 
 @gluon.jit
 def multiply_from_registers(
-    tokens: Tokens,
-    weights: Weights,
+    tokens: TokenTiles,
+    weights: WeightTiles,
     largest: gl.tuple,
     ring: Ring,
     position: gl.tensor,
@@ -120,7 +120,7 @@ def multiply_from_registers(
 
 @gluon.jit
 def multiply_with_promotion(
-    weights: Weights,
+    weights: WeightTiles,
     ring: Ring,
     position: gl.tensor,
     tile: Tile,
@@ -129,7 +129,7 @@ def multiply_with_promotion(
     SLABS: gl.constexpr,
     GROUP: gl.constexpr,
 ) -> gl.tuple:
-    """The FP8 tensor cores keep about 14 bits of a sum, so each chunk's is added to the total in fp32.
+    """Multiplies FP8 operands, and adds each chunk's sum to the total in fp32: the tensor cores keep only 14 bits.
 
     The tensor cores serve the other warpgroup meanwhile.
     """

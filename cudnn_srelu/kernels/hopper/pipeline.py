@@ -17,7 +17,7 @@ PRODUCERS = gl.constexpr(2)
 PREFETCHES = gl.constexpr(2)
 
 
-class Tokens(NamedTuple):
+class TokenTiles(NamedTuple):
     descriptor: gl.tensor  # a box is a step of a tile
     short: gl.tensor | None  # likewise for a short tile, if there are groups
     batch_rows: gl.tensor  # a descriptor's rows run through all batches
@@ -38,7 +38,7 @@ class WeightScales(NamedTuple):
     finds_largest: gl.constexpr = False  # instead, the main loop keeps the largest that it has met so far
 
 
-class Weights(NamedTuple):
+class WeightTiles(NamedTuple):
     descriptor: gl.tensor  # int32 words to be decoded, or FP8; a box is a slab
     batch_rows: gl.tensor
     element: gl.constexpr
@@ -49,7 +49,7 @@ class Weights(NamedTuple):
 
 
 class Pace(NamedTuple):
-    """In chunks. Memory serves requests in order, so a deep queue would delay every load that someone waits for."""
+    """Limits the producers, in chunks. Memory serves requests in order, so a deep queue would delay urgent loads."""
 
     prefetches: gl.tensor  # copied once in vain while the previous kernel runs; at most `PREFETCHES`
     in_flight: gl.tensor  # requested and not yet arrived; at most the stages
@@ -66,7 +66,7 @@ class Ring(NamedTuple):
 
 @gluon.constexpr_function
 def panels(slabs: int) -> int:
-    """Scales come in panels of two slabs."""
+    """Counts the panels of scales that cover `slabs`, two slabs to a panel."""
     return (slabs + 1) // 2
 
 
@@ -77,8 +77,11 @@ def _make_buffers(descriptor: gl.tensor, COUNT: gl.constexpr) -> gl.shared_memor
 
 
 @gluon.jit
-def make_ring(tokens: Tokens, weights: Weights, config: ConsumerConfig) -> Ring:
-    """The weights follow the tokens in one allocation, which is then the largest, so that its address is known."""
+def make_ring(tokens: TokenTiles, weights: WeightTiles, config: ConsumerConfig) -> Ring:
+    """Allocates the stages.
+
+    WeightTiles follow tokens in one allocation, which is then the largest: its address is known.
+    """
     if config.promotes:
         boxes, slabs = (
             _make_buffers(tokens.descriptor, config.stages),
@@ -105,14 +108,14 @@ def make_ring(tokens: Tokens, weights: Weights, config: ConsumerConfig) -> Ring:
 
 
 @gluon.jit
-def slab_in(ring: Ring, weights: Weights, stage: gl.tensor, SLAB: gl.constexpr) -> gl.shared_memory_descriptor:
+def slab_in(ring: Ring, weights: WeightTiles, stage: gl.tensor, SLAB: gl.constexpr) -> gl.shared_memory_descriptor:
     FIRST: gl.constexpr = ring.weights.shape[0] - ring.filled.shape[0] * weights.slabs
     return ring.weights.index(FIRST + stage * weights.slabs + SLAB)
 
 
 @gluon.jit
 def wait_filled(ring: Ring, position: gl.tensor, really: gl.tensor = True) -> gl.tensor:
-    """The stage of the `position`th chunk that this block loads, once it has arrived."""
+    """Returns the stage of the `position`th chunk that this block loads, once it has arrived."""
     stage, lap = place_in(ring.filled, position)
     mbarrier.wait(ring.filled.index(stage), lap, pred=really)
     return stage
@@ -125,14 +128,14 @@ def release(ring: Ring, position: gl.tensor) -> None:
 
 
 @gluon.jit
-def is_short(tokens: Tokens, tile: Tile) -> gl.tensor:
-    """Whether a group's rows end early enough in this tile, as in its last one they often do, to leave out the rest."""
+def is_short(tokens: TokenTiles, tile: Tile) -> gl.tensor:
+    """Tells whether a group's rows end so early in this tile that the rest can be left out, as in its last one."""
     return tile.row_end - tile.first_row <= tokens.short_height
 
 
 @gluon.jit
 def _copy_boxes(
-    tokens: Tokens,
+    tokens: TokenTiles,
     descriptor: gl.tensor,
     ring: Ring,
     stage: gl.tensor,
@@ -155,7 +158,7 @@ def _copy_boxes(
 
 @gluon.jit
 def copy_tokens(
-    tokens: Tokens,
+    tokens: TokenTiles,
     ring: Ring,
     stage: gl.tensor,
     filled: gl.shared_memory_descriptor,
@@ -172,7 +175,7 @@ def copy_tokens(
 
 @gluon.jit
 def copy_weights(
-    weights: Weights,
+    weights: WeightTiles,
     ring: Ring,
     stage: gl.tensor,
     filled: gl.shared_memory_descriptor,
@@ -181,7 +184,7 @@ def copy_weights(
     chunk: gl.tensor,
     chunks: gl.tensor,
 ) -> None:
-    """A slab past N repeats the last one, since TMA is slow to fill in rows that are out of bounds."""
+    """Loads a chunk of weights. A slab past N repeats the last, since TMA is slow to fill in rows out of bounds."""
     descriptor = weights.descriptor
     PANELS: gl.constexpr = panels(weights.slabs) if given(weights.scales) else 0
     SCALE_BYTES: gl.constexpr = weights.scales.descriptor.block_type.nbytes if given(weights.scales) else 0
@@ -207,7 +210,7 @@ def produce(
     pace: Pace,
     SETTLED: gl.constexpr,
 ) -> None:
-    """One warp for each operand.
+    """Runs a producer warp, which loads one operand's chunks into the ring for each of the block's segments.
 
     What a prefetch copies may be stale and is never used, but the real copy then finds it in L2. An operand that is
     `SETTLED` needs none: it fills the whole ring while the previous kernel ends.

@@ -27,7 +27,7 @@ class StreamK(NamedTuple):
 
 
 class Assignment(NamedTuple):
-    """One block's work: `waves` whole tiles, then the chunks `[start, end)` of the shared ones, a segment for each."""
+    """A block takes `waves` whole tiles, then the chunks `[start, end)` of the shared ones, a segment for each."""
 
     shared_tiles: gl.tensor
     span: gl.tensor  # a shared tile's length in the stream, padding included
@@ -39,7 +39,7 @@ class Assignment(NamedTuple):
 
 
 class SplitTile(NamedTuple):
-    """A shared tile."""
+    """Says which blocks share a tile, and where they count their arrivals."""
 
     name: gl.tensor  # its counter; adding a block to that gives the block's part
     first_block: gl.tensor
@@ -70,7 +70,7 @@ def assign_work(tiles: gl.tensor, stream_k: StreamK) -> Assignment:
 
 @gluon.jit
 def segment_of(work: Assignment, stream_k: StreamK, segment: gl.tensor) -> gl.tuple:
-    """The tile, and the range of its chunks."""
+    """Returns a segment's tile, and the range of its chunks."""
     shared = work.start // work.span + work.segments - 1 - segment
     whole = work.shared_tiles + segment * gl.num_programs(0) + gl.program_id(0)
     is_cut = segment >= work.waves
@@ -89,7 +89,7 @@ def split_tile_of(work: Assignment, tile: gl.tensor) -> gl.tuple:
 
 @gluon.jit
 def _places(acc: gl.tuple, start: gl.tensor) -> gl.tuple:
-    """Where each of a warpgroup's accumulators lies in its part."""
+    """Returns where each of a warpgroup's accumulators lies in its part."""
     places = ()
     for each in gl.static_range(len(acc)):
         rows, tokens = indices(acc[each], 0)[:, None], indices(acc[each], 1)[None, :]

@@ -33,7 +33,7 @@ def make_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memo
 
 @gluon.jit
 def place_in(barriers: gl.shared_memory_descriptor, position: gl.tensor) -> gl.tuple:
-    """An index into a ring of them, and the parity of the lap around it."""
+    """Returns a position's index in a ring of barriers, and the parity of the lap around it."""
     COUNT: gl.constexpr = barriers.shape[0]
     unsigned = position.to(gl.uint32)
     return (unsigned % COUNT).to(gl.int32), (unsigned // COUNT & 1).to(gl.int32)
@@ -62,14 +62,16 @@ def _post(queue: TileQueue, slot: gl.tensor, fields: gl.tuple) -> None:
 
 @gluon.jit
 def _describe(tiling: Tiling, tile: Tile, first: gl.tensor, last: gl.tensor) -> gl.tuple:
-    """Corners are counted in tiles where they can be: vectorized stores need the compiler to see the multiples."""
+    """Returns a segment's fields. Corners count tiles where they can, since vectorized stores must see multiples."""
     first_row = tile.first_row if given(tiling.table) else tile.first_row // tiling.tile_m
     return last, first, tile.batch, first_row, tile.row_end, tile.first_column // tiling.tile_n
 
 
 @gluon.jit
 def post_segments(queue: TileQueue, tiling: Tiling, stream_k: StreamK) -> None:
-    """Groups' tiles differ in cost, and SMs in their share of memory's bandwidth. So whichever block is ready claims
+    """Runs the scheduler warp, which posts each of this block's segments and then an empty one.
+
+    Groups' tiles differ in cost, and SMs in their share of memory's bandwidth. So whichever block is ready claims
     the next of those tiles, unless they may be cut. A tile's bits do not depend on who computes it.
     """
     if given(tiling.table) and not tiling.follows:
@@ -103,7 +105,7 @@ def _read(queue: TileQueue, slot: gl.tensor, FIELD: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def has_segment(queue: TileQueue, number: gl.tensor) -> gl.tensor:
-    """Waits until that is known."""
+    """Tells whether the block has a segment of this number, once the scheduler has posted that."""
     slot, lap = place_in(queue.posted, number)
     mbarrier.wait(queue.posted.index(slot), lap)
     return _read(queue, slot, 0) != 0
@@ -111,7 +113,7 @@ def has_segment(queue: TileQueue, number: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def take_segment(queue: TileQueue, tiling: Tiling, number: gl.tensor) -> gl.tuple:
-    """Its tile, which ends at `row_end`, the range of its chunks, and how the tile is cut, if it is."""
+    """Reads a segment and frees its slot. Returns its tile, the range of its chunks, and how the tile is split."""
     slot, fields = place_in(queue.posted, number)[0], ()
     for field in gl.static_range(_FIELDS):
         fields += (_read(queue, slot, field),)

@@ -26,7 +26,7 @@ class Folding(NamedTuple):
 
 @gluon.jit
 def _panels(tiling: Tiling, tile: Tile, first_column: gl.tensor) -> gl.tuple:
-    """The numbers of the panels of A and B. A warpgroup's rows lie within one of each."""
+    """Returns the numbers of the panels of A and B. A warpgroup's rows lie within one of each."""
     a_panel = tile.batch * ceil_div(tiling.m, PANEL) + tile.first_row // PANEL
     b_panel = tile.batch * ceil_div(tiling.n, PANEL) + gl.minimum(first_column, tiling.n - 1) // PANEL
     return wide(a_panel), wide(b_panel)
@@ -42,7 +42,7 @@ def load_outliers(
     last: gl.tensor,
     chunks: gl.tensor,
 ) -> gl.tensor:
-    """Flags for the columns of blocks that the chunks `[first, last)` leave out."""
+    """Loads the flags of the columns of blocks that the chunks `[first, last)` leave out."""
     block = gl.arange(0, folding.most_blocks, gl.BlockedLayout([1], [32], [4], [0]))
     mine = (block >= 4 * first) & (block < 4 * last)
     a_panel, b_panel = _panels(tiling, tile, first_column)
@@ -69,7 +69,7 @@ def _load_block(
 
 @gluon.jit
 def _decode_block(words: gl.tensor, codes: gl.tensor) -> gl.tensor:
-    """With K in the order that wgmma takes pairs from a quad."""
+    """Decodes a block to bf16, with K in the order that wgmma takes pairs from a quad."""
     pairs = unpack(decode_pairs(words, decode_byte(codes, "e8m0"), "e2m1"))
     return gl.reshape(gl.permute(pairs, (0, 2, 1, 3)), (words.shape[0], BLOCK))
 

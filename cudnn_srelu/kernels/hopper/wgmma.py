@@ -38,7 +38,7 @@ def _registers(slab: gl.constexpr, tokens: gl.constexpr, first_token: gl.constex
 
 
 def _emit(semantic: Any, lines: list[str], *inputs: gl.tensor, held: int = 1) -> gl.tensor:
-    """Once in each thread, which holds so many values of each input. Operands count from those of the fp32 result."""
+    """Emits PTX once in each thread, which has `held` values of each input. The fp32 result's operands come first."""
     kinds = ["=f", *("f" if each.dtype == gl.float32 else "r" for each in inputs)]
     operands = ",".join(kind for kind in kinds for _ in range(held))
     return gl.inline_asm_elementwise("\n".join(lines), operands, inputs, gl.float32, False, held, _semantic=semantic)
@@ -46,7 +46,7 @@ def _emit(semantic: Any, lines: list[str], *inputs: gl.tensor, held: int = 1) ->
 
 @gl._core.builtin
 def declare_accumulators(_semantic=None) -> None:
-    """Once, at the kernel's start."""
+    """Declares the accumulators' registers, which must happen once, at the kernel's start."""
     _emit(_semantic, [".reg .f32 acc0_<128>, acc1_<128>;"])
 
 
@@ -57,7 +57,7 @@ def clear_accumulators(slab: gl.constexpr, tokens: gl.constexpr, _semantic=None)
 
 @gluon.jit
 def describe(buffers: gl.shared_memory_descriptor) -> gl.tensor:
-    """The low word of the wgmma descriptor of their start. It counts in units of 16 bytes."""
+    """Returns the low word of the wgmma descriptor of the first buffer. It counts in units of 16 bytes."""
     return address_of_largest(buffers) >> 4 & 0x3FFF
 
 
@@ -105,7 +105,7 @@ def scale_accumulators(slab: gl.constexpr, tokens: gl.constexpr, by_row: gl.tens
 
 @gl._core.builtin
 def read_accumulators(slab: gl.constexpr, tokens: gl.constexpr, _semantic=None) -> gl.tuple:
-    """As strips: a tensor for each of the powers of two that add up to `tokens`, tallest first."""
+    """Reads a slab's accumulators as strips: a tensor for each power of two in `tokens`, tallest first."""
     strips, first_token = [], 0
     for height in (power for power in (256, 128, 64, 32, 16, 8) if int(tokens) & power):
         shaped = gl.full((64, height), 0, gl.int32, accumulator_layout(height, 16), _semantic=_semantic)

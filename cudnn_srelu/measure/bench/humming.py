@@ -33,8 +33,8 @@ def require(format: str, device: torch.device, *lengths_of_k: int) -> None:
         raise Skipped(f"it takes whole {', '.join(_SCHEMES)} blocks")
 
 
-class Projection:
-    """One matrix, or one for each expert, repacked. With `fp8_input` each token is quantized under its own scale."""
+class RepackedWeights:
+    """Repacks one matrix, or one for each expert. With `fp8_input` each token is quantized under its own scale."""
 
     def __init__(self, matrix: BlockScaledTensor, fp8_input: bool = False) -> None:
         from humming.layer import HummingLayer
@@ -62,7 +62,7 @@ class Projection:
         layer.transform()
 
     def tuning(self, rows: int, layout: str) -> dict[str, Any]:
-        """The kernel that it would choose itself. Left alone, it compiles those for every other row count too."""
+        """Returns the kernel that Humming would choose. Left alone, it compiles those for all other row counts too."""
         from humming.tune import get_heuristics_config
 
         return {**get_heuristics_config(self._layer.humming_config, shape_m=rows, gemm_type=layout), "use_pdl": True}
@@ -77,7 +77,10 @@ class Projection:
         HummingKernel.prepare_kernels(self._layer.humming_config.to_str(), *self.configs(rows, layout), device.index)
 
     def feed(self, x: torch.Tensor, activate: bool = False, **scatter: Any) -> tuple[torch.Tensor, torch.Tensor | None]:
-        """The input and its scales: one kernel activates, scatters and quantizes, or none if there is no need."""
+        """Returns the input and its scales.
+
+        One kernel activates, scatters and quantizes, or none if there is no need.
+        """
         from humming.forward import may_process_input
 
         activation = _SQUARED_RELU if activate else {}
@@ -91,26 +94,32 @@ class Projection:
         return self._layer(x, input_scale=scales, compute_config=compute, tuning_config=tuning, **routes)
 
 
-def compile_together(kernels: Iterable[tuple[Projection, int, str]], device: torch.device) -> None:
-    """By projection, rows and layout. Threads share the weights. One that fails does so again when it is called."""
+def compile_together(kernels: Iterable[tuple[RepackedWeights, int, str]], device: torch.device) -> None:
+    """Compiles a kernel for each projection, row count and layout, in threads. One that fails does so again in use."""
     from humming.ops.utils import init_humming_launcher
 
     init_humming_launcher()
     distinct = {(each, each.configs(rows, layout)): (each, rows, layout) for each, rows, layout in kernels}
     with ThreadPoolExecutor(_COMPILING_THREADS) as threads:
         for kernel in distinct.values():
-            threads.submit(Projection.compile, *kernel, device)
+            threads.submit(RepackedWeights.compile, *kernel, device)
 
 
-def mlp(up: Projection, down: Projection, x: torch.Tensor) -> torch.Tensor:
+def mlp(up: RepackedWeights, down: RepackedWeights, x: torch.Tensor) -> torch.Tensor:
     hidden = up.multiply(*up.feed(x), len(x))
     return down.multiply(*down.feed(hidden, activate=True), len(x))
 
 
 def experts(
-    up: Projection, down: Projection, count: int, layout: str, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor
+    up: RepackedWeights,
+    down: RepackedWeights,
+    count: int,
+    layout: str,
+    x: torch.Tensor,
+    ids: torch.Tensor,
+    weights: torch.Tensor,
 ) -> torch.Tensor:
-    """vLLM's steps: sort, up, activate, sort again if the other tile height needs it, down, and the weighted sum."""
+    """Runs vLLM's steps: sort, up, activate, sort again if the tile height changes, down, and the weighted sum."""
     from cudnn_srelu.measure.bench import humming_routing as routing
 
     rows = ids.numel()

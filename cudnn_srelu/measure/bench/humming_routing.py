@@ -19,7 +19,10 @@ def _sort(
     BINS: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> None:
-    """A program for each expert. `order` gets each row's pair if there are `owners`, and otherwise each pair's row."""
+    """Sorts pairs, with a program for each expert.
+
+    `order` gets each row's pair given `owners`, else each pair's row.
+    """
     expert, bins, lanes = tl.program_id(0), tl.arange(0, BINS), tl.arange(0, CHUNK)
     counts = tl.where(bins == 0, pairs - tl.cdiv(pairs, CHUNK) * CHUNK, 0)  # lanes past the end count as expert 0
     for first in range(0, pairs, CHUNK):
@@ -76,7 +79,7 @@ def _sorted(
 
 
 def padded_indices(ids: torch.Tensor, experts: int, height: int) -> dict[str, torch.Tensor]:
-    """Pairs by expert, in whole tiles that the number of pairs fills up; each tile's expert; and the rows in all."""
+    """Returns the pairs by expert, padded to whole tiles with the number of pairs; each tile's expert; and the rows."""
     tiles = ids.numel() // height + experts + 1
     order, owners = ids.new_empty(tiles * height), ids.new_empty(tiles)
     offsets = _sorted(ids, experts, height, order, owners)
@@ -89,7 +92,7 @@ def places_and_offsets(ids: torch.Tensor, experts: int) -> tuple[torch.Tensor, t
 
 
 def weighted_sum(outputs: torch.Tensor, weights: torch.Tensor, places: torch.Tensor | None) -> torch.Tensor:
-    """`outputs` has a row for each pair: at its place if there are any, and otherwise in the order of `weights`."""
+    """Sums each token's rows of `outputs`, which lie at their `places` or else in the order of `weights`."""
     (tokens, top_k), width = weights.shape, outputs.shape[1]
     y = outputs.new_empty((tokens, width))
     _sum[tokens, triton.cdiv(width, _COLUMNS)](outputs, weights, places, y, width, top_k, _COLUMNS)

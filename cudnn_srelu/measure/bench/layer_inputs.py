@@ -28,19 +28,19 @@ def gaussian(shape: tuple[int, ...], device: torch.device, seed: int, deviation:
 
 
 def spread(count: int, length: int, device: torch.device) -> torch.Tensor:
-    """At most `count` indices, evenly from the first to the last."""
+    """Returns at most `count` indices, spread evenly from the first to the last."""
     return torch.linspace(0, length - 1, min(count, length), dtype=torch.float64, device=device).round().long()
 
 
 def gaussian_weights(layer: LayerShape, device: torch.device) -> Iterator[tuple[torch.Tensor, float]]:
-    """Up, then down, each with its deviation: a power of two near K^-1/2."""
+    """Yields the up and then the down weights, each with its deviation: a power of two near K^-1/2."""
     for seed, shape in enumerate(layer.weight_shapes):
         deviation = 2.0 ** -(shape[-1].bit_length() // 2)
         yield gaussian(shape, device, seed, deviation), deviation
 
 
 def packed_weights(layer: LayerShape, format: str, device: torch.device) -> list[BlockScaledTensor]:
-    """Their global scales are powers of two, so that bf16 holds every weight exactly."""
+    """Quantizes both weights. Their global scales are powers of two, so that bf16 holds every weight exactly."""
     return [
         quantize(values, format, global_scale=deviation / 256 if format == "nvfp4" else None)
         for values, deviation in gaussian_weights(layer, device)
@@ -48,13 +48,16 @@ def packed_weights(layer: LayerShape, format: str, device: torch.device) -> list
 
 
 def blank_weights(layer: LayerShape, device: torch.device) -> list[torch.Tensor]:
-    """For compiling, in bf16. Up and down share their memory, since many processes share the GPU's."""
+    """Returns unwritten bf16 weights, for compiling.
+
+    Up and down share their memory, since many processes share the GPU's.
+    """
     memory = torch.empty(layer.weight_shapes[0], dtype=torch.bfloat16, device=device)
     return [memory.view(shape).detach() for shape in layer.weight_shapes]
 
 
 def blank_module(layer: LayerShape, device: torch.device, **options: Any) -> torch.nn.Module:
-    """For compiling. Its weights are never written, so nothing is quantized."""
+    """Returns a module for compiling. Its weights are never written, so nothing is quantized."""
     sizes = layer.hidden, layer.intermediate
     if layer.experts:
         return SquaredReluExperts(layer.experts, *sizes, device="meta", **options).to_empty(device=device)
@@ -62,7 +65,7 @@ def blank_module(layer: LayerShape, device: torch.device, **options: Any) -> tor
 
 
 def quantized_tolerance(format: str) -> float:
-    """For quantized activations, of a row's norm. It takes in their rounding, so it finds only gross faults."""
+    """Returns the share of a row's norm that quantized activations may cost. It finds only gross faults."""
     return 0.4 if FORMATS[format].element == E2M1 else 0.15
 
 
@@ -83,7 +86,7 @@ def _some_experts(matrix: BlockScaledTensor, experts: slice | torch.Tensor) -> B
 
 
 def routings(layer: LayerShape, tokens: int, skewed: bool, count: int, device: torch.device) -> list[Routing]:
-    """Skewed routing follows Zipf's law. No token chooses an expert twice."""
+    """Draws `count` routings. Skewed routing follows Zipf's law. No token chooses an expert twice."""
     if not layer.experts:
         return [()]
     generator = torch.Generator(device).manual_seed(0)
@@ -97,7 +100,7 @@ def routings(layer: LayerShape, tokens: int, skewed: bool, count: int, device: t
 def expected_output(
     matrices: list[BlockScaledTensor], rounds: Rounds, x: torch.Tensor, *routing: torch.Tensor
 ) -> torch.Tensor:
-    """In float64, but for the hidden values, which every contender keeps in bf16. Meant for a few tokens."""
+    """Computes the layer for a few tokens in float64, but for the hidden values, which all contenders keep in bf16."""
 
     def project(values: torch.Tensor, matrix: BlockScaledTensor, rounded: bool) -> torch.Tensor:
         values, weights = (rounded_rows(values), rounded_weights(matrix)) if rounded else (values, matrix.dequantize())
@@ -117,7 +120,10 @@ def expected_output(
 
 
 def bf16_layer(layer: LayerShape, device: torch.device) -> Callable[..., torch.Tensor]:
-    """A function of up, down, x and the routing. On a GPU it is compiled, for each token count anew."""
+    """Returns the layer as a function of up, down, x and the routing.
+
+    On a GPU it is compiled, for each token count anew.
+    """
     if layer.experts and (layer.hidden % 8 or layer.intermediate % 8):
         raise Skipped("torch's grouped_mm needs N and K to be multiples of 8")
     function: Any = _bf16_experts if layer.experts else plain_mlp

@@ -20,7 +20,7 @@ class LayerShape:
 
     @property
     def weight_shapes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        """Up, then down."""
+        """Returns the shapes of the up and the down weights."""
         experts = (self.experts,) if self.experts else ()
         return (*experts, self.intermediate, self.hidden), (*experts, self.hidden, self.intermediate)
 

@@ -38,7 +38,7 @@ _ADDRESS_STEP = 128  # elements
 
 
 class _Weights:
-    """One layer's weights in each contender's form, with enough copies to defeat L2. Each is made when first used."""
+    """Makes a layer's weights in each contender's form when first asked, with enough copies to defeat L2."""
 
     def __init__(self, layer: LayerShape, device: torch.device) -> None:
         self.layer, self.device = layer, device
@@ -74,11 +74,11 @@ class _Weights:
 
         return self._once(("bf16", format), make)
 
-    def repacked(self, format: str, fp8_input: bool) -> list[list[humming.Projection]]:
-        def make() -> list[list[humming.Projection]]:
+    def repacked(self, format: str, fp8_input: bool) -> list[list[humming.RepackedWeights]]:
+        def make() -> list[list[humming.RepackedWeights]]:
             humming.require(format, self.device, self.layer.hidden, self.layer.intermediate)
             copies = self._copies(self.nbytes(format))
-            return [[humming.Projection(each, fp8_input) for each in self.packed(format)] for _ in copies]
+            return [[humming.RepackedWeights(each, fp8_input) for each in self.packed(format)] for _ in copies]
 
         return self._once(("humming", format, fp8_input), make)
 
@@ -108,11 +108,14 @@ class LayerCase:
 
     @property
     def _humming_modes(self) -> dict[str, tuple[str, bool]]:
-        """The weights' format, and whether activations are FP8. Humming cannot give NVFP4 those."""
+        """Gives each mode's weight format, and whether activations are FP8, which Humming cannot have with NVFP4."""
         return {"humming": (self.format, False), "humming_w4a8": ("mxfp4", True)}
 
     def compilations(self) -> Compilations:
-        """Peers are slow to start, so a process compiles a whole series for Humming, and half of one for bf16."""
+        """Lists what to compile.
+
+        Peers start slowly, so a task is a whole series for Humming, and half of one for bf16.
+        """
         layer, series = self.layer, self.series or (self.tokens,)
         tasks: list[tuple[Any, ...]] = [(_compile_bf16, layer, series[series.index(self.tokens) % 2 :: 2])]
         tasks += [(_compile_humming, layer, *mode, series) for mode in self._humming_modes.values()]
@@ -203,7 +206,7 @@ class _Race:
         self.recordings[name], self._turns[name] = recording, turns
 
     def time_eager_calls(self, name: str) -> None:
-        """No call's input lies where an earlier one's did."""
+        """Times a contender without a CUDA graph. No call's input lies where an earlier one's did."""
         x, turns = self._x, itertools.cycle(self._turns[name])
         bursts = min(max(round(_EAGER_MICROSECONDS / (BURST * self._row.microseconds[name])), 3), 9)
         count = bursts * BURST if x.is_cuda else 1
@@ -217,7 +220,7 @@ class _Race:
         self._row.note("eager_microseconds", name, wall)
 
     def traffic(self) -> int:
-        """The bytes that any layer must move: its input, its output, and the weights of the experts that it uses."""
+        """Counts the bytes that any layer must move: its input, its output, and the weights of the experts it uses."""
         experts = self._weights.layer.experts
         used = statistics.mean(len(ids.unique()) for ids, _ in self._routings) / experts if experts else 1
         return round(used * self._weights.nbytes(self._format)) + 2 * self._x.nbytes

@@ -19,7 +19,7 @@ class Limits:
     fp8_tflops: float | None
 
     def share(self, microseconds: float, traffic: int, flops: int = 0, fp8: bool = False) -> dict[str, Any]:
-        """Which limit is nearer, and how much of it a call reaches."""
+        """Says which limit is nearer, and how much of it a call reaches."""
         rate, name = (self.fp8_tflops, "fp8") if fp8 and self.fp8_tflops else (self.bf16_tflops, "bf16")
         copying = traffic / self.copy_tb_per_s / 1e6
         least, bound = max((copying, "copy"), (flops / rate / 1e6, f"{name} matmul"))
@@ -27,7 +27,7 @@ class Limits:
         return {"bound": bound, **shares, "bytes": traffic, "flops": flops}
 
     def share_of_gemm(self, microseconds: float, inputs: Inputs, outputs: Outputs, rounded: bool) -> dict[str, Any]:
-        """Counting each operand and output once, and neither idle experts nor masked rows."""
+        """Does `share` for a GEMM, counting each operand and output once, and neither idle experts nor masked rows."""
         workload, rows = inputs.workload, sum(inputs.counts)
         by_row = [*(outputs.c, inputs.grad), *_parts(outputs.d), *_parts(inputs.a.stored)]
         row_bytes = (

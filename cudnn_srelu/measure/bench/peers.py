@@ -18,7 +18,7 @@ Gemm = Callable[[], torch.Tensor]
 
 
 def peers_of(workload: Workload) -> dict[str, Callable[[Inputs], list[Gemm]]]:
-    """For each peer, what makes its GEMM on each copy of the weights. The first is also timed with no epilogue."""
+    """Maps each peer to what makes its GEMM on each copy of the weights. The first is also timed with no epilogue."""
     if workload.grouping != "dense":
         return {"grouped_mm": _grouped_mm}
     if workload.format == "fp8":
@@ -55,7 +55,7 @@ def compiled(function: Callable[..., torch.Tensor]) -> Callable[..., torch.Tenso
 
 
 def _bf16_a(inputs: Inputs) -> torch.Tensor:
-    """The valid rows, with alpha folded in."""
+    """Returns A's valid rows in bf16, with alpha folded in."""
     batches = [inputs.a.values(batch, torch.bfloat16) for batch in range(inputs.workload.row_batches)]
     return inputs.alpha * inputs.valid_rows(torch.stack(batches))
 
@@ -103,6 +103,6 @@ def _humming(inputs: Inputs) -> list[Gemm]:
     humming.require(workload.format, inputs.device, workload.k)
     if workload.l > 1:
         raise Skipped("it takes one batch")
-    copies = [humming.Projection(inputs.b.blocks(0)) for _ in range(cold_copies(inputs.b.nbytes, inputs.device))]
+    copies = [humming.RepackedWeights(inputs.b.blocks(0)) for _ in range(cold_copies(inputs.b.nbytes, inputs.device))]
     a = _bf16_a(inputs)
     return [functools.partial(each.multiply, a, None, workload.m) for each in copies]

@@ -25,7 +25,7 @@ class Skipped(Exception):
 
 @dataclass
 class Row:
-    """Everything is by contender. "ours" is our call, and "baseline" our call on the workload it is compared with."""
+    """Holds results by contender. "ours" is our call, and "baseline" our call on the workload it is compared with."""
 
     engine: str | None = None
     knobs: Knobs | None = None
@@ -39,7 +39,7 @@ class Row:
     marker: Path | None = None  # names whoever is running, for the parent to blame if this process is lost
 
     def attempt(self, contender: str, task: Callable[..., Any], *arguments: Any) -> None:
-        """Unless it has failed before. Raises `ChildProcessError` if its failure has ruined the process."""
+        """Runs a contender's task, unless it has failed before. Raises `ChildProcessError` if it ruins the process."""
         if contender in self.failed:
             return
         self._mark(contender)

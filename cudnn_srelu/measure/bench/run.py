@@ -21,7 +21,7 @@ Report = dict[str, Any]
 def run_cases(
     cases: Sequence[tuple[str, Case]], seconds: float, jobs: int, progress: Progress, save: Callable[[Report], None]
 ) -> Report:
-    """`cases` are by suite, and `save` is called after each. The workers take their settings from the environment."""
+    """Measures each suite's cases, and calls `save` after each. Workers take their settings from the environment."""
     report: Report = {"version": 1, "complete": False, "rows": []}
     # Each case names its longest compilations first, and those start first.
     by_rank = itertools.zip_longest(*(case.compilations().items() for _, case in cases))
@@ -43,7 +43,7 @@ def run_cases(
 
 
 def _measure_in(worker: Isolated, case: Case, limits: Limits, seconds: float) -> Row:
-    """If a contender takes the worker down with it, the row is run again without that one."""
+    """Measures a row. If a contender takes the worker down with it, the row is run again without that one."""
     failed: dict[str, str] = {}
     with tempfile.TemporaryDirectory() as folder:
         marker = Path(folder, "contender")

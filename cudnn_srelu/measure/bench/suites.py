@@ -146,7 +146,7 @@ def _training(
 def _token_counts(
     shapes: Sequence[Shape], layers: Sequence[LayerShape], tokens: Sequence[int], usual: Sequence[LayerShape]
 ) -> dict[LayerShape, tuple[int, ...]]:
-    """Those asked for, if any, for each layer. A shape stands for a layer by its up projection."""
+    """Maps each layer to the token counts asked for, if any. A shape stands for a layer by its up projection."""
     counts = {layer: tuple(tokens) for layer in layers or (() if shapes else usual)}
     for m, n, k, *experts in shapes:
         layer = LayerShape(k, n, experts[0], min(experts[0], _USUAL_TOP_K)) if experts else LayerShape(k, n)
@@ -179,7 +179,7 @@ SUITES: dict[str, Suite] = {
 
 
 def varied(case: Case, allow_fp8: bool, quantize_activations: bool) -> Case:
-    """Whole layers are always measured with and without `allow_fp8`."""
+    """Applies the command line's modes to a case. Whole layers are always measured with and without `allow_fp8`."""
     if isinstance(case, LayerCase | TrainingCase):
         return replace(case, quantize_activations=quantize_activations)
     if allow_fp8 and isinstance(case, GemmCase) and case.baseline:

@@ -137,7 +137,7 @@ class _Batch:
         return check
 
     def _weight_gradients(self, matrices: list[BlockScaledTensor], channels: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        """A channel's gradients depend on no other channel."""
+        """Computes the weights' gradients in float64 for a few channels, which depend on no others."""
         up, down = (each.dequantize() for each in matrices)
         up, down = (each.double().requires_grad_() for each in (up[channels], down[:, channels]))
         y = layer_inputs.plain_mlp(up, down, self._x.detach().double())

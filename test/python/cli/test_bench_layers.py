@@ -76,7 +76,7 @@ class TorchProjection:
 @pytest.fixture
 def torch_for_humming(monkeypatch):
     monkeypatch.setattr(humming, "require", lambda *_: None)
-    monkeypatch.setattr(humming, "Projection", TorchProjection)
+    monkeypatch.setattr(humming, "RepackedWeights", TorchProjection)
     for name in ("_sort", "_sum"):
         monkeypatch.setattr(humming_routing, name, Interpreted(getattr(humming_routing, name)))
 

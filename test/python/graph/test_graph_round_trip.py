@@ -84,7 +84,7 @@ def test_an_activations_nodes_are_spliced_where_the_fusion_names_them():
         "gate_terms = mul(weighted, rectified)",
         "gate_gradient = reduction(gate_terms, ADD) -> dprob",
         "doubled = add(weighted, weighted)",
-        "gated = mul(doubled, prob) -> d",
+        "times_prob = mul(doubled, prob) -> d",
     ]
 
 
@@ -96,9 +96,9 @@ def test_the_description_lists_the_nodes_that_a_problem_needs():
         "scaled = mul(product, host_alpha) -> c",
         "rectified = relu(scaled)",
         "squared = mul(rectified, rectified)",
-        "gated = mul(squared, prob)",
-        "peak = reduction(gated, AMAX) -> amax",
-        "normalized = mul(gated, norm_const)",
+        "times_prob = mul(squared, prob)",
+        "peak = reduction(times_prob, AMAX) -> amax",
+        "normalized = mul(times_prob, norm_const)",
         "quantized = block_scale_quantize(normalized) -> d, sfd",
     ]
     assert describe(problem(sfa=None, sfb=None, c=None, prob=None, amax=None, activation="none")) == [
