@@ -1,6 +1,6 @@
-"""Every private name of torch's that the package uses, each with a public fallback where there is one.
+"""Every private name of torch's that the package uses. They hold for the range of torch that it requires.
 
-They are here for speed: a warm call has a few microseconds of Python to spend, and the public forms take most of it.
+Most are here for speed: a warm call has a few microseconds of Python to spend, and the public forms take most of it.
 """
 
 import functools
@@ -14,20 +14,15 @@ Allocator = Callable[[Sequence[int], Sequence[int], torch.dtype], torch.Tensor]
 Pattern = Sequence[int | None]  # sizes or strides; None matches any
 
 _guards: Any = torch._C._dynamo.guards
-_allocate_on_this_gpu: Allocator | None = getattr(_guards, "_empty_strided_cuda", None)
+_has_function_mode = torch._C._is_torch_function_mode_enabled
+_is_deterministic = torch._C._get_deterministic_algorithms
 
-current_device: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
-current_stream: Callable[[int], int] = getattr(
-    torch._C, "_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
-)
-is_autocasting: Callable[[], bool] = getattr(
-    torch._C, "_is_any_autocast_enabled", lambda: torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu")
-)
-# Breaks a compiled graph around a function. The public form imports the compiler at once.
-uncompiled: Callable[[Any], Any] = getattr(torch, "_disable_dynamo", None) or torch.compiler.disable
-
-_has_function_mode = getattr(torch._C, "_is_torch_function_mode_enabled", lambda: True)
-_is_deterministic = getattr(torch._C, "_get_deterministic_algorithms", torch.are_deterministic_algorithms_enabled)
+# A build of torch for the CPU has neither of these, and no GPU to ask them about.
+current_device: Any = getattr(torch._C, "_cuda_getDevice", None)
+current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+is_autocasting: Callable[[], bool] = torch._C._is_any_autocast_enabled
+# It breaks a compiled graph around a function. The public form imports the compiler at once.
+uncompiled: Callable[[Any], Any] = torch._disable_dynamo
 
 
 def run_while_tracing(function: Any) -> Any:
@@ -39,43 +34,19 @@ def run_while_tracing(function: Any) -> Any:
 def layout_matcher(
     tensors: Sequence[torch.Tensor], shapes: Sequence[Pattern], strides: Sequence[Pattern]
 ) -> Callable[..., bool]:
-    """Tests whether other tensors are of the same kinds as these, and fit the patterns. It keeps no tensor.
+    """Returns a test of whether other tensors are of the same kinds as these, and fit the patterns.
 
-    Under autocast, every tensor is of another kind.
+    It keeps no tensor. Under autocast, every tensor is of another kind.
     """
-    if guards := getattr(_guards, "TensorGuards", None):
-        patterns = {"dynamic_dims_sizes": list(map(list, shapes)), "dynamic_dims_strides": list(map(list, strides))}
-        return guards(*tensors, **patterns).check
-
-    def kind(tensor: torch.Tensor) -> tuple[Any, ...]:
-        return (
-            type(tensor),
-            tensor.dtype,
-            tensor.device,
-            tensor.ndim,
-            tensor.is_neg(),
-            tensor.requires_grad,
-            is_autocasting(),
-        )
-
-    def fits(values: Sequence[int], pattern: Pattern) -> bool:
-        return all(wanted in (None, value) for value, wanted in zip(values, pattern, strict=True))
-
-    known = list(zip(map(kind, tensors), shapes, strides, strict=True))
-    return lambda *others: all(
-        isinstance(other, torch.Tensor)
-        and kind(other) == its_kind
-        and fits(other.shape, shape)
-        and fits(other.stride(), steps)
-        for other, (its_kind, shape, steps) in zip(others, known, strict=True)
-    )
+    patterns = {"dynamic_dims_sizes": list(map(list, shapes)), "dynamic_dims_strides": list(map(list, strides))}
+    return _guards.TensorGuards(*tensors, **patterns).check
 
 
 def allocator(device: torch.device, index: int | None) -> Allocator:
-    """For the current device. Inductor's own takes half the time, but goes past torch's modes and its filling."""
-    if index is None or _allocate_on_this_gpu is None or _has_function_mode() or _is_deterministic():
+    """Returns one for the current device. Inductor's takes half the time, but skips torch's modes and its filling."""
+    if index is None or _has_function_mode() or _is_deterministic():
         return functools.partial(_allocate, device)
-    return _allocate_on_this_gpu
+    return _guards._empty_strided_cuda
 
 
 def _allocate(device: torch.device, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
@@ -90,8 +61,7 @@ def scaled_mm(*arguments: Any, **options: Any) -> torch.Tensor:
 
 
 def grouped_mm(a: torch.Tensor, b: torch.Tensor, offs: torch.Tensor) -> torch.Tensor:
-    function = getattr(torch.nn.functional, "grouped_mm", None) or torch._grouped_mm
-    return function(a, b, offs=offs)
+    return torch.nn.functional.grouped_mm(a, b, offs=offs)
 
 
 def without_memory(kind: Any, like: torch.Tensor, device: torch.device) -> Any:

@@ -1,22 +1,26 @@
 """What a call would run, without running it."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from cudnn_srelu.dispatch.observers import dry_run
 from cudnn_srelu.planning import Explanation, explain_problem
+from cudnn_srelu.planning.explanation import list_steps
+from cudnn_srelu.problem import Problem
 
 
 def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
     """The graph, the candidates and the choice for `function(*args, **kwargs)`, whose GEMM is checked but not run.
 
-    `function` is `gemm_srelu`, a wrapper, the `execute` of an op, or anything that calls them: then the first GEMM is
-    explained, and all of them return zeros. Print the result to read it.
+    `function` is `gemm_srelu`, a wrapper, the `execute` of an op, a module, or anything that calls them: then the first
+    GEMM is explained, all of them return zeros, and every step is listed. Print the result to read it.
     """
     if not callable(function):
         raise ValueError(f"function is a {type(function).__name__}; it must be the function to explain, as gemm_srelu")
-    with dry_run() as gemms:
+    with dry_run(auxiliary=True) as tasks:
         function(*args, **kwargs)
-    if not gemms:
+    if not tasks:
         raise ValueError(f"{getattr(function, '__name__', function)} ran no GEMM of cudnn_srelu to explain")
-    return explain_problem(*gemms[0])
+    explanation = explain_problem(*next((each for each in tasks if isinstance(each[0], Problem)), tasks[0]))
+    return replace(explanation, steps=list_steps(tasks)) if len(tasks) > 1 else explanation

@@ -8,10 +8,10 @@ import torch
 
 from cudnn_srelu import compat
 from cudnn_srelu.api.leading_axes import as_rows, is_one_matrix, with_leading_axes
-from cudnn_srelu.dispatch.entry import Entry
+from cudnn_srelu.dispatch.arguments import activation_of, as_dtype, split_alpha
+from cudnn_srelu.dispatch.gemm_entry import GemmEntry
 from cudnn_srelu.dispatch.geometry import Contract, Layouts
 from cudnn_srelu.dispatch.ops import Operation
-from cudnn_srelu.dispatch.spellings import activation_of, as_dtype, split_alpha
 from cudnn_srelu.dispatch.validation import check_dtype, checked_expected_m
 from cudnn_srelu.errors import check_choice, refuse
 from cudnn_srelu.formats import (
@@ -156,18 +156,20 @@ def gemm_dsrelu(
     bias: torch.Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     offsets: torch.Tensor | None = None,
+    tanh_clamp_scale: float | None = None,
     allow_fp8: bool = False,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The gradients of `gemm_srelu`'s C and `prob`, from that of its D. C is computed again, and not stored.
 
     With `offsets`, a row past the last one has a `dprob` of zero, and its row of C's gradient is not written.
     """
-    alpha, alphas = split_alpha(alpha)
+    activation, scalars = activation_of(tanh_clamp_scale)
+    scalars["alpha"], alphas = split_alpha(alpha)
     tensors, formats = _operands(a, None, b, None, prob, alphas, bias, offsets)
     tensors["grad"] = grad
     outputs = {"d": _out_dtype(out_dtype, a), "dprob": torch.float32}
-    options = _Options(*formats, "srelu", allow_fp8, None, "dense" if offsets is None else "contiguous")
-    results = _BACKWARD(tensors, outputs, options, {"alpha": alpha})
+    options = _Options(*formats, activation, allow_fp8, None, "dense" if offsets is None else "contiguous")
+    results = _BACKWARD(tensors, outputs, options, scalars)
     return results["d"], results["dprob"]
 
 
@@ -293,5 +295,5 @@ def _check_plain_operand(role: str, layouts: Layouts) -> None:
         raise ValueError(f"{role}_scale was given, but {role} is {operand.dtype}; only plain FP8 takes one")
 
 
-_FORWARD = Operation("gemm_srelu", Entry(_names, ("a", "b"), _rules), _Options, _OPTIONS_SCHEMA)
-_BACKWARD = Operation("gemm_dsrelu", Entry(_names, ("a", "b", "grad"), _rules), _Options, _OPTIONS_SCHEMA)
+_FORWARD = Operation("gemm_srelu", GemmEntry(_names, ("a", "b"), _rules), _Options, _OPTIONS_SCHEMA)
+_BACKWARD = Operation("gemm_dsrelu", GemmEntry(_names, ("a", "b", "grad"), _rules), _Options, _OPTIONS_SCHEMA)

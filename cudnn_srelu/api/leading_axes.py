@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from cudnn_srelu.dispatch.spellings import check_tensor
+from cudnn_srelu.dispatch.arguments import check_tensor
 from cudnn_srelu.errors import refuse
 from cudnn_srelu.formats import BlockScaledTensor
 from cudnn_srelu.formats.tensor import row_major_scales

@@ -1,27 +1,27 @@
 """From ordinary tensors to block-scaled operands, and back."""
 
-import math
-from typing import Any
+from dataclasses import replace
 
 import torch
 
-from cudnn_srelu import compat
+from cudnn_srelu.dispatch.auxiliary_entry import AuxiliaryEntry, Described
+from cudnn_srelu.dispatch.entry import Outputs, Shape, compact
+from cudnn_srelu.dispatch.geometry import Layouts
 from cudnn_srelu.errors import check_choice
 from cudnn_srelu.formats import (
     E4M3,
-    ELEMENTS,
     BlockFormat,
     BlockScaledTensor,
-    Element,
     block_format,
     ceil_div,
-    empty_scales,
-    swizzle,
+    swizzled_shape,
+    swizzled_strides,
 )
-from cudnn_srelu.formats.blocks import slabs
 from cudnn_srelu.formats.memory import check_memory
-from cudnn_srelu.formats.tensor import DEQUANTIZE, dequantize_in_torch, empty_values, global_scale_of, scale_strides
-from cudnn_srelu.problem import Device, Matrix, Scales, describe_device
+from cudnn_srelu.formats.scale_layout import SixAxes
+from cudnn_srelu.formats.tensor import DEQUANTIZE, global_scale_of, scale_strides
+from cudnn_srelu.problem import Matrix, Scales
+from cudnn_srelu.problem.auxiliary import Dequantize, Quantize
 from cudnn_srelu.problem.counts import row_range
 
 Parts = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
@@ -48,10 +48,8 @@ def quantize(
         check_memory("x", x)
         if scale is not None:
             check_memory("global_scale", scale)
-    values = x.detach().resolve_neg()
-    batched = values if x.ndim == 3 else values[None]
     run = _quantize_op if torch.compiler.is_compiling() else _quantize
-    data, codes, scale = run(batched, blocks.name, scale, scales == "best")
+    data, codes, scale = run(x.detach().resolve_neg(), blocks.name, scale, scales == "best")
     return BlockScaledTensor(
         data.view(blocks.element.dtype), codes.view(blocks.scale.dtype), scale, blocks.name, x.ndim == 3
     )
@@ -84,94 +82,64 @@ def _checked_global_scale(scale: torch.Tensor | float, x: torch.Tensor, format: 
     return scale.detach().contiguous()
 
 
+def _parts(shape: Shape, format: BlockFormat, scale_shape: Shape) -> Outputs:
+    """Lays out the result for values of this shape. It is in bytes, since torch's compiler knows no FP4 or E8M0."""
+    batches, rows, k = shape if len(shape) == 3 else (1, *shape)
+    width, blocks = k // format.element.packing, ceil_div(k, format.block)
+    return {
+        "data": ((rows, width, batches), (width, 1, rows * width), torch.uint8),
+        "scales": (swizzled_shape(rows, blocks, batches), swizzled_strides(rows, blocks), torch.uint8),
+        "global_scale": compact(scale_shape, torch.float32),
+    }
+
+
 def empty_parts(x: torch.Tensor, name: str, global_scale: torch.Tensor | None, best: bool = False) -> Parts:
-    """Bytes, since torch's compiler knows neither FP4 nor E8M0 well."""
-    format = block_format(name)
-    batch, rows, k = x.shape
-    data = x.new_empty((batch, rows, k // format.element.packing), dtype=torch.uint8).permute(1, 2, 0)
-    scales = empty_scales(rows, ceil_div(k, format.block), batch, torch.uint8, x.device)
-    return data, scales, x.new_empty(() if global_scale is None else global_scale.shape, dtype=torch.float32)
+    parts = _parts(x.shape, block_format(name), () if global_scale is None else global_scale.shape)
+    data, scales, scale = (x.new_empty_strided(shape, strides, dtype=dtype) for shape, strides, dtype in parts.values())
+    return data, scales, scale
 
 
 def _quantize(x: torch.Tensor, name: str, global_scale: torch.Tensor | None, best: bool) -> Parts:
-    parts, format, device = empty_parts(x, name, global_scale), block_format(name), describe_device(x.device)
-    if device.arch >= 80 and x.numel():
-        with torch.cuda.device(x.device):
-            _quantize_on_gpu(x.float() if x.dtype == torch.float64 else x, format, global_scale, best, parts, device)
-    else:
-        _quantize_in_torch(x, format, global_scale, best, parts)
-    return parts
+    if x.ndim == 3 and len(x) == 1:
+        x = x[0]  # Only a matrix shares its plan with other row counts.
+    values = x.float() if x.dtype == torch.float64 else x
+    data, scales, scale = _QUANTIZE({"values": values, "given_scale": global_scale}, name, best).values()
+    return data, scales, scale
 
 
-def _quantize_on_gpu(
-    x: torch.Tensor, format: BlockFormat, global_scale: torch.Tensor | None, best: bool, parts: Parts, device: Device
-) -> None:
-    from cudnn_srelu.lowering.quantize import quantize_plan
-
-    (batch, rows, k), layout = x.shape, _layout(x.permute(1, 2, 0), ELEMENTS[x.dtype])
-    scale_count = 0 if global_scale is None else global_scale.numel()
-    counts = row_range(rows) if batch == 1 else range(rows, rows + 1)
-    plan = quantize_plan((batch, counts, k), layout, format, scale_count, device, best)
-    workspace = x.new_empty(plan.workspace_size, dtype=torch.uint8) if plan.workspace_size else None
-    tensors: Any = {
-        "values": x,
-        "given_scale": global_scale,
-        "data": parts[0],
-        "scales": parts[1],
-        "global_scale": parts[2],
-    }
-    plan.launch(tensors, {"m": rows}, workspace, compat.current_stream(x.get_device()))
-
-
-def _layout(matrix: torch.Tensor, element: Element) -> Matrix:
-    """Of a `(rows, columns, L)` tensor."""
-    row_stride, column_stride, batch_stride = matrix.stride()
-    batch_stride *= matrix.shape[2] > 1  # that of a single batch would tie a plan to one row count
-    return Matrix(element, (row_stride, column_stride, batch_stride), alignment=math.gcd(matrix.data_ptr(), 16))
-
-
-def _quantize_in_torch(
-    x: torch.Tensor, format: BlockFormat, global_scale: torch.Tensor | None, best: bool, parts: Parts
-) -> None:
-    """A slab at a time, so that it needs little memory beside the result."""
-    if global_scale is None:
-        global_scale = x.new_ones((), dtype=torch.float32)
-        if format.scale == E4M3 and x.numel():
-            peak = torch.stack([x[slab].float().abs().nan_to_num_(0.0, 0.0).amax() for slab in slabs(*x.shape)]).amax()
-            scaled = (peak / (format.element.largest * format.scale.largest)).clamp(min=torch.finfo(peak.dtype).tiny)
-            global_scale = torch.where(peak > 0, scaled, 1.0)
-    inverses = global_scale.reciprocal().reshape(-1, 1, 1).expand(len(x), 1, 1)
-    data = parts[0].permute(2, 0, 1)
-    scales = data.new_empty((*x.shape[:2], ceil_div(x.shape[2], format.block)))
-    for slab in slabs(*x.shape):
-        encoded = format.encode(x[slab].float() * inverses[slab[0]], best)
-        data[slab], scales[slab] = (each.view(torch.uint8) for each in encoded)
-    parts[1].copy_(swizzle(scales))
-    parts[2].copy_(global_scale)
-
-
-_quantize_op = torch.library.custom_op("cudnn_srelu::quantize", _quantize, mutates_args=())
-_quantize_op.register_fake(empty_parts)
+def _describe_quantize(given: Layouts, name: str, best: bool) -> Described:
+    values, format = given["values"], block_format(name)
+    *batches, rows, k = values.shape
+    layout = values._replace(shape=(rows, k), strides=values.strides[-2:]).as_rows()
+    if batches:
+        layout = replace(layout, strides=(*layout.strides[:2], values.strides[0]))
+    counts = range(rows, rows + 1) if batches or layout.strides[0] == 1 else row_range(rows)
+    scale_shape = given["given_scale"].shape if "given_scale" in given else ()
+    given_scales = "given_scale" in given and max(scale_shape, default=1)
+    task = Quantize(counts, k, batches[0] if batches else 1, layout, format, int(given_scales), best)
+    return task, lambda m: _parts((*batches, m, k), format, scale_shape)
 
 
 def dequantize_on_gpu(
     data: torch.Tensor, scales: torch.Tensor, global_scale: torch.Tensor, name: str, dtype: torch.dtype
 ) -> torch.Tensor:
-    """`BlockScaledTensor.dequantize` of CUDA tensors."""
-    format, device = block_format(name), describe_device(data.device)
-    if device.arch < 80 or not data.numel():
-        return dequantize_in_torch(data, scales, global_scale, name, dtype)
-    from cudnn_srelu.lowering.quantize import dequantize_plan
-
-    values = empty_values(data, scales, global_scale, name, dtype)
+    """Does the work of `BlockScaledTensor.dequantize` for CUDA tensors."""
     strides = scale_strides(BlockScaledTensor(data, scales, global_scale, name, True))
-    layouts = _layout(data, format.element), Scales(format.scale, format.block, strides, alignment=1)
-    factors = global_scale.reshape(-1)
-    with torch.cuda.device(data.device):
-        plan = dequantize_plan(values.shape, *layouts, factors.stride(0) if len(factors) > 1 else 0, dtype, device)
-        tensors = {"data": data, "scales": scales, "global_scale": factors, "values": values}
-        plan.launch(tensors, {}, None, compat.current_stream(data.get_device()))
-    return values
+    tensors = {"data": data, "scales": scales, "global_scale": global_scale.reshape(-1)}
+    return _DEQUANTIZE(tensors, name, strides, dtype)["values"]
 
 
+def _describe_dequantize(given: Layouts, name: str, strides: SixAxes, dtype: torch.dtype) -> Described:
+    format, data, (scale_stride,) = block_format(name), given["data"], given["global_scale"].used_strides
+    (rows, width, batches), (row_stride, column_stride, batch_stride) = data.shape, data.strides
+    k, scales = width * format.element.packing, Scales(format.scale, format.block, strides, alignment=1)
+    layout = Matrix(format.element, (row_stride, column_stride, batch_stride), alignment=data.alignment)
+    task = Dequantize(range(rows, rows + 1), k, batches, format, layout, scales, scale_stride or 0, dtype)
+    return task, lambda m: {"values": compact((batches, m, k), dtype)}
+
+
+_QUANTIZE = AuxiliaryEntry(_describe_quantize, by_row=("values",))
+_DEQUANTIZE = AuxiliaryEntry(_describe_dequantize)
+_quantize_op = torch.library.custom_op("cudnn_srelu::quantize", _quantize, mutates_args=())
+_quantize_op.register_fake(empty_parts)
 torch.library.impl(DEQUANTIZE, "cuda", dequantize_on_gpu)

@@ -14,7 +14,7 @@ from cudnn_srelu.checkpoints.export_layout import algorithm_of, fused_with
 from cudnn_srelu.checkpoints.names import transformers_models
 from cudnn_srelu.checkpoints.recognition import Skip, recognize
 from cudnn_srelu.checkpoints.tensor_files import join, listed, read_json
-from cudnn_srelu.dispatch.spellings import check_tensor
+from cudnn_srelu.dispatch.arguments import check_tensor
 from cudnn_srelu.errors import refuse
 from cudnn_srelu.files import replacing_model, user_path
 from cudnn_srelu.nn.checks import check_shape, naming

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import torch
 
-from cudnn_srelu.formats import ELEMENTS, FP4, ceil_div, swizzled_shape, swizzled_strides
+from cudnn_srelu.formats import ELEMENTS, FP4, INT64, ceil_div, swizzled_shape, swizzled_strides
 from cudnn_srelu.formats.scale_layout import scale_shapes
-from cudnn_srelu.problem import ROLES, Grouping
+from cudnn_srelu.problem import ROLES, Grouping, Matrix
 
 
 class Layout(NamedTuple):
@@ -30,6 +30,13 @@ class Layout(NamedTuple):
     def used_strides(self) -> tuple[int | None, ...]:
         """None for an axis of size 1."""
         return tuple(None if size == 1 else stride for size, stride in zip(self.shape, self.strides, strict=True))
+
+    def as_rows(self) -> Matrix:
+        """Describes `(rows, columns)` values or expert ids, for any number of rows."""
+        (rows, columns), (row_stride, column_stride) = self.shape, self.strides
+        # The stride of an axis of size 1 is arbitrary, and must not ask for another plan.
+        strides = row_stride if rows > 1 else columns, column_stride if columns > 1 else 1, 0
+        return Matrix(INT64 if self.dtype == torch.int64 else ELEMENTS[self.dtype], strides, alignment=self.alignment)
 
 
 Layouts = Mapping[str, Layout]  # by role

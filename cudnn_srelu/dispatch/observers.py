@@ -1,54 +1,89 @@
-"""Two ways to watch calls: recording what is launched, and a dry run that launches nothing."""
+"""Two ways to watch calls: recording what is launched, and a dry run that launches no GEMM."""
 
 import contextlib
 from collections.abc import Iterator
 from contextvars import ContextVar
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 
+from cudnn_srelu import compat
+from cudnn_srelu.dispatch.entry import Call
+from cudnn_srelu.engines import Knobs
 from cudnn_srelu.planning import Selection
-from cudnn_srelu.problem import Device, Problem
+from cudnn_srelu.planning.selection import parts_of
+from cudnn_srelu.problem import CPU, Auxiliary, Device, LayerProblem, Problem, Task, describe_device
 
 
 class Launched(NamedTuple):
-    problem: Problem
+    problem: Any  # A GEMM, or an auxiliary operation if those were asked for.
     device: Device
     selection: Selection
 
 
-records: dict[int, list[Launched]] = {}
-dry_calls: ContextVar[list[tuple[Problem, Device]] | None] = ContextVar("dry_calls", default=None)
+class _DryRun(NamedTuple):
+    tasks: list[tuple[Any, Device]]
+    auxiliary: bool
+    accepts_meta: bool
+
+
+recorders: dict[int, tuple[list[Launched], bool]] = {}
+dry_calls: ContextVar[_DryRun | None] = ContextVar("dry_calls", default=None)
 
 
 @contextlib.contextmanager
-def record() -> Iterator[list[Launched]]:
-    """Collects each GEMM that is launched inside the block, from any thread. One with an empty D is not launched."""
+def record(auxiliary: bool = False) -> Iterator[list[Launched]]:
+    """Collects each GEMM that any thread launches inside the block, and with `auxiliary` the other operations too.
+
+    The GEMMs of a layer are collected one by one, and share their plan. One with an empty D is not launched.
+    """
     launches: list[Launched] = []
-    records[id(launches)] = launches
+    recorders[id(launches)] = launches, auxiliary
     try:
         yield launches
     finally:
-        del records[id(launches)]
+        del recorders[id(launches)]
 
 
-def report(launched: Launched) -> None:
-    for launches in list(records.values()):
-        launches.append(launched)
+def report(task: Task, device: Device, selection: Selection, knobs: Knobs) -> None:
+    for launches, auxiliary in list(recorders.values()):
+        if auxiliary or isinstance(task, Problem):
+            launches.append(Launched(task, device, replace(selection, knobs=knobs)))
 
 
 @contextlib.contextmanager
-def dry_run() -> Iterator[list[tuple[Problem, Device]]]:
-    """Inside the block this thread's calls are validated and collected. They build nothing, and return zeros."""
-    problems: list[tuple[Problem, Device]] = []
-    token = dry_calls.set(problems)
+def dry_run(auxiliary: bool = False, accepts_meta: bool = False) -> Iterator[list[tuple[Any, Device]]]:
+    """Inside the block this thread's GEMMs are validated and collected. They build nothing, and return zeros.
+
+    Auxiliary operations still run, since a caller may keep what it quantizes. A GEMM's Problem is the same on every
+    device, so a caller that wants nothing else may accept meta tensors.
+    """
+    tasks: list[tuple[Any, Device]] = []
+    token = dry_calls.set(_DryRun(tasks, auxiliary, accepts_meta))
     try:
-        yield problems
+        yield tasks
     finally:
         dry_calls.reset(token)
 
 
-def zeroed(tensor: torch.Tensor) -> torch.Tensor:
-    """Through its storage, since torch cannot fill FP4."""
+def run_dry(call: Call) -> dict[str, torch.Tensor] | None:
+    """Collects a call's task. Returns its outputs as zeros, or None if it is to go on."""
+    run, validated = dry_calls.get(), call.validate()
+    assert run is not None
+    task, shape = validated.task, next(iter(validated.given.values())).shape
+    device = CPU if validated.device.type == "meta" and run.accepts_meta else describe_device(validated.device)
+    if isinstance(task, Auxiliary) and run.auxiliary:
+        run.tasks.append((task, device))
+    if not isinstance(task, Problem | LayerProblem):
+        return None
+    m = task.m if isinstance(task, Problem) else call.entry.rows(shape)
+    run.tasks.extend((gemm, device) for gemm, _ in parts_of(task, {}, m))
+    allocate = compat.allocator(validated.device, None)
+    return {name: _zeroed(allocate(*layout)) for name, layout in validated.outputs(shape).items()}
+
+
+def _zeroed(tensor: torch.Tensor) -> torch.Tensor:
+    """Clears a tensor through its storage, since torch cannot fill FP4."""
     torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage()).zero_()
     return tensor

@@ -7,7 +7,8 @@ import torch
 
 from cudnn_srelu import compat
 from cudnn_srelu.dispatch.call import run
-from cudnn_srelu.dispatch.entry import Call, Entry
+from cudnn_srelu.dispatch.entry import Call
+from cudnn_srelu.dispatch.gemm_entry import GemmEntry
 
 run_uncompiled = compat.uncompiled(run)
 
@@ -19,7 +20,7 @@ class Operation:
     and `wanted` say what each tensor is, in words such as "sfa:float8_e4m3fn". The options follow, field by field.
     """
 
-    def __init__(self, name: str, entry: Entry, options: Any, options_schema: str) -> None:
+    def __init__(self, name: str, entry: GemmEntry, options: Any, options_schema: str) -> None:
         self.entry, self._options = entry, options
         fixed = "Tensor[] tensors, str given, str wanted, str scalar_names, float[] scalars"
         schema = f"({fixed}, {options_schema}) -> Tensor[]"
@@ -34,7 +35,7 @@ class Operation:
         scalars: Mapping[str, float],
         stream: Any = None,
     ) -> Mapping[str, Any]:
-        """The tensors that the call allocated, by role."""
+        """Returns the tensors that the call allocated, by role."""
         if not torch.compiler.is_compiling():
             return run(tuple.__new__(Call, (self.entry, tensors, outputs, options, scalars, stream)))
         if stream is not None:
@@ -70,7 +71,7 @@ class Operation:
 
     def _allocate(self, *arguments: Any) -> list[torch.Tensor]:
         call = self._call(*arguments)
-        _, outputs = call.lay_out(call.layouts())
+        _, outputs = self.entry.lay_out(call, call.layouts())
         return [
             torch.empty_strided(each.shape, each.strides, dtype=_carrier(each.dtype), device=each.device)
             for each in outputs.values()

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from cudnn_srelu import compat
-from cudnn_srelu.dispatch.spellings import stream_handle
+from cudnn_srelu.dispatch.arguments import stream_handle
 
 
 def current_handle(index: int | None, device: torch.device, stream: Any) -> int | None:

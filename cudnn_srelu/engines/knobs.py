@@ -1,10 +1,11 @@
 """Choosing among an engine's configurations, which are named tuples of its knobs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from cudnn_srelu.engines.protocol import Knobs
 from cudnn_srelu.errors import Unsupported
+from cudnn_srelu.problem.layer import STAGES
 
 
 def agreeing(configs: Sequence[Any], pinned: Knobs | None) -> list[Knobs]:
@@ -16,3 +17,15 @@ def agreeing(configs: Sequence[Any], pinned: Knobs | None) -> list[Knobs]:
             raise Unsupported(f"{name} is pinned to {value}; for this problem and the other knobs it can be {possible}")
         settings = kept
     return settings
+
+
+def join_stages(by_stage: Iterable[Knobs]) -> Knobs:
+    """Returns a layer's knobs, which are its GEMMs' under names such as "up.tile_m"."""
+    staged = zip(STAGES, by_stage, strict=False)
+    return {f"{stage}.{name}": value for stage, knobs in staged for name, value in knobs.items()}
+
+
+def split_stages(knobs: Knobs, count: int) -> list[Knobs]:
+    """Returns the knobs of each of a layer's `count` GEMMs."""
+    parts = [(*name.partition("."), value) for name, value in knobs.items()]
+    return [{name: value for owner, _, name, value in parts if owner == stage} for stage in STAGES[:count]]

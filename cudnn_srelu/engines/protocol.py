@@ -1,7 +1,7 @@
 """What an engine is. Each engine is a module with these attributes."""
 
-from collections.abc import Collection, Mapping
-from typing import Protocol
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, Protocol
 
 import torch
 
@@ -13,14 +13,18 @@ Knobs = Mapping[str, KnobValue]
 
 
 class Plan(Protocol):
-    """Ready to launch. It keeps no per-call state, so threads and streams share it."""
+    """A built candidate, ready to launch. It keeps no per-call state, so threads and streams share it."""
 
     @property
     def workspace_size(self) -> int: ...
 
     @property
     def row_counts(self) -> range:
-        """The values of `scalars["m"]` that it serves: its problem's `row_counts`, or just its M."""
+        """The values of `scalars["m"]` that it serves: its task's `row_counts`, or just one of them."""
+
+    @property
+    def tensor_names(self) -> Sequence[str]:
+        """The tensors whose addresses are all that it needs, if it is an `AddressPlan`. Otherwise there are none."""
 
     def launch(self, tensors: Tensors, scalars: Scalars, workspace: torch.Tensor | None, stream: int) -> None:
         """Enqueue the work without synchronizing. May raise `RefusedAtLaunch`.
@@ -30,25 +34,35 @@ class Plan(Protocol):
         """
 
 
+class AddressPlan(Plan, Protocol):
+    """A plan that runs no torch operation, which spares a warm call the naming of its tensors."""
+
+    def get_ready(self) -> None:
+        """Do now what this thread's first launch would have to."""
+
+    def launch_at(self, addresses: tuple[int, ...], scalars: Scalars, stream: int) -> None:
+        """As `launch`, given the addresses of `tensor_names` and then that of the workspace."""
+
+
 class Engine(Protocol):
-    """One with kernels of our own also has `lower(lowering, knobs)`, so that its GEMM can be part of a layer."""
+    """A task is one of the kinds that the engine is listed for: a GEMM, a whole layer, or an auxiliary operation."""
 
     # Each knob's name, and either its values or the type of its values.
     KNOBS: Mapping[str, tuple[KnobValue, ...] | type]
 
-    def candidates(self, problem: Problem, device: Device, pinned: Knobs | None = None) -> list[Knobs]:
+    def candidates(self, task: Any, device: Device, pinned: Knobs | None = None) -> list[Knobs]:
         """Complete knob settings, best first and never none, that agree with `pinned`. Raises `Unsupported`.
 
         With `pinned` None the engine is being ranked, and declines what it would run only on request. A mapping,
         even an empty one, means that the user asked for this engine. The device need not be present.
         """
 
-    def build(self, problem: Problem, device: Device, knobs: Knobs) -> Plan:
+    def build(self, task: Any, device: Device, knobs: Knobs) -> Plan:
         """Compile one candidate and load it onto the device, which is current. Raises `Unsupported`."""
 
 
 def check_known(problem: Problem, roles: Collection[str], activations: Collection[str]) -> None:
-    """Every `candidates` starts here, so that a new role or activation is refused until the engine has learnt it."""
+    """A GEMM's `candidates` start here, so that a new role or activation is refused until the engine has learnt it."""
     if problem.activation not in activations:
         raise Unsupported(f"it does not know the activation {problem.activation}")
     if unknown := [role for role in problem.roles if role not in roles]:

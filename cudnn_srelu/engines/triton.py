@@ -1,20 +1,21 @@
-"""The portable engine: every problem, on SM80 and later."""
+"""The portable engine: every task, on SM80 and later."""
 
 from typing import NamedTuple
 
 from triton.language import constexpr
 
 from cudnn_srelu.engines.knobs import agreeing
-from cudnn_srelu.engines.protocol import Knobs, check_known
+from cudnn_srelu.engines.layers import chained_candidate, gemm_or_layer_plan
+from cudnn_srelu.engines.protocol import Knobs, Plan, check_known
 from cudnn_srelu.errors import Unsupported
 from cudnn_srelu.formats import BF16, E2M1, E8M0, ceil_div, round_up
 from cudnn_srelu.jit.compiler import Launch, TensorMap, hinted
 from cudnn_srelu.jit.failures import decline, triton_version
-from cudnn_srelu.jit.launcher import KernelPlan
 from cudnn_srelu.kernels.portable import PIECE, OperandRef, portable_gemm
 from cudnn_srelu.lowering.arguments import matrix_argument
+from cudnn_srelu.lowering.auxiliary import PLANS
 from cudnn_srelu.lowering.gemm import KNOWN_ACTIVATIONS, KNOWN_ROLES, Gemm, Lowering
-from cudnn_srelu.problem import Device, Matrix, Problem
+from cudnn_srelu.problem import Auxiliary, Device, LayerProblem, Matrix, Problem, Task
 from cudnn_srelu.problem.counts import most
 
 KNOBS = {
@@ -37,9 +38,19 @@ class Tactic(NamedTuple):
     tile_n: int
 
 
-def candidates(problem: Problem, device: Device, pinned: Knobs | None = None) -> list[Knobs]:
+def candidates(task: Task, device: Device, pinned: Knobs | None = None) -> list[Knobs]:
     if device.arch < 80:
         raise Unsupported(f"it needs SM80 or later, and this is {device.arch_name}")
+    if isinstance(task, Auxiliary):
+        if pinned:
+            raise Unsupported(f"{next(iter(pinned))} is pinned, but the operation {task.operation} has no knobs")
+        return [{}]
+    if isinstance(task, LayerProblem):
+        return [chained_candidate(_gemm_candidates, task, device, pinned)]
+    return _gemm_candidates(task, device, pinned)
+
+
+def _gemm_candidates(problem: Problem, device: Device, pinned: Knobs | None) -> list[Knobs]:
     check_known(problem, KNOWN_ROLES, KNOWN_ACTIVATIONS)
     m = problem.at_most_rows().typical_m
     tiles = [(128, 256)] if device.shared_memory > 160 << 10 else []
@@ -76,12 +87,13 @@ def _multiplies_natively(problem: Problem, device: Device) -> bool:
     return device.arch >= 100
 
 
-def build(problem: Problem, device: Device, knobs: Knobs) -> KernelPlan:
-    lowering = Lowering(problem.at_most_rows(), device, problem.row_counts)
-    return lowering.plan(lower(lowering, knobs))
+def build(task: Task, device: Device, knobs: Knobs) -> Plan:
+    if isinstance(task, Auxiliary):
+        return PLANS[type(task)](task, device)
+    return gemm_or_layer_plan(lower, task, device, knobs)
 
 
-def lower(lowering: Lowering, knobs: Knobs) -> Gemm:
+def lower(knobs: Knobs, lowering: Lowering) -> Gemm:
     problem, device, tactic = lowering.problem, lowering.device, Tactic(**knobs)  # type: ignore[arg-type]
     native, terms = tactic.operands == "native", lowering.terms("a")
     if native and _is_emulated(device) and problem.format_name == "nvfp4":

@@ -4,14 +4,13 @@ import triton
 import triton.language as tl
 
 from cudnn_srelu.kernels.decode import decode_byte, decode_words, load_values, ready_for_dot
-from cudnn_srelu.kernels.encode import quantize_blocks, store_scale_codes, store_values
+from cudnn_srelu.kernels.encode import store_values
 from cudnn_srelu.kernels.jobs import corner
-from cudnn_srelu.kernels.memory import MatrixRef, VectorRef, element_pointers, load_scale_codes, load_words, wide
+from cudnn_srelu.kernels.memory import MatrixRef, VectorRef, load_scale_codes, load_words, wide
 from cudnn_srelu.kernels.schedule import Tiling, count_tiles, locate
 from cudnn_srelu.kernels.tiles import let_next_kernel_start, wait_for_previous_kernel
 
 SPAN = tl.constexpr(2048)  # columns for each program of `multiply_by_slope`
-COLUMNS = tl.constexpr(256)  # for each program of `quantize_columns`: two for each thread of four warps
 
 
 @triton.jit
@@ -22,22 +21,6 @@ def multiply_by_slope(program: tl.tensor, gradient: tl.tensor, activated: tl.ten
     places, inside = wide(program // across) * n + columns, columns < n
     slope = 2 * tl.sqrt(tl.load(activated + places, inside, other=0.0).to(tl.float32))
     tl.store(gradient + places, tl.load(gradient + places, inside, other=0.0).to(tl.float32) * slope, inside)
-
-
-@triton.jit
-def quantize_columns(program: tl.tensor, source: MatrixRef, m: tl.tensor, n: tl.tensor, target: MatrixRef) -> None:
-    """A job that quantizes the transpose of `(m, n)` values, and clears the padding of its scales.
-
-    Read two columns at a time, a block lies within one thread, and only its codes have to be transposed.
-    """
-    BLOCK: tl.constexpr = target.scales.block
-    padded_m, padded_n = tl.cdiv(m, 4 * BLOCK) * 4 * BLOCK, tl.cdiv(n, 128) * 128
-    _, first_column, first_row = corner(program, n, padded_m, COLUMNS, BLOCK)
-    rows, columns = (first_row + tl.arange(0, BLOCK))[:, None], (first_column + tl.arange(0, COLUMNS))[None, :]
-    values = tl.load(element_pointers(source, 0, rows, columns), (rows < m) & (columns < n), other=0.0)
-    scaled, codes = quantize_blocks(values.to(tl.float32).T, target.element, target.scales.element, BLOCK)
-    store_values(target, scaled, 0, first_column, n, first_row, m)
-    store_scale_codes(target.scales, codes, 0, first_column, padded_n, first_row, padded_m)
 
 
 @triton.jit

@@ -5,12 +5,13 @@ import triton.language as tl
 
 from cudnn_srelu.kernels.decode import decode_byte, decode_words
 from cudnn_srelu.kernels.encode import quantize_blocks, store_scale_codes, store_values, with_least_error
-from cudnn_srelu.kernels.jobs import Extent, place
+from cudnn_srelu.kernels.jobs import Extent, corner, place
 from cudnn_srelu.kernels.memory import MatrixRef, VectorRef, element_pointers, load_scale_codes, load_words, wide
 from cudnn_srelu.kernels.tiles import given
 
 ROWS = tl.constexpr(32)
 WIDTH = tl.constexpr(256)
+COLUMNS = tl.constexpr(256)  # for each program of `quantize_columns`: two for each thread of four warps
 PEAKS = tl.constexpr(1024)  # the most programs that look for the largest magnitude
 NVFP4_RANGE = tl.constexpr(6.0 * 448.0)
 SMALLEST_NORMAL = tl.constexpr(2.0**-126)
@@ -70,6 +71,25 @@ def quantize(
         scaled, codes = with_least_error(values, codes, target.scales.element, FIRST_STEP, STEP_END)
     store_values(target, scaled, batch, first_row, extent.rows, first_k, extent.k)
     store_scale_codes(target.scales, codes, batch, first_row, padded.rows, first_k, padded.k)
+
+
+@triton.jit
+def quantize_columns(
+    program: tl.tensor, source: MatrixRef, m: tl.tensor, n: tl.tensor, target: MatrixRef, global_scale: VectorRef
+) -> None:
+    """A job that quantizes the transpose of `(m, n)` values, and clears the padding of its scales.
+
+    Read two columns at a time, a block lies within one thread, and only its codes have to be transposed.
+    """
+    BLOCK: tl.constexpr = target.scales.block
+    padded_m, padded_n = tl.cdiv(m, 4 * BLOCK) * 4 * BLOCK, tl.cdiv(n, 128) * 128
+    _, first_column, first_row = corner(program, n, padded_m, COLUMNS, BLOCK)
+    rows, columns = (first_row + tl.arange(0, BLOCK))[:, None], (first_column + tl.arange(0, COLUMNS))[None, :]
+    values = tl.load(element_pointers(source, 0, rows, columns), (rows < m) & (columns < n), other=0.0)
+    scaled, codes = quantize_blocks(values.to(tl.float32).T, target.element, target.scales.element, BLOCK)
+    store_values(target, scaled, 0, first_column, n, first_row, m)
+    store_scale_codes(target.scales, codes, 0, first_column, padded_n, first_row, padded_m)
+    tl.store(global_scale.pointer, 1.0, program == 0)
 
 
 @triton.jit

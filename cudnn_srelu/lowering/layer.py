@@ -1,5 +1,6 @@
-"""A whole layer as one plan: two GEMMs that share their first launch and their workspace.
+"""A whole layer as one plan, whose GEMMs share their first launch and their workspace.
 
+    linear    jobs → GEMM
     MLP       jobs → up → down
     experts   [count] → jobs, among them the gather → up → down → combine
 
@@ -7,7 +8,7 @@ The up projection writes the hidden values just as the down projection reads the
 does a job run in between, since a row's scale needs the whole row.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from cudnn_srelu.formats import ceil_div, round_up
 from cudnn_srelu.jit.compiler import Pointer, hinted
@@ -18,8 +19,7 @@ from cudnn_srelu.lowering.arguments import Arguments, matrix_argument, pointee
 from cudnn_srelu.lowering.gemm import Gemm, Lowering
 from cudnn_srelu.lowering.launches import Workspace, job, run_together
 from cudnn_srelu.lowering.routing import Router
-from cudnn_srelu.problem import Device, Problem
-from cudnn_srelu.problem.layer import Layer
+from cudnn_srelu.problem import Device, LayerProblem, Problem
 
 Lower = Callable[[Lowering], Gemm]  # an engine's `lower`, with its knobs
 
@@ -31,8 +31,8 @@ _TALLEST_TILE = 256
 class _Projection(Lowering):
     """One GEMM of a layer. Its tensors are named "up.b", "down.sfb" and so on."""
 
-    def __init__(self, name: str, problem: Problem, layer: Layer, device: Device, workspace: Workspace) -> None:
-        super().__init__(problem, device, layer.token_counts, workspace)
+    def __init__(self, name: str, problem: Problem, layer: LayerProblem, device: Device, workspace: Workspace) -> None:
+        super().__init__(problem, device, layer.row_counts, workspace)
         self.arguments = Arguments(problem, prefix=f"{name}.")
         self.m = self.m * layer.routes.top_k if layer.routes else self.m
         self.router: Router | None = None
@@ -75,19 +75,27 @@ class _Up(_Projection):
             super()._fill(operand, staged, pitch)
 
 
-def layer_plan(layer: Layer, device: Device, lower_up: Lower, lower_down: Lower) -> KernelPlan:
-    """Reads the tensor "x", each projection's own, and "prob" or else "ids" and "weights". Writes "y"."""
-    workspace = Workspace()
-    up, down = _Up("up", layer.up, layer, device, workspace), _Down("down", layer.down, layer, device, workspace)
+def layer_plan(layer: LayerProblem, device: Device, lowers: Sequence[Lower]) -> KernelPlan:
+    """Returns a plan that reads the layer's tensors and writes "y". `lowers` has a function for each stage."""
+    if len(layer.gemms) == 2:
+        return _two_stages(layer, device, *lowers)
+    only = _Projection("up", layer.gemms[0], layer, device, Workspace())
+    only.arguments.places |= {"a": Pointer("x", "u8"), "d": Pointer("y", "u8")}
+    return only.plan(lowers[0](only))
+
+
+def _two_stages(layer: LayerProblem, device: Device, lower_up: Lower, lower_down: Lower) -> KernelPlan:
+    workspace, (first, second) = Workspace(), layer.gemms
+    up, down = _Up("up", first, layer, device, workspace), _Down("down", second, layer, device, workspace)
     up.arguments.places |= {"a": Pointer("x", "u8"), "prob": Pointer("prob", "u8")}
     down.arguments.places["d"] = Pointer("y", "u8")
     router = None
     if layer.routes is not None:
-        rows = layer.up.m
-        router = Router(layer.routes, layer.token_counts, workspace, workspace.reserve(4 * rows, "i32"))
+        rows = first.m
+        router = Router(layer.routes, layer.row_counts, workspace, workspace.reserve(4 * rows, "i32"))
         # The gathered tokens are dead by the time that the experts' outputs are written.
-        gathered_size = 2 * up.terms("a") * (rows + _TALLEST_TILE) * round_up(layer.up.k, _LONGEST_CHUNK)
-        up.shared = workspace.reserve(max(gathered_size, rows * layer.down.n * layer.down.d.element.bits // 8), "u8")
+        gathered_size = 2 * up.terms("a") * (rows + _TALLEST_TILE) * round_up(first.k, _LONGEST_CHUNK)
+        up.shared = workspace.reserve(max(gathered_size, rows * second.n * second.d.element.bits // 8), "u8")
         down.arguments.places |= {"d": up.shared, "prob": workspace.reserve(4 * rows, "fp32")}
         up.router = down.router = router
 
@@ -97,19 +105,19 @@ def layer_plan(layer: Layer, device: Device, lower_up: Lower, lower_down: Lower)
         up.arguments.places["d"] = down.arguments.places["a"]
     up_gemm = lower_up(up)
 
-    first, last, staging, warps = up.first + down.first, [], up.staging, up.warps
+    earliest, last, staging, warps = up.first + down.first, [], up.staging, up.warps
     if router is not None:
         assert up.gathered is not None
-        gather, warps = router.gather(layer.x, layer.up.k, *up.gathered, down.arguments.places["prob"])
-        outputs = matrix_argument(down.arguments.pointer("d", pointee(layer.down.d.element)), layer.down.d, 1)
-        first, staging = first + router.first, [*router.listing, gather]
-        last = [router.combine(outputs, layer.down.d, layer.down.n)]
+        gather, warps = router.gather(layer.x, first.k, *up.gathered, down.arguments.places["prob"])
+        outputs = matrix_argument(down.arguments.pointer("d", pointee(second.d.element)), second.d, 1)
+        earliest, staging = earliest + router.first, [*router.listing, gather]
+        last = [router.combine(outputs, second.d, second.n)]
     launches = [
-        run_together(first),
+        run_together(earliest),
         run_together(up.before + down.before + staging, warps),
         up_gemm,
         run_together(down.staging, down.warps),
         down_gemm,
         run_together(last),
     ]
-    return KernelPlan(launches, workspace.size, device, layer.token_counts)
+    return KernelPlan(launches, workspace.size, device, layer.row_counts)

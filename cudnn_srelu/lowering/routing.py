@@ -1,6 +1,5 @@
 """The launches that route tokens to experts, and that combine what the experts give back."""
 
-import functools
 import math
 from typing import Any
 
@@ -17,6 +16,7 @@ from cudnn_srelu.kernels.staging import StagedOperand
 from cudnn_srelu.lowering.arguments import matrix_argument, pointee
 from cudnn_srelu.lowering.launches import Workspace, job, row_pieces, run_together
 from cudnn_srelu.problem import Device, Matrix
+from cudnn_srelu.problem.auxiliary import Combine, Route
 from cudnn_srelu.problem.counts import count_over
 from cudnn_srelu.problem.layer import Routes
 
@@ -88,20 +88,17 @@ class Router:
         return job(routing.combine, self._tokens * ceil_div(n, int(routing.COMBINED)), *arguments)
 
 
-@functools.lru_cache(maxsize=1024)
-def route_plan(routes: Routes, token_counts: range, x: Matrix, k: int, device: Device) -> KernelPlan:
-    """Writes the tensors "gathered", "ends", "row_experts", "row_weights" and "slot_rows"."""
-    workspace = Workspace()
-    router = Router(routes, token_counts, workspace, Pointer("slot_rows", "i32"))
+def route_plan(task: Route, device: Device) -> KernelPlan:
+    workspace, x, k = Workspace(), task.x, task.n
+    router = Router(task.routes, task.row_counts, workspace, Pointer("slot_rows", "i32"))
     staged = StagedOperand(Pointer("gathered", pointee(x.element)), hinted(k), constexpr(1))
     gather, warps = router.gather(x, k, staged, k, Pointer("row_weights", pointee(FP32)), Pointer("row_experts", "i32"))
     launches = [run_together(router.first), run_together([router.store_ends(Pointer("ends", "i32")), gather], warps)]
-    return KernelPlan(launches, workspace.size, device, token_counts)
+    return KernelPlan(launches, workspace.size, device, task.row_counts)
 
 
-@functools.lru_cache(maxsize=1024)
-def combine_plan(routes: Routes, token_counts: range, by_row: Matrix, n: int, device: Device) -> KernelPlan:
-    """Reads the tensors "ids", "slot_rows" and "by_row", and writes a compact "y"."""
-    router = Router(routes, token_counts, Workspace(), Pointer("slot_rows", "i32", 4))
-    combine = router.combine(named_matrix("by_row", by_row), Matrix.compact(by_row.element, 1, n), n)
-    return KernelPlan([run_together([combine])], 0, device, token_counts)
+def combine_plan(task: Combine, device: Device) -> KernelPlan:
+    router = Router(task.routes, task.row_counts, Workspace(), Pointer("slot_rows", "i32", 4))
+    rows = Matrix.compact(task.element, 1, task.n)
+    combine = router.combine(named_matrix("by_row", rows), rows, task.n)
+    return KernelPlan([run_together([combine])], 0, device, task.row_counts)

@@ -12,7 +12,6 @@ import torch
 from cudnn_srelu import api
 from cudnn_srelu.api.quantize import empty_parts, quantize
 from cudnn_srelu.dispatch.observers import dry_run, record
-from cudnn_srelu.dispatch.prepared import accepting_meta_tensors
 from cudnn_srelu.engines import Knobs
 from cudnn_srelu.formats import E4M3, FORMATS, BlockScaledTensor
 from cudnn_srelu.measure.machine import local_device
@@ -270,7 +269,7 @@ class _MetaInputs(Inputs):
 def problem_of(workload: Workload, exact: bool = False) -> Problem:
     """Returns the Problem that validation makes of the workload's call. Nothing is allocated or launched."""
     inputs = _MetaInputs(workload, torch.device("meta"))
-    with dry_run() as calls, accepting_meta_tensors():
+    with dry_run(accepts_meta=True) as calls:
         inputs.call(inputs.b)()
     ((problem, _),) = calls
     return replace(problem, exact=exact, allow_fp8=workload.allow_fp8)

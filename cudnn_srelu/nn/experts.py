@@ -6,7 +6,6 @@ from typing import Any
 import torch
 
 from cudnn_srelu.nn.adapters import is_adapter
-from cudnn_srelu.nn.checks import check_floats, check_shape
 from cudnn_srelu.nn.feed_forward import FeedForward, random_layer
 from cudnn_srelu.nn.projection import Weight
 
@@ -33,10 +32,12 @@ class SquaredReluExperts(FeedForward):
         dtype: torch.dtype = torch.bfloat16,
         allow_fp8: bool = False,
         master_weights: bool = False,
+        tanh_clamp_scale: float | None = None,
     ) -> None:
         up, up_bias = random_layer((num_experts, intermediate_size, hidden_size), bias, device, dtype)
         down, down_bias = random_layer((num_experts, hidden_size, intermediate_size), bias, device, dtype)
-        super().__init__(up, down, up_bias, down_bias, format, quantize_activations, master_weights, allow_fp8)
+        modes = quantize_activations, master_weights, allow_fp8
+        super().__init__(up, down, up_bias, down_bias, format, *modes, tanh_clamp_scale=tanh_clamp_scale)
 
     @classmethod
     def from_weights(
@@ -50,9 +51,11 @@ class SquaredReluExperts(FeedForward):
         quantize_activations: bool = False,
         allow_fp8: bool = False,
         master_weights: bool = False,
+        tanh_clamp_scale: float | None = None,
     ) -> "SquaredReluExperts":
         """As `SquaredReluMLP.from_weights`, with a leading axis of experts on every tensor."""
-        return cls._assemble(up, down, up_bias, down_bias, format, quantize_activations, master_weights, allow_fp8)
+        modes = quantize_activations, master_weights, allow_fp8
+        return cls._assemble(up, down, up_bias, down_bias, format, *modes, tanh_clamp_scale=tanh_clamp_scale)
 
     @property
     def num_experts(self) -> int:
@@ -72,28 +75,4 @@ class SquaredReluExperts(FeedForward):
 
         An index outside `[0, num_experts)` adds nothing: expert parallelism marks another rank's experts that way.
         """
-        if (y := self._repeat(hidden_states, top_k_index, top_k_weights)) is not None:
-            return y
-        rows, dtype = self._rows(hidden_states)
-        _check_routing(hidden_states, top_k_index, top_k_weights)
-        ids, weights = top_k_index, top_k_weights
-        if ids.ndim != 2:
-            ids, weights = ids.reshape(-1, ids.shape[-1]), weights.reshape(-1, ids.shape[-1])
-        y = self._infer({"x": rows, "ids": ids, "weights": weights}, dtype, rows is hidden_states)
-        if y is None:
-            y = self._run(rows, weights, ids, dtype)
-        return y if hidden_states.ndim == 2 else y.view_as(hidden_states)
-
-
-def _check_routing(x: torch.Tensor, index: torch.Tensor, weights: torch.Tensor) -> None:
-    if not isinstance(index, torch.Tensor):
-        raise ValueError(f"top_k_index is a {type(index).__name__}; it must be a torch tensor")
-    if index.dtype not in (torch.int32, torch.int64):
-        raise ValueError(f"top_k_index is {index.dtype}; it must be int32 or int64")
-    shape, device = tuple(index.shape), x.device  # slicing a torch.Size is slow
-    if not shape or shape[:-1] != tuple(x.shape)[:-1] or shape[-1] == 0:
-        raise ValueError(f"top_k_index has shape {shape}; it must be {tuple(x.shape[:-1])} + (top_k,)")
-    check_floats("top_k_weights", weights)
-    check_shape("top_k_weights", weights, shape)
-    if index.device != device or weights.device != device:
-        raise ValueError(f"the routing is on {index.device} and {weights.device}; it must be on {x.device}")
+        return self._run_fused(("x", "ids", "weights"), (hidden_states, top_k_index, top_k_weights))  # type: ignore[return-value]

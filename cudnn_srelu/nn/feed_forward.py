@@ -1,36 +1,30 @@
 """What the dense MLP and the experts share: two projections, and the ways to get them."""
 
 import os
+import warnings
 from numbers import Integral
 from typing import Any, ClassVar, TypeVar
 
 import torch
 
-from cudnn_srelu.dispatch.layer_validation import LayerOptions
-from cudnn_srelu.dispatch.repeat import Repeat
-from cudnn_srelu.nn.adapters import check_adapter_keys
-from cudnn_srelu.nn.checks import as_rows, naming
-from cudnn_srelu.nn.inference import infer
-from cudnn_srelu.nn.passes import Shard
+from cudnn_srelu.dispatch.arguments import activation_of
+from cudnn_srelu.layer.op import Shard
+from cudnn_srelu.layer.run import run_layer
+from cudnn_srelu.layer.weights import Weights
+from cudnn_srelu.nn.adapters import base_of, check_adapter_keys
+from cudnn_srelu.nn.checks import naming
+from cudnn_srelu.nn.modes import MODES, WithModes
 from cudnn_srelu.nn.projection import Projection, State, Weight, check_packable
-from cudnn_srelu.nn.training import Call
-from cudnn_srelu.nn.weights import Weights
 
 Module = TypeVar("Module", bound="FeedForward")
-Tensors = tuple[torch.Tensor, ...]
 
 DEFAULT_NAMES = ("up_proj", "down_proj")
 
-_PACKED_NAMES = tuple(f"{name}.{role}" for name in ("up", "down") for role in ("b", "sfb", "b_scale"))
-_MEMORY = ("_last_call", "_last_shape")
 
-
-class FeedForward(torch.nn.Module):
+class FeedForward(WithModes):
     _weight_axes: ClassVar[tuple[str, ...]]  # of the up projection
     projection_names = DEFAULT_NAMES  # A converted module has the model's own, so that an adapter's keys fit.
-    allow_fp8 = False  # also for a module that was pickled without it
     _shard: Shard | None = None
-    _last_call: tuple[Any, Repeat] | None = None  # with the modes that it was made in
 
     def __init__(
         self,
@@ -43,16 +37,17 @@ class FeedForward(torch.nn.Module):
         master_weights: bool = False,
         allow_fp8: bool = False,
         projection_names: tuple[str, str] = DEFAULT_NAMES,
+        tanh_clamp_scale: float | None = None,
     ) -> None:
         super().__init__()
+        self.quantize_activations, self.allow_fp8 = quantize_activations, allow_fp8
+        self.tanh_clamp_scale = tanh_clamp_scale
         with naming("the up projection"):
             up_proj = Projection(up, up_bias, format, master_weights)
         with naming("the down projection"):
             down_proj = Projection(down, down_bias, format, master_weights)
         self.projection_names = projection_names
         self._set_projections(up_proj, down_proj)
-        self.quantize_activations = quantize_activations
-        self.allow_fp8 = allow_fp8
 
         shape = up_proj.shape
         if len(shape) != len(self._weight_axes):
@@ -76,10 +71,10 @@ class FeedForward(torch.nn.Module):
             setattr(self, name, layer)
 
     @classmethod
-    def _assemble(cls: type[Module], *arguments: Any) -> Module:
+    def _assemble(cls: type[Module], *arguments: Any, **options: Any) -> Module:
         """Takes this class's own arguments, where a subclass's constructor would draw random weights."""
         module = cls.__new__(cls)
-        FeedForward.__init__(module, *arguments)
+        FeedForward.__init__(module, *arguments, **options)
         return module
 
     @classmethod
@@ -91,6 +86,7 @@ class FeedForward(torch.nn.Module):
         quantize_activations: bool = False,
         device: torch.device | str = "cpu",
         allow_fp8: bool = False,
+        tanh_clamp_scale: float | None = None,
     ) -> Module:
         """Load a module's weights, without requantizing, from ModelOpt or compressed-tensors safetensors.
 
@@ -103,73 +99,33 @@ class FeedForward(torch.nn.Module):
         checkpoint = Checkpoint.at(path)
         read = checkpoint.read_experts if "experts" in cls._weight_axes else checkpoint.read_mlp
         up, down = read(prefix, torch.device(device), quantize_activations)
-        return cls._assemble(up, down, up.bias, down.bias, up.matrix.format, quantize_activations, False, allow_fp8)
+        weights = up, down, up.bias, down.bias, up.matrix.format
+        return cls._assemble(*weights, quantize_activations, allow_fp8=allow_fp8, tanh_clamp_scale=tanh_clamp_scale)
 
-    def _rows(self, x: torch.Tensor, keeps_batches: bool = False) -> tuple[torch.Tensor, torch.dtype]:
-        return as_rows(x, self.hidden_size, self.projections[0].device, keeps_batches)
+    def _activation(self, tanh_clamp_scale: Any) -> tuple[str, dict[str, float]]:
+        return activation_of(tanh_clamp_scale)
 
-    def _repeat(self, *inputs: Any) -> torch.Tensor | None:
-        """`_infer` before any check, which takes the host longer: inputs just like earlier ones would pass them all."""
-        if torch.compiler.is_compiling() or (last := self._last_call) is None:
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name in self.projection_names or name in MODES:
+            for layer in map(base_of, self.children()):
+                for mode in MODES if isinstance(layer, Projection) else ():
+                    setattr(layer, mode, getattr(self, mode))
+
+    def _run_fused(self, names: tuple[str, ...], inputs: tuple[Any, ...]) -> torch.Tensor | None:
+        """Runs both projections as one layer. Returns None if an adapter, a merge or a hook needs them to be called."""
+        modules, (first, second), options = self._modules, self.projection_names, self._options
+        up, down = modules[first], modules[second]
+        if not (isinstance(up, Projection) and isinstance(down, Projection)):
             return None
-        packed, biases, modes = self._stored()
-        return last[1](inputs + biases, packed) if last[0] == modes else None
-
-    def _infer(
-        self, inputs: dict[str, torch.Tensor], dtype: torch.dtype, as_given: bool = False
-    ) -> torch.Tensor | None:
-        """The layer as one plan. None if it has more to do than two GEMMs, or a gradient to give.
-
-        If the inputs are `as_given` to `_repeat`, that may take the next call.
-        """
-        packed, biases, modes = self._stored()
-        if modes is None:
-            return None
-        up_format, down_format, bias_names, *_ = modes
-        tensors = {**inputs, **dict(zip(bias_names + _PACKED_NAMES, biases + packed, strict=True))}
-        if torch.is_grad_enabled() and any(each.requires_grad for each in tensors.values()):
-            return None
-        options = LayerOptions(up_format, down_format, dtype, self.allow_fp8)
-        if torch.compiler.is_compiling() or not as_given:
-            return infer(tensors, options)
-        state, shape = vars(self), inputs["x"].shape
-        if state.get("_last_shape") != shape:  # only one that comes twice in a row is likely to come again
-            state.update(_last_shape=shape, _last_call=None)
-            return infer(tensors, options)
-        return infer(tensors, options, lambda repeat: state.update(_last_call=(modes, repeat)))
-
-    def _stored(self) -> tuple[Tensors, Tensors, Any]:
-        """The packed tensors, the biases, and all else that tells calls apart, which is None unless one plan will do.
-
-        The host's time matters here, so this calls nothing, and goes round `torch.nn.Module.__getattr__`.
-        """
-        up, down = self.projections
-        if self.quantize_activations or self._shard or type(up) is not Projection or type(down) is not Projection:
-            return (), (), None
-        u, d = up._buffers, down._buffers
-        biases: Any = ()
-        bias_names: Any = ()
-        for name, buffers, parameters in ("up.bias", u, up._parameters), ("down.bias", d, down._parameters):
-            if buffers["data"] is None or buffers["pre_quant_scale"] is not None or "bias" not in parameters:
-                return (), (), None  # pruning and FSDP make the bias a plain attribute
-            if buffers["global_scale"].ndim == 2:
-                return (), (), None
-            if parameters["bias"] is not None:
-                biases, bias_names = (*biases, parameters["bias"]), (*bias_names, name)
-        packed: Any = u["data"], u["scales"], u["global_scale"], d["data"], d["scales"], d["global_scale"]
-        return packed, biases, (up.format, down.format, bias_names, up.shape, self.allow_fp8, torch.is_grad_enabled())
-
-    def __getstate__(self) -> dict[str, Any]:
-        """Plans belong to their process."""
-        return {name: value for name, value in super().__getstate__().items() if name not in _MEMORY}
-
-    def _run(
-        self, rows: torch.Tensor, gate: torch.Tensor | None, ids: torch.Tensor | None, dtype: torch.dtype
-    ) -> torch.Tensor:
-        """Every call that `_infer` leaves."""
-        up, down = self.projections
-        call = Call(up.weights(), down.weights(), ids, self.quantize_activations, dtype, self.allow_fp8, self._shard)
-        return call.run(rows, gate, (up.master, down.master))
+        up_names, up_tensors, up_format, up_hooks = up.operands("up", options.quantize_activations)
+        down_names, down_tensors, down_format, down_hooks = down.operands("down", options.quantize_activations)
+        if up_hooks or down_hooks:
+            if len(up.shape) == 2 and self._shard is None:
+                return None
+            warnings.warn("experts and sharded MLPs never call a projection, so its hooks do not fire", stacklevel=2)
+        names, tensors = names + up_names + down_names, inputs + up_tensors + down_tensors
+        return run_layer(names, tensors, (up_format, down_format), up.shape, options, self._shard)
 
     def pack(self: Module) -> Module:
         """Replace master weights by their packed form, in place: the same results, for inference."""
@@ -181,7 +137,7 @@ class FeedForward(torch.nn.Module):
         return self
 
     def extra_repr(self) -> str:
-        return f"quantize_activations={self.quantize_activations}, allow_fp8={self.allow_fp8}"
+        return ", ".join(f"{mode}={getattr(self, mode)}" for mode in MODES if getattr(self, mode) is not None)
 
     def _load_from_state_dict(self, state_dict: State, prefix: str, *args: Any, **kwargs: Any) -> None:
         if set(self.projection_names).isdisjoint(DEFAULT_NAMES):

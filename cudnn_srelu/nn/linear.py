@@ -1,17 +1,12 @@
 """A linear layer on block-scaled weights."""
 
-import weakref
 from typing import Any
 
 import torch
 
-from cudnn_srelu.formats import BlockScaledTensor
+from cudnn_srelu.layer.weights import Weights
 from cudnn_srelu.nn.feed_forward import random_layer
 from cudnn_srelu.nn.projection import Projection, State, Weight
-from cudnn_srelu.nn.weights import Weights, from_storage
-
-# Viewing the buffers as an operand costs the host a good part of a call. By the id of `data`, while that lives.
-_operands: dict[int, tuple[tuple[int, ...], BlockScaledTensor]] = {}
 
 
 class BlockScaledLinear(Projection):
@@ -70,21 +65,6 @@ class BlockScaledLinear(Projection):
         if len(self.shape) != 2:
             raise ValueError(f"the weight has shape {self.shape}; it must be (out_features, in_features)")
         self.quantize_activations, self.allow_fp8 = quantize_activations, allow_fp8
-
-    def _operand(self) -> BlockScaledTensor:
-        buffers: Any = self._buffers
-        data, scales, global_scale = buffers["data"], buffers["scales"], buffers["global_scale"]
-        if data is None or torch.compiler.is_compiling():
-            return self.weights().matrix
-        addresses = data.data_ptr(), scales.data_ptr(), global_scale.data_ptr()
-        known = _operands.get(id(data))
-        if known is None:
-            weakref.finalize(data, _operands.pop, id(data), None)
-        if known is None or known[0] != addresses:
-            # Detached, or the views would keep `data` alive.
-            matrix = from_storage(data.detach(), scales.detach(), global_scale.detach(), self.format)
-            known = _operands[id(data)] = addresses, matrix
-        return known[1]
 
     def extra_repr(self) -> str:
         return (

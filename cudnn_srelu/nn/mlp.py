@@ -6,16 +6,15 @@ import torch
 import torch.distributed as dist
 
 from cudnn_srelu.formats import FORMATS, ceil_div
+from cudnn_srelu.layer.inputs import prob_by_row
+from cudnn_srelu.layer.op import Shard
 from cudnn_srelu.nn.adapters import base_of, is_adapter
-from cudnn_srelu.nn.checks import check_floats
 from cudnn_srelu.nn.feed_forward import FeedForward, random_layer
-from cudnn_srelu.nn.passes import Shard
 from cudnn_srelu.nn.projection import Projection, Weight
+from cudnn_srelu.problem import ACTIVATIONS
 
 # Whole blocks of every format, and for FP4 whole 16-byte rows, which the fast loads need.
 _SHARD_UNIT = max(format.block for format in FORMATS.values())
-
-_SWITCHES = ("quantize_activations", "allow_fp8")  # which a projection needs when an adapter calls it
 
 
 class SquaredReluMLP(FeedForward):
@@ -28,6 +27,7 @@ class SquaredReluMLP(FeedForward):
         quantize_activations: quantize each GEMM's input to the weights' format, rather than keep it in 16 bits.
         master_weights: keep trainable weights in `dtype` and quantize them on every call, rather than keep them packed.
         allow_fp8: permit rounding both operands of each GEMM to FP8, where that is faster.
+        tanh_clamp_scale: a positive number `s`, for `(s * tanh(relu(x) / s))²` in place of `relu(x)²`.
     """
 
     _weight_axes = ("intermediate_size", "hidden_size")
@@ -44,10 +44,12 @@ class SquaredReluMLP(FeedForward):
         device: torch.device | str | None = None,
         dtype: torch.dtype = torch.bfloat16,
         allow_fp8: bool = False,
+        tanh_clamp_scale: float | None = None,
     ) -> None:
         up, up_bias = random_layer((intermediate_size, hidden_size), bias, device, dtype)
         down, down_bias = random_layer((hidden_size, intermediate_size), bias, device, dtype)
-        super().__init__(up, down, up_bias, down_bias, format, quantize_activations, master_weights, allow_fp8)
+        modes = quantize_activations, master_weights, allow_fp8
+        super().__init__(up, down, up_bias, down_bias, format, *modes, tanh_clamp_scale=tanh_clamp_scale)
 
     @classmethod
     def from_weights(
@@ -61,46 +63,32 @@ class SquaredReluMLP(FeedForward):
         quantize_activations: bool = False,
         master_weights: bool = False,
         allow_fp8: bool = False,
+        tanh_clamp_scale: float | None = None,
     ) -> "SquaredReluMLP":
         """From weights laid out as `torch.nn.Linear`'s: `up` is `(intermediate_size, hidden_size)`.
 
         An ordinary tensor is quantized to `format`. A `BlockScaledTensor`, or torchao's `NVFP4Tensor` or `MXTensor`,
         keeps its own format and values.
         """
-        return cls._assemble(up, down, up_bias, down_bias, format, quantize_activations, master_weights, allow_fp8)
+        modes = quantize_activations, master_weights, allow_fp8
+        return cls._assemble(up, down, up_bias, down_bias, format, *modes, tanh_clamp_scale=tanh_clamp_scale)
 
     def forward(self, x: torch.Tensor, prob: torch.Tensor | None = None) -> torch.Tensor:
         """`x` is `(..., hidden_size)`, and `prob` has a value for each of its rows: `(...)` or `(..., 1)`."""
-        if prob is None and (y := self._repeat(x)) is not None:
-            return y
-        if not self._is_fused():
-            up, down = self.projections
-            hidden = _through(up, x).relu().square()
-            if prob is not None:
-                hidden = (hidden * _by_row(prob, x).view(*x.shape[:-1], 1)).to(hidden.dtype)
-            return _through(down, hidden)
-        rows, dtype = self._rows(x, not torch.compiler.is_compiling())
-        if prob is None:
-            y = self._infer({"x": rows}, dtype, rows is x)
-        else:
-            prob = _by_row(prob, x)
-            y = self._infer({"x": rows, "prob": prob}, dtype)
-        if y is None:
-            y = self._run(rows.flatten(0, -2), prob, None, dtype)
-        return y if y.ndim == x.ndim else y.view_as(x)
+        y = self._run_fused(("x",), (x,)) if prob is None else self._run_fused(("x", "prob"), (x, prob))
+        return self._run_unfused(x, prob) if y is None else y
 
-    def _is_fused(self) -> bool:
-        """Not with an adapter, which adds to a projection's output, nor once one has been merged."""
+    def _run_unfused(self, x: torch.Tensor, prob: torch.Tensor | None) -> torch.Tensor:
         up, down = self.projections
-        return isinstance(up, Projection) and isinstance(down, Projection)
+        hidden = ACTIVATIONS[self._options.activation].value(_through(up, x), *self._options.scalars)
+        if prob is not None:
+            hidden = (hidden * prob_by_row(prob, x).view(*x.shape[:-1], 1)).to(hidden.dtype)
+        return _through(down, hidden)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self.projection_names and is_adapter(value) and self._shard is not None:
             raise ValueError("the MLP is sharded, and an adapter on it would not be; leave it out of the targets")
         super().__setattr__(name, value)
-        if name in self.projection_names or name in _SWITCHES:
-            for layer in map(base_of, self.children()):
-                vars(layer).update({switch: getattr(self, switch, False) for switch in _SWITCHES})
 
     def shard(self, group: dist.ProcessGroup | None = None) -> "SquaredReluMLP":
         """Keep only this rank's part of the intermediate axis, in place. Every rank must start from the same weights.
@@ -109,7 +97,7 @@ class SquaredReluMLP(FeedForward):
         """
         if self._shard is not None:
             raise ValueError(f"the module is already sharded: it is part {self.projections[0].part}")
-        if not self._is_fused():
+        if not all(isinstance(each, Projection) for each in self.projections):
             raise ValueError("the MLP has an adapter, or a merged one; merge it and convert the model before sharding")
         rank, ranks = dist.get_rank(group), dist.get_world_size(group)
         if rank < 0:
@@ -132,10 +120,3 @@ def _through(layer: torch.nn.Module, x: torch.Tensor) -> torch.Tensor:
     """Merged weights may have another dtype than the input, since packed ones take any."""
     base = base_of(layer)
     return layer(x.to(base.weight.dtype)).to(x.dtype) if type(base) is torch.nn.Linear else layer(x)
-
-
-def _by_row(prob: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
-    check_floats("prob", prob)
-    if prob.shape not in (x.shape[:-1], (*x.shape[:-1], 1)):
-        raise ValueError(f"prob has shape {tuple(prob.shape)}; it must be {tuple(x.shape[:-1])}, as x's rows")
-    return prob.reshape(-1)

@@ -8,42 +8,39 @@ from typing import Any
 import torch
 
 from cudnn_srelu import compat
+from cudnn_srelu.dispatch.arguments import check_floats, check_shape
 from cudnn_srelu.formats import FLOATS, BlockScaledTensor, block_format
-from cudnn_srelu.nn.checks import as_rows, check_floats, check_shape
-from cudnn_srelu.nn.linear_call import LinearCall
+from cudnn_srelu.layer.run import run_layer
+from cudnn_srelu.layer.weights import Weights, from_storage, is_plain_fp8, quantize_master, to_storage
+from cudnn_srelu.nn.modes import WithModes
 from cudnn_srelu.nn.read_only import ReadOnlyWeight, refuse_write
 from cudnn_srelu.nn.torchao_tensors import from_torchao, is_torchao
-from cudnn_srelu.nn.weights import (
-    Weights,
-    cut,
-    from_storage,
-    is_plain_fp8,
-    quantize_master,
-    quantize_weight,
-    to_storage,
-)
+from cudnn_srelu.nn.weights import cut, quantize_weight
+from cudnn_srelu.problem.layer import PACKED_ROLES, STAGES
 
-# Version 2 added an input scale for each expert, and version 3 a global scale for each row or beside a master weight.
-# A state is written in the first version that can hold it, so that as many releases as possible read it.
+# Version 2 added an input scale for each expert, and version 3 a global scale for each row or beside a master weight,
+# and the activation's clamp. A state is written in the first version that can hold it, so that most releases read it.
 STATE_VERSIONS = (1, 2, 3)
 
 _PACKED = ("data", "scales", "global_scale")
 _CALIBRATION = ("input_scale", "pre_quant_scale")
+_PACKED_NAMES = {stage: tuple(f"{stage}.{role}" for role in PACKED_ROLES) for stage in STAGES}
+_BIAS_NAMES = {stage: (f"{stage}.bias",) for stage in STAGES}
 
 Weight = torch.Tensor | BlockScaledTensor
 State = dict[str, torch.Tensor]
 
 
-class Projection(torch.nn.Linear):
+class Projection(WithModes, torch.nn.Linear):
     """Holds either packed buffers, or a master `weight` that is quantized on every use.
 
-    An MLP fuses its two, and calls one only through an adapter: it is an `nn.Linear` so that peft will take it.
+    An MLP fuses its two, and calls one only if it has an adapter or a hook. It is an `nn.Linear` so that peft will take
+    it. It has the modes of the module around it, whose clamp it does not apply, but records in its state.
 
     `global_scale` is `()`, `(experts,)`, or `(1 or experts, rows)` for FP8 with a scale for each row. Beside a master
     weight it is None, or else a checkpoint's, under which that weight is quantized.
     """
 
-    quantize_activations = allow_fp8 = False  # for `forward`
     weight_dtype = torch.bfloat16  # That of the model around it, which packed data does not tell.
 
     bias: torch.nn.Parameter | None  # type: ignore[assignment]
@@ -131,19 +128,31 @@ class Projection(torch.nn.Linear):
             refuse_write()
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        # The host's time matters here, so this goes round `torch.nn.Module.__getattr__`.
-        master, bias = self._parameters["weight"], self._parameters["bias"]
-        rows, dtype = as_rows(input, self.shape[-1], self.device)
-        if (factors := self._buffers["pre_quant_scale"]) is not None:
-            rows = (rows * factors).to(rows.dtype)
-        call = LinearCall(
-            self._operand(), self._buffers["input_scale"], self.quantize_activations, dtype, self.allow_fp8
-        )
-        y = call.run(rows, master, bias)
-        return y if input.ndim == 2 else y.view(*input.shape[:-1], self.shape[-2])
+        options = self._options
+        names, tensors, format, _ = self.operands("up", options.quantize_activations)
+        return run_layer(("x", *names), (input, *tensors), (format,), self.shape, options)
 
-    def _operand(self) -> BlockScaledTensor:
-        return self.weights().matrix
+    def operands(self, stage: str, quantizes_input: bool) -> tuple[tuple[str, ...], tuple[Any, ...], str, bool]:
+        """Returns what it brings to a layer as this stage: names, tensors, its format, and whether it has hooks.
+
+        Every call waits for this, so it goes round `torch.nn.Module`'s slow attributes.
+        """
+        state = self.__dict__
+        buffers, parameters = state["_buffers"], state["_parameters"]
+        names: tuple[str, ...] = _PACKED_NAMES[stage]
+        tensors: tuple[Any, ...] = buffers["data"], buffers["scales"], buffers["global_scale"]
+        if tensors[0] is None:
+            kept = 2 if tensors[2] is not None else 3
+            names, tensors = (f"{stage}.master", *names[kept:]), (parameters["weight"], *tensors[kept:])
+        # Pruning and FSDP make the bias a plain attribute.
+        if (bias := parameters["bias"] if "bias" in parameters else self.bias) is not None:  # noqa: SIM401
+            names, tensors = names + _BIAS_NAMES[stage], (*tensors, bias)
+        if quantizes_input and buffers["input_scale"] is not None:
+            names, tensors = (*names, f"{stage}.input_scale"), (*tensors, buffers["input_scale"])
+        if buffers["pre_quant_scale"] is not None:
+            names, tensors = (*names, f"{stage}.pre_quant_scale"), (*tensors, buffers["pre_quant_scale"])
+        has_hooks = state["_forward_hooks"] or state["_forward_pre_hooks"] or state["_backward_hooks"]
+        return names, tensors, state["format"], bool(has_hooks or state["_backward_pre_hooks"])
 
     def dequantize(self, dtype: torch.dtype | None = None) -> torch.Tensor:
         """Returns the weight of an `nn.Linear` that computes the same from 16-bit activations."""
@@ -157,8 +166,7 @@ class Projection(torch.nn.Linear):
             matrix = from_storage(self.data, self.scales, self.global_scale, self.format, len(self.shape) == 3)
         else:
             matrix = quantize_master(self.master, self.format, self.global_scale)
-        master_scale = None if self.master is None else self.global_scale
-        return Weights(matrix, self.bias, self.input_scale, self.pre_quant_scale, master_scale)
+        return Weights(matrix, self.bias, self.input_scale, self.pre_quant_scale)
 
     def pack(self) -> "Projection":
         """Replace a master weight by its packed form, in place: the same results, for inference."""
@@ -207,14 +215,16 @@ class Projection(torch.nn.Linear):
         return super()._apply(keeping_dtype, recurse)
 
     def _header(self) -> dict[str, Any]:
-        return {"format": self.format, "shape": list(self.shape), "part": self.part}
+        clamp = None if self.tanh_clamp_scale is None else float(self.tanh_clamp_scale)
+        return {"format": self.format, "shape": list(self.shape), "part": self.part, "tanh_clamp_scale": clamp}
 
     def get_extra_state(self) -> torch.Tensor:
-        """JSON as a tensor of bytes, since safetensors stores nothing else."""
+        """Returns JSON as a tensor of bytes, since safetensors stores nothing else."""
         version = 2 if self.input_scale is not None and self.input_scale.ndim else 1
-        if self.global_scale is not None and (self.master is not None or self.global_scale.ndim == 2):
+        has_new_scale = self.global_scale is not None and (self.master is not None or self.global_scale.ndim == 2)
+        if has_new_scale or self.tanh_clamp_scale is not None:
             version = 3
-        header = {"version": version, **self._header()}
+        header = {"version": version} | {key: value for key, value in self._header().items() if value is not None}
         return torch.tensor(list(json.dumps(header).encode()), dtype=torch.uint8, device="cpu")
 
     def set_extra_state(self, state: torch.Tensor) -> None:

@@ -19,7 +19,6 @@ from cudnn_srelu.jit.compile_queue import CompileQueue, Postponed, postponing
 from cudnn_srelu.nn.experts import SquaredReluExperts
 from cudnn_srelu.nn.feed_forward import FeedForward
 from cudnn_srelu.nn.linear import BlockScaledLinear
-from cudnn_srelu.nn.mlp import SquaredReluMLP
 from cudnn_srelu.planning import settings
 from cudnn_srelu.planning.active import Settings
 from cudnn_srelu.problem import describe_device
@@ -157,7 +156,7 @@ def _rehearse(layer: torch.nn.Module, device: torch.device, form: Sequence[Input
             for tokens in [each for each in counts if each not in left]:
                 try:
                     layer.forward(*(each[:tokens] for each in inputs))
-                    if isinstance(layer, SquaredReluMLP):  # which also tells a batch of sequences from rows
+                    if not isinstance(layer, SquaredReluExperts):  # A batch of sequences is another kind of call.
                         layer.forward(*(each[None, :tokens] for each in inputs))
                 except Postponed:
                     left.add(tokens)

@@ -1,5 +1,6 @@
 """What would run, what chose it, and why nothing else would. Nothing is built."""
 
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
@@ -7,8 +8,8 @@ from cudnn_srelu.engines import ENGINE_NAMES, Knobs
 from cudnn_srelu.errors import Unsupported
 from cudnn_srelu.planning.active import settings
 from cudnn_srelu.planning.config.rules import Traits, traits_of
-from cudnn_srelu.planning.ranking import Choice, choices, heuristic_choice, no_engine, under
-from cudnn_srelu.problem import Device, Problem
+from cudnn_srelu.planning.ranking import Choice, choices, first_able, heuristic_choice, no_engine, under
+from cudnn_srelu.problem import Device, Problem, Task
 
 _LISTED_FOR_EACH_ENGINE = 5
 
@@ -33,6 +34,7 @@ class Explanation:
     exact: bool
     device: Device
     rounds_to_fp8: bool = False  # whether the chosen plan takes up the permission of `allow_fp8`
+    steps: tuple[str, ...] = ()  # all that the call runs and on which engine, if that is more than one thing
 
     def to_dict(self) -> dict[str, Any]:
         candidates = [{"engine": engine, "knobs": dict(knobs)} for engine, knobs in self.candidates]
@@ -52,6 +54,7 @@ class Explanation:
             "Device": [f"{self.device.name} ({self.device.arch_name}{absent})"],
             "Graph": self.graph,
             "Chosen": [f"{self.engine} {spell(self.plan)}", f"by {self.chosen_by}", *rounding],
+            "Steps": list(self.steps),
             "Passed over": self.passed_over,
             "Candidates": self._candidate_lines(),
             "Declined": [f"{engine}: {reason}" for engine, reason in self.declined.items()],
@@ -82,12 +85,22 @@ def rounds_to_fp8(knobs: Knobs) -> bool:
     return knobs.get("method") == "round"
 
 
-def explain_problem(problem: Problem, device: Device) -> Explanation:
-    """Raises what a call would, if a user's pin cannot run or no engine can."""
+def list_steps(tasks: Iterable[tuple[Task, Device]]) -> tuple[str, ...]:
+    """Returns a line for each distinct task: what a rule would match it by, and the engine that it goes to."""
+    lines = []
+    for task, device in dict.fromkeys(tasks):
+        choice = first_able(under(settings(), task), device, settings())
+        traits = {key: value for key, value in traits_of(task, device).items() if key in ("operation", "m", "n", "k")}
+        lines.append(f"{spell(traits)} on {choice.rule.engine if choice else 'no engine'}")
+    return tuple(dict.fromkeys(lines))
+
+
+def explain_problem(problem: Task, device: Device) -> Explanation:
+    """Explains a GEMM or an auxiliary operation. It raises what a call would, if a pin or every engine fails."""
     from cudnn_srelu.graph import describe
 
     in_force = settings()
-    problem = under(in_force, problem)
+    problem, is_gemm = under(in_force, problem), isinstance(problem, Problem)
     candidates: list[Candidate] = []
     reasons: dict[str, str] = {}
     passed_over = []
@@ -112,7 +125,7 @@ def explain_problem(problem: Problem, device: Device) -> Explanation:
         raise no_engine(device, reasons)
 
     for engine in ENGINE_NAMES:
-        if engine == "reference" and device.is_gpu:
+        if engine == "reference" and device.is_gpu and is_gemm:
             reasons[engine] = "on a GPU it runs only when it is asked for"
         else:
             ask(heuristic_choice(engine))
@@ -124,9 +137,9 @@ def explain_problem(problem: Problem, device: Device) -> Explanation:
         candidates=candidates,
         declined={engine: reason for engine, reason in reasons.items() if engine not in able},
         passed_over=passed_over,
-        graph=describe(problem),
+        graph=describe(problem) if isinstance(problem, Problem) else [],
         problem=traits_of(problem, device),
-        exact=problem.exact,
+        exact=isinstance(problem, Problem) and problem.exact,
         device=device,
         rounds_to_fp8=rounds_to_fp8(candidates[0].knobs),
     )

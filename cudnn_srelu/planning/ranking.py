@@ -4,13 +4,15 @@ import functools
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
-from cudnn_srelu.engines import ENGINE_NAMES, Knobs, load_engine
+from cudnn_srelu.engines import ENGINES, Knobs, load_engine
+from cudnn_srelu.engines.knobs import join_stages
 from cudnn_srelu.errors import Unsupported
 from cudnn_srelu.planning.active import ENGINE_VARIABLE, Settings
 from cudnn_srelu.planning.config.rules import Config, Rule, traits_of
 from cudnn_srelu.planning.config.schema import read_config
-from cudnn_srelu.problem import Device, Problem
+from cudnn_srelu.problem import Auxiliary, Device, LayerProblem, Problem, Task
 from cudnn_srelu.resources import data_folder
 
 HEURISTICS = "the heuristics"
@@ -23,8 +25,10 @@ class Choice:
     rule: Rule
     by_user: bool = False
 
-    def candidates(self, problem: Problem, device: Device) -> list[Knobs]:
+    def candidates(self, task: Task, device: Device) -> list[Knobs]:
         rule = self.rule
+        if not isinstance(task, ENGINES[rule.engine].runs):
+            raise Unsupported(f"it does not know the operation {task.operation}")
         try:
             engine = load_engine(rule.engine)
         except ImportError as error:
@@ -32,10 +36,10 @@ class Choice:
         if rule.cudnn_version:
             _warn_of_another_cudnn(rule.cudnn_version, rule.origin)
         # Only a user's word unlocks what an engine runs on request alone.
-        return engine.candidates(problem, device, rule.knobs if self.by_user else rule.knobs or None)
+        return engine.candidates(task, device, rule.knobs if self.by_user else rule.knobs or None)
 
     def give_up(self, reason: Unsupported, device: Device) -> None:
-        """Raise, unless the next choice may be tried."""
+        """Raises, unless the next choice may be tried."""
         if not self.rule.fallback:
             raise Unsupported(
                 f"the engine {self.rule.engine}, demanded by {self.rule.origin}, "
@@ -43,16 +47,22 @@ class Choice:
             ) from reason
 
 
-def under(settings: Settings, problem: Problem) -> Problem:
-    if settings.config.exact:
-        return replace(problem, exact=True)
-    return replace(problem, allow_fp8=True) if settings.config.allow_fp8 else problem
+def under(settings: Settings, task: Any) -> Any:
+    """Returns the task with the config's `exact` or `allow_fp8` applied to each of its GEMMs."""
+    if isinstance(task, Auxiliary) or not (settings.config.exact or settings.config.allow_fp8):
+        return task
+    if isinstance(task, LayerProblem):
+        return replace(task, gemms=tuple(under(settings, gemm) for gemm in task.gemms))
+    return replace(task, exact=True) if settings.config.exact else replace(task, allow_fp8=True)
 
 
-def choices(problem: Problem, device: Device, settings: Settings) -> Iterator[Choice]:
-    traits = traits_of(problem, device)
+def choices(task: Task, device: Device, settings: Settings) -> Iterator[Choice]:
+    if isinstance(task, LayerProblem):
+        yield from _layer_choices(task, device, settings)
+        return
+    traits = traits_of(task, device)
     user_rules = (rule for rule in settings.config.rules if rule.matches(traits))
-    if forced := settings.forced_engine:
+    if (forced := settings.forced_engine) and isinstance(task, Problem):
         # The user's rules still supply that engine's knobs.
         yield from (Choice(rule, by_user=True) for rule in user_rules if rule.engine == forced)
         yield Choice(Rule(forced, origin=ENGINE_VARIABLE), by_user=True)
@@ -61,11 +71,36 @@ def choices(problem: Problem, device: Device, settings: Settings) -> Iterator[Ch
     shipped = [rule for rule in shipped_config(device.arch_name).rules if rule.matches(traits)]
     yield from map(Choice, shipped)
     asked = {rule.engine for rule in shipped if not rule.knobs}
-    yield from (heuristic_choice(name) for name in ranked_engines(device) if name not in asked)
+    yield from (heuristic_choice(name) for name in ranked_engines(device, type(task)) if name not in asked)
 
 
-def ranked_engines(device: Device) -> list[str]:
-    return [name for name in ENGINE_NAMES if (name == "reference") != device.is_gpu]
+def _layer_choices(layer: LayerProblem, device: Device, settings: Settings) -> Iterator[Choice]:
+    """Rules speak of GEMMs, so a layer goes to the engine that each of its GEMMs would go to, under all their pins."""
+    chosen = [first_able(gemm, device, settings) for gemm in layer.gemms]
+    rules = [choice.rule for choice in chosen if choice]
+    if len(rules) == len(chosen) and len({rule.engine for rule in rules}) == 1:
+        yield Choice(Rule(rules[0].engine, knobs=join_stages(rule.knobs for rule in rules), fallback=True))
+
+
+@functools.lru_cache(maxsize=1024)
+def first_able(task: Task, device: Device, settings: Settings) -> Choice | None:
+    """Returns the first choice that has a candidate. It builds nothing, and raises if a user's pin cannot run."""
+    for choice in choices(task, device, settings):
+        try:
+            choice.candidates(task, device)
+        except Unsupported as reason:
+            choice.give_up(reason, device)
+        else:
+            return choice
+    return None
+
+
+def ranked_engines(device: Device, kind: type = Problem) -> list[str]:
+    """Returns the engines that are asked unprompted. On a GPU, `reference` runs a GEMM only if a user names it."""
+    if not device.is_gpu:
+        return ["reference"]
+    able = [name for name, listing in ENGINES.items() if issubclass(kind, listing.runs)]
+    return [name for name in able if name != "reference" or kind is not Problem]
 
 
 def heuristic_choice(engine: str) -> Choice:

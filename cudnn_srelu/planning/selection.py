@@ -1,4 +1,4 @@
-"""From a problem to a built plan, once."""
+"""From a task to a built plan, once."""
 
 import functools
 import warnings
@@ -6,12 +6,13 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 
 from cudnn_srelu.engines import Knobs, KnobValue, Plan, load_engine
+from cudnn_srelu.engines.knobs import split_stages
 from cudnn_srelu.errors import RefusedAtLaunch, Unsupported
 from cudnn_srelu.jit.switches import print_plan
 from cudnn_srelu.locks import ForkSafeLock
 from cudnn_srelu.planning.active import Settings, settings
 from cudnn_srelu.planning.ranking import Choice, choices, no_engine, shipped_config, under
-from cudnn_srelu.problem import ROLES, Device, Problem
+from cudnn_srelu.problem import ROLES, Device, LayerProblem, Problem, Task
 
 CACHE_SIZE = 4096
 # A build takes seconds, and an engine that fails this often will not do better further down its list.
@@ -31,25 +32,33 @@ class Selection:
     stands_in: bool = False  # for a plan that was refused at its launch
 
 
-def select(problem: Problem, device: Device) -> Selection:
-    """The first candidate that builds. The caller has made `device` current. Raises `Unsupported`."""
+def select(task: Task, device: Device) -> Selection:
+    """Returns the first candidate that builds. The caller has made `device` current. Raises `Unsupported`."""
     in_force = settings()
-    for_its_range = _select(_Request(_without_its_count(problem), problem), device, in_force)
-    if problem.m in for_its_range.row_counts:
-        return for_its_range
-    return _select(_Request(problem, problem), device, in_force)
+    if isinstance(task, Problem):  # The other kinds are described for a whole range of counts to begin with.
+        for_its_range = _select(_Request(_without_its_count(task), task), device, in_force)
+        if task.m in for_its_range.row_counts:
+            return for_its_range
+    return _select(_Request(task, task), device, in_force)
+
+
+def parts_of(task: Task, knobs: Knobs, m: int) -> list[tuple[Task, Knobs]]:
+    """Returns what users know a call of `m` rows by, with the knobs of each: a layer is known by its GEMMs."""
+    if isinstance(task, LayerProblem):
+        return list(zip(task.gemms_for(m), split_stages(knobs, len(task.gemms)), strict=True))
+    return [(replace(task, m=m) if isinstance(task, Problem) else task, knobs)]
 
 
 @dataclass(frozen=True)
 class _Request:
-    """The first problem to ask under a key decides for the later ones."""
+    """The first task to ask under a key decides for the later ones."""
 
     key: Hashable
-    problem: Problem = field(compare=False)
+    task: Task = field(compare=False)
 
 
 def _without_its_count(problem: Problem) -> Hashable:
-    """Equal for the problems of one range. What their rows index has one batch, whose stride follows the count."""
+    """Returns a key that the problems of one range share. The stride of their only batch of rows follows the count."""
     if len(counts := problem.row_counts) == 1:
         return problem
     fields = vars(problem) | {"m": counts}
@@ -61,57 +70,62 @@ def _without_its_count(problem: Problem) -> Hashable:
     return tuple(fields.values())
 
 
-def select_again(problem: Problem, device: Device, refused: Selection, refusal: RefusedAtLaunch) -> Selection:
-    """The next candidate, from now on. Raises if the user pinned the one that was refused."""
+def select_again(task: Task, device: Device, refused: Selection, refusal: RefusedAtLaunch) -> Selection:
+    """Returns the next candidate, which runs from now on. Raises if the user pinned the one that was refused."""
     assert refused.choice is not None
     refused.choice.give_up(refusal, device)
-    _refusals(under(settings(), problem), device)[refused.engine, _hashable(refused.knobs)] = refusal
+    _refusals(under(settings(), task), device)[refused.engine, _hashable(refused.knobs)] = refusal
     _select.cache_clear()
     if (subject := (refused.engine, device, str(refusal))) not in _warned:
         _warned.add(subject)
         warnings.warn(f"the engine {refused.engine} gives way to the next candidate: {refusal}", stacklevel=1)
-    return select(problem, device)
+    return select(task, device)
 
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
 def _select(request: _Request, device: Device, settings: Settings) -> Selection:
-    problem = under(settings, request.problem)
+    task = under(settings, request.task)
     reasons = {}
     with building:
-        for choice in choices(problem, device, settings):
+        for choice in choices(task, device, settings):
+            engine = choice.rule.engine
             try:
-                knobs, plan = _build_best(choice, problem, device)
+                knobs, plan = _build_best(choice, task, device)
             except Unsupported as reason:
                 choice.give_up(reason, device)
-                reasons[choice.rule.engine] = str(reason)
-            else:
-                print_plan(problem, device, choice.rule.engine, knobs)
-                counts = plan.row_counts
-                if not rules_agree(replace(problem, m=counts[0]), replace(problem, m=counts[-1]), device, settings):
-                    counts = range(problem.m, problem.m + 1)
-                return Selection(choice.rule.engine, knobs, plan, counts, choice, bool(_refusals(problem, device)))
+                reasons[engine] = str(reason)
+                continue
+            counts, m = plan.row_counts, task.m if isinstance(task, Problem) else task.row_counts[-1]
+            for part, its_knobs in parts_of(task, knobs, m):
+                if isinstance(part, Problem):
+                    print_plan(part, device, engine, its_knobs)
+            if isinstance(task, Problem) and not rules_agree(
+                replace(task, m=counts[0]), replace(task, m=counts[-1]), device, settings
+            ):
+                counts = range(m, m + 1)
+            return Selection(engine, knobs, plan, counts, choice, bool(_refusals(task, device)))
     raise no_engine(device, reasons)
 
 
-def _build_best(choice: Choice, problem: Problem, device: Device) -> tuple[Knobs, Plan]:
+def _build_best(choice: Choice, task: Task, device: Device) -> tuple[Knobs, Plan]:
     engine = choice.rule.engine
     failures: list[Unsupported] = []
-    for knobs in choice.candidates(problem, device)[:BUILD_ATTEMPTS]:
-        if choice.rule.fallback and (refusal := _refusals(problem, device).get((engine, _hashable(knobs)))):
+    for knobs in choice.candidates(task, device)[:BUILD_ATTEMPTS]:
+        if choice.rule.fallback and (refusal := _refusals(task, device).get((engine, _hashable(knobs)))):
             failures.append(refusal)
             continue
         try:
-            return knobs, _build(engine, problem, device, _hashable(knobs))
+            return knobs, _build(engine, task, device, _hashable(knobs))
         except Unsupported as failure:
             failures.append(failure)
-            choice.candidates(problem, device)  # raises if the engine has switched itself off, with its own warning
+            choice.candidates(task, device)  # raises if the engine has switched itself off, with its own warning
     if choice.rule.fallback and not isinstance(failures[0], RefusedAtLaunch):
         warnings.warn(f"the engine {engine} failed to build, so a slower one may run: {failures[0]}", stacklevel=1)
     raise failures[0]
 
 
 def rules_agree(first: Problem, last: Problem, device: Device, settings: Settings) -> bool:
-    """Whether no rule tells apart any two row counts from the one's to the other's."""
+    """Says whether no rule tells apart any two row counts from the one's to the other's."""
     spans = {"m": (first.m, last.m), "expected_m": (first.typical_m, last.typical_m)}
     for rule in (*settings.config.rules, *shipped_config(device.arch_name).rules):
         for key, (low, high) in spans.items():
@@ -126,12 +140,12 @@ def _hashable(knobs: Knobs) -> tuple[tuple[str, KnobValue], ...]:
 
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
-def _refusals(problem: Problem, device: Device) -> dict[object, RefusedAtLaunch]:
-    """By engine and knobs."""
+def _refusals(task: Task, device: Device) -> dict[object, RefusedAtLaunch]:
+    """Returns why each of the task's plans was refused, by its engine and knobs."""
     return {}
 
 
 # Apart from the selections, so that a change of config rebuilds only the plans that it changes.
 @functools.lru_cache(maxsize=CACHE_SIZE)
-def _build(engine: str, problem: Problem, device: Device, knobs: tuple[tuple[str, KnobValue], ...]) -> Plan:
-    return load_engine(engine).build(problem, device, dict(knobs))
+def _build(engine: str, task: Task, device: Device, knobs: tuple[tuple[str, KnobValue], ...]) -> Plan:
+    return load_engine(engine).build(task, device, dict(knobs))

@@ -1,13 +1,57 @@
-"""A whole MLP or expert layer: two GEMMs, of which the second takes the first one's D as its A."""
+"""A layer as data: a linear layer, an MLP, or routed experts.
+
+A layer has one stage or two, each a GEMM with a projection's weights. Its tensors go by name:
+
+    "x"                  the tokens
+    "prob"               for an MLP, a multiplier for each token's hidden values
+    "ids", "weights"     for experts, each token's choices and their routing weights
+    "up.b", "up.sfb"     a stage's packed weights and block scales, as bytes; likewise for "down"
+    "up.b_scale"         their global scale: one, or one for each expert or row
+    "up.master"          in their place, an ordinary weight that every call quantizes, perhaps under "up.b_scale"
+    "up.bias", "up.input_scale" and "up.pre_quant_scale" are as `layer.weights.Weights` has them
+"""
 
 from dataclasses import dataclass, replace
+from typing import ClassVar, NamedTuple
 
+import torch
+
+from cudnn_srelu.problem.activations import ACTIVATIONS
 from cudnn_srelu.problem.problem import Matrix, Problem
+
+STAGES = ("up", "down")  # A linear layer has only the first.
+PACKED_ROLES = ("b", "sfb", "b_scale")
+
+
+class LayerOptions(NamedTuple):
+    """What a module's user has chosen: the activation after the first stage, and what may be rounded."""
+
+    activation: str = "none"
+    scalars: tuple[float, ...] = ()  # In the order in which the activation names them.
+    quantize_activations: bool = False
+    allow_fp8: bool = False
+
+    @property
+    def named_scalars(self) -> dict[str, float]:
+        return dict(zip(ACTIVATIONS[self.activation].scalars, self.scalars, strict=True))
+
+
+class Layer(NamedTuple):
+    """All that there is to say about a layer's call beside its tensors."""
+
+    formats: tuple[str, ...]  # Each stage's weights have their own.
+    options: LayerOptions
+    out_dtype: torch.dtype
+    keeps_hidden: bool = False  # The backward pass wants what the first stage wrote.
+
+    @property
+    def stages(self) -> tuple[str, ...]:
+        return STAGES[: len(self.formats)]
 
 
 @dataclass(frozen=True)
 class Routes:
-    """Top-k routing. `ids` and `weights` are `(tokens, top_k)`."""
+    """Top-k routing, whose `ids` and `weights` are `(tokens, top_k)`."""
 
     experts: int
     top_k: int
@@ -16,15 +60,19 @@ class Routes:
 
 
 @dataclass(frozen=True)
-class Layer:
-    """The Problems are for the most tokens: with routing, their M counts each token's every choice."""
+class LayerProblem:
+    """A layer with its sizes and layouts, as engines see it. Each GEMM takes the D of the one before it as its A.
 
-    up: Problem
-    down: Problem
-    token_counts: range
+    The GEMMs are for the most tokens of `row_counts`. With routing, their M counts every choice of every token.
+    """
+
+    operation: ClassVar[str] = "layer"
+
+    row_counts: range
+    gemms: tuple[Problem, ...]
     x: Matrix
     routes: Routes | None = None
 
-    def gemms(self, tokens: int) -> tuple[Problem, Problem]:
+    def gemms_for(self, tokens: int) -> tuple[Problem, ...]:
         rows = tokens * (self.routes.top_k if self.routes else 1)
-        return replace(self.up, m=rows), replace(self.down, m=rows)
+        return tuple(replace(gemm, m=rows) for gemm in self.gemms)

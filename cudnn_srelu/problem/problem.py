@@ -134,8 +134,12 @@ class Problem:
     chained: bool = False  # the GEMM before it writes A just as this one wants it; a hint for cost models
 
     @property
+    def operation(self) -> str:
+        return "backward" if self.backward else "forward"
+
+    @property
     def roles(self) -> list[str]:
-        """Of the tensors that there are."""
+        """The roles of the tensors that this problem has."""
         return [role for role in ROLES if getattr(self, role) is not None]
 
     def extent(self, role: str) -> tuple[int, int, int]:

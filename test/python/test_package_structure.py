@@ -16,6 +16,7 @@ LAYERS = [
     "__init__",
     "checkpoints",
     "nn",
+    "layer",
     "api",
     "dispatch",
     "planning",

@@ -8,9 +8,9 @@ import torch
 
 from cudnn_srelu.api.nvidia.mirror import MirroredOp, argument_names, named_entries
 from cudnn_srelu.api.nvidia.rules import Options, check_given_for_fp8, pair, rules
-from cudnn_srelu.dispatch.entry import Entry
+from cudnn_srelu.dispatch.arguments import activation_of, as_dtype
+from cudnn_srelu.dispatch.gemm_entry import GemmEntry
 from cudnn_srelu.dispatch.geometry import Contract, Layout, Layouts, is_column_major
-from cudnn_srelu.dispatch.spellings import activation_of, as_dtype
 from cudnn_srelu.dispatch.validation import check_dtype
 from cudnn_srelu.errors import check_choice, refuse
 from cudnn_srelu.formats import ELEMENTS, FLOATS, FP4, FP8, ceil_div, swizzled_shape, swizzled_strides
@@ -73,7 +73,7 @@ def grouped_names(**renamed: str) -> dict[str, str]:
     return argument_names("{}_tensor", **stems | _UNSUFFIXED | renamed)
 
 
-def grouped_class_entries(required: tuple[str, ...], d: str) -> tuple[Entry, Entry]:
+def grouped_class_entries(required: tuple[str, ...], d: str) -> tuple[GemmEntry, GemmEntry]:
     """`d` is NVIDIA's word for D."""
     stems = {**_STEMS, "d": d, "alpha": "alpha", "group_rows": "padded_offsets"}
     samples = argument_names("sample_{}", **{role: f"sample_{stem}" for role, stem in stems.items()})

@@ -7,13 +7,13 @@ from torch import Tensor
 
 from cudnn_srelu.api.nvidia.mirror import MirroredOp, TupleDict, argument_names, class_entries, side_outputs
 from cudnn_srelu.api.nvidia.rules import OPTIONS_SCHEMA, Options, pair, rules
-from cudnn_srelu.dispatch.entry import Entry
+from cudnn_srelu.dispatch.arguments import as_dtype, split_alpha
+from cudnn_srelu.dispatch.gemm_entry import GemmEntry
 from cudnn_srelu.dispatch.ops import Operation
-from cudnn_srelu.dispatch.spellings import as_dtype, split_alpha
 
 _NAMES = argument_names("{}_tensor", c="c_dtype", d="d_dtype")
 _REQUIRED = ("a", "b", "sfa", "sfb", "prob")
-_WRAPPER = Operation("gemm_srelu_wrapper", Entry(lambda _: _NAMES, _REQUIRED, rules), Options, OPTIONS_SCHEMA)
+_WRAPPER = Operation("gemm_srelu_wrapper", GemmEntry(lambda _: _NAMES, _REQUIRED, rules), Options, OPTIONS_SCHEMA)
 
 
 def gemm_srelu_wrapper_sm100(

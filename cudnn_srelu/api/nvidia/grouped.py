@@ -18,14 +18,14 @@ from cudnn_srelu.api.nvidia.experts import (
     pointed_to,
 )
 from cudnn_srelu.api.nvidia.mirror import TupleDict
-from cudnn_srelu.dispatch.entry import Entry
+from cudnn_srelu.dispatch.arguments import as_dtype
+from cudnn_srelu.dispatch.gemm_entry import GemmEntry
 from cudnn_srelu.dispatch.ops import Operation
-from cudnn_srelu.dispatch.spellings import as_dtype
 from cudnn_srelu.formats import FP8
 
 _NAMES = grouped_names(c="c_dtype", d="d_dtype")
 _WRAPPER = Operation(
-    "grouped_gemm_srelu_wrapper", Entry(lambda _: _NAMES, REQUIRED, grouped_rules), GroupedOptions, OPTIONS_SCHEMA
+    "grouped_gemm_srelu_wrapper", GemmEntry(lambda _: _NAMES, REQUIRED, grouped_rules), GroupedOptions, OPTIONS_SCHEMA
 )
 
 

@@ -19,13 +19,13 @@ from cudnn_srelu.api.nvidia.experts import (
 )
 from cudnn_srelu.api.nvidia.mirror import TupleDict
 from cudnn_srelu.api.nvidia.slots import Slots
-from cudnn_srelu.dispatch.entry import Entry
+from cudnn_srelu.dispatch.arguments import as_dtype
+from cudnn_srelu.dispatch.gemm_entry import GemmEntry
 from cudnn_srelu.dispatch.ops import Operation
-from cudnn_srelu.dispatch.spellings import as_dtype
 from cudnn_srelu.formats import FP8
 
 _NAMES = grouped_names(d="d_dtype")
-_ENTRY = Entry(lambda _: _NAMES, (*REQUIRED, "saved_c"), grouped_rules)
+_ENTRY = GemmEntry(lambda _: _NAMES, (*REQUIRED, "saved_c"), grouped_rules)
 _WRAPPER = Operation("grouped_gemm_dsrelu_wrapper", _ENTRY, GroupedOptions, OPTIONS_SCHEMA)
 
 
@@ -108,11 +108,13 @@ def grouped_gemm_dsrelu_wrapper_sm100(
     else:
         outputs["amax"] = torch.float32
     result = _WRAPPER(tensors, outputs, options, scalars, current_stream)
+    if not in_place:
+        dprob_tensor = result["dprob"] if dprob_tensor is None else dprob_tensor.copy_(result["dprob"])
     return TupleDict(
         d_row_tensor=result["d"],
         d_col_tensor=result.get("d_col", result["d"]),
         d_srelu_tensor=result["recomputed"],
-        dprob_tensor=result["dprob"] if in_place or dprob_tensor is None else dprob_tensor.copy_(result["dprob"]),
+        dprob_tensor=dprob_tensor,
         dbias_tensor=result.get("dbias"),
         amax_tensor=result.get("amax"),
         sfd_row_tensor=result.get("sfd"),

@@ -6,15 +6,16 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 
 from cudnn_srelu.api.nvidia.rules import pair, rules
+from cudnn_srelu.dispatch.arguments import as_dtype, split_alpha
 from cudnn_srelu.dispatch.call import run
-from cudnn_srelu.dispatch.entry import Call, Entry
+from cudnn_srelu.dispatch.entry import Call, Validated
+from cudnn_srelu.dispatch.gemm_entry import GemmEntry
 from cudnn_srelu.dispatch.geometry import Contract, Layouts
 from cudnn_srelu.dispatch.ops import run_uncompiled
-from cudnn_srelu.dispatch.prepared import Validated, given_layouts, select, validate
-from cudnn_srelu.dispatch.spellings import as_dtype, split_alpha
+from cudnn_srelu.dispatch.prepared import select
 from cudnn_srelu.errors import refuse
 from cudnn_srelu.formats import ELEMENTS, FP4, FP8
-from cudnn_srelu.problem import ROLES, Scalars
+from cudnn_srelu.problem import ROLES, Scalars, describe_device
 
 
 class TupleDict(dict[str, Any]):
@@ -50,7 +51,7 @@ class _ExecuteOptions(NamedTuple):
     sample_dtypes: tuple[tuple[str, torch.dtype], ...]
 
 
-def class_entries(required: tuple[str, ...], **stems: str) -> tuple[Entry, Entry]:
+def class_entries(required: tuple[str, ...], **stems: str) -> tuple[GemmEntry, GemmEntry]:
     """The entries for a class's samples and for its `execute`. `stems` are NVIDIA's words for roles, if they differ."""
     samples = argument_names("sample_{}", **{role: f"sample_{stem}" for role, stem in stems.items()})
     arguments = argument_names("{}_tensor", **{role: f"{stem}_tensor" for role, stem in stems.items()})
@@ -62,21 +63,23 @@ def named_entries(
     arguments: Mapping[str, str],
     required: tuple[str, ...],
     rules: Callable[[Layouts, Any], Contract],
-) -> tuple[Entry, Entry]:
+) -> tuple[GemmEntry, GemmEntry]:
     def rules_with_sample_dtypes(layouts: Layouts, options: _ExecuteOptions) -> Contract:
         for role, dtype in options.sample_dtypes:
             if role in layouts and ELEMENTS.get(layouts[role].dtype) != ELEMENTS[dtype]:
                 refuse(layouts[role].name, layouts[role].dtype, f"{dtype}, the dtype of {samples[role]}")
         return rules(layouts, options.options)
 
-    return Entry(lambda _: samples, required, rules), Entry(lambda _: arguments, required, rules_with_sample_dtypes)
+    return GemmEntry(lambda _: samples, required, rules), GemmEntry(
+        lambda _: arguments, required, rules_with_sample_dtypes
+    )
 
 
 class MirroredOp:
     """A call whose outputs the caller owns. It keeps the layouts of its samples, but not the tensors."""
 
-    _SAMPLES: ClassVar[Entry]
-    _ARGUMENTS: ClassVar[Entry]
+    _SAMPLES: ClassVar[GemmEntry]
+    _ARGUMENTS: ClassVar[GemmEntry]
 
     def __init__(self, samples: Mapping[str, Any], alpha: float | torch.Tensor, options: Any) -> None:
         """Keeps any fault in the arguments for `check_support`, which is where NVIDIA's classes raise theirs."""
@@ -90,7 +93,7 @@ class MirroredOp:
                 cluster_shape_mn=pair(options.cluster_shape_mn),
             )
             tensors = {"alpha": split_alpha(alpha)[1], **samples}
-            self._layouts = given_layouts(Call(self._SAMPLES, tensors, {}, self._options, {}))
+            self._layouts = Call(self._SAMPLES, tensors, {}, self._options, {}).layouts_in_memory()
         except ValueError as error:
             self._refusal = str(error)
         else:
@@ -103,8 +106,8 @@ class MirroredOp:
 
     def compile(self) -> None:
         """Build the plan for the samples now, and not in the first `execute`."""
-        validated = self._validate_samples()
-        select(validated.problem, validated.device)
+        validated: Any = self._validate_samples()
+        select(validated.task, describe_device(validated.device))
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
         self.execute(*args, **kwargs)  # type: ignore[attr-defined]
@@ -112,7 +115,7 @@ class MirroredOp:
     def _validate_samples(self) -> Validated:
         if self._refusal is not None:
             raise ValueError(self._refusal)
-        validated = validate(Call(self._SAMPLES, {}, {}, self._options, {}), self._layouts)
+        validated = self._SAMPLES.validate(Call(self._SAMPLES, {}, {}, self._options, {}), self._layouts)
         if validated.check_overlap is not None:
             validated.check_overlap(self._addresses)
         dtypes = tuple((role, layout.dtype) for role, layout in self._layouts.items())

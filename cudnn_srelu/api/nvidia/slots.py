@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from cudnn_srelu.api.nvidia.rules import check_hints
-from cudnn_srelu.dispatch.spellings import check_tensor
+from cudnn_srelu.dispatch.arguments import check_tensor
 from cudnn_srelu.dispatch.streams import switched_to
 from cudnn_srelu.errors import refuse
 from cudnn_srelu.formats import ceil_div, round_up

@@ -147,6 +147,8 @@ def _as_tactic(knobs: Knobs) -> CudnnTactic:
 
 
 class CudnnPlan:
+    tensor_names = ()
+
     def __init__(
         self, problem: Problem, fitted: Problem, executable: backend.Executable, expansion: "Expansion | None"
     ) -> None:

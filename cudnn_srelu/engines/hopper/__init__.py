@@ -1,6 +1,7 @@
 """The engine for SM90."""
 
 import contextlib
+import functools
 import warnings
 from collections.abc import Iterator
 
@@ -9,13 +10,13 @@ import triton
 from cudnn_srelu.engines.hopper.model import ranked_tactics
 from cudnn_srelu.engines.hopper.tactics import KNOBS, Tactic
 from cudnn_srelu.engines.knobs import agreeing
-from cudnn_srelu.engines.protocol import Knobs, Plan, check_known
+from cudnn_srelu.engines.layers import chained_candidate, gemm_or_layer_plan
+from cudnn_srelu.engines.protocol import Knobs, KnobValue, Plan, check_known
 from cudnn_srelu.errors import Unsupported
-from cudnn_srelu.jit.launcher import fitted
 from cudnn_srelu.lowering.gemm import KNOWN_ACTIVATIONS, KNOWN_ROLES, Gemm, Lowering
-from cudnn_srelu.problem import Device, Problem
+from cudnn_srelu.problem import Device, LayerProblem, Problem
 
-__all__ = ["KNOBS", "build", "candidates", "lower"]
+__all__ = ["KNOBS", "build", "candidates"]
 
 # Gluon's API moves. Under these versions an error in a kernel's source is a bug, and is raised as one.
 KNOWN_TRITONS = ("3.6", "3.7", "3.8", "3.9")
@@ -23,29 +24,32 @@ KNOWN_TRITONS = ("3.6", "3.7", "3.8", "3.9")
 _incompatibility: str | None = None
 
 
-def candidates(problem: Problem, device: Device, pinned: Knobs | None = None) -> list[Knobs]:
+def candidates(task: Problem | LayerProblem, device: Device, pinned: Knobs | None = None) -> list[Knobs]:
     if device.arch != 90:
         raise Unsupported(f"it needs SM90, and this is {device.arch_name}")
     if _incompatibility:
         raise Unsupported(_incompatibility)
-    check_known(problem, KNOWN_ROLES, KNOWN_ACTIVATIONS)
-    return agreeing(ranked_tactics(problem.at_most_rows(), device, pinned), pinned)
+    if isinstance(task, LayerProblem):
+        return [chained_candidate(candidates, task, device, pinned)]
+    check_known(task, KNOWN_ROLES, KNOWN_ACTIVATIONS)
+    return agreeing(_ranked(task.at_most_rows(), device, tuple((pinned or {}).items())), pinned)
 
 
-def build(problem: Problem, device: Device, knobs: Knobs) -> Plan:
-    lowering = Lowering(problem.at_most_rows(), device, problem.row_counts)
+# Ranking is most of the time that a plan takes, and a layer's GEMMs are asked about more than once.
+@functools.lru_cache(maxsize=512)
+def _ranked(problem: Problem, device: Device, pins: tuple[tuple[str, KnobValue], ...]) -> list[Tactic]:
+    return ranked_tactics(problem, device, dict(pins))
+
+
+def build(task: Problem | LayerProblem, device: Device, knobs: Knobs) -> Plan:
     with _declining_an_unknown_triton():
-        return lowering.plan(lower(lowering, knobs))
+        return gemm_or_layer_plan(lower, task, device, knobs)
 
 
-def lower(lowering: Lowering, knobs: Knobs) -> Gemm:
-    with _declining_an_unknown_triton():
-        from cudnn_srelu.engines.hopper.plan import lower_tactic
+def lower(knobs: Knobs, lowering: Lowering) -> Gemm:
+    from cudnn_srelu.engines.hopper.plan import lower_tactic
 
-        gemm = lower_tactic(lowering, Tactic(**knobs))  # type: ignore[arg-type]
-        if gemm is not None and not _is_known_triton():
-            fitted(gemm, lowering.device.arch)  # compiles it here, where a failure is understood
-        return gemm
+    return lower_tactic(lowering, Tactic(**knobs))  # type: ignore[arg-type]
 
 
 def _is_known_triton() -> bool:

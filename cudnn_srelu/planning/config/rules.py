@@ -4,13 +4,17 @@ from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
 
 from cudnn_srelu.engines import Knobs, KnobValue
-from cudnn_srelu.problem import Device, Problem
+from cudnn_srelu.problem import Device, Problem, Task
 
 Traits = dict[str, KnobValue]
 
+GEMM_OPERATIONS = ("forward", "backward")
 
-def traits_of(problem: Problem, device: Device) -> Traits:
-    """Returns the value of each key that a rule's `match` may have."""
+
+def traits_of(problem: Task, device: Device) -> Traits:
+    """Returns the value of each key that a rule's `match` may have. Only a GEMM has them all."""
+    if not isinstance(problem, Problem):
+        return {"arch": device.arch_name, "operation": problem.operation}
     return {
         "arch": device.arch_name,
         "format": problem.format_name,
@@ -18,7 +22,7 @@ def traits_of(problem: Problem, device: Device) -> Traits:
         "n": problem.n,
         "k": problem.k,
         "l": problem.l,
-        "operation": "backward" if problem.backward else "forward",
+        "operation": problem.operation,
         "grouping": problem.grouping,
         "expected_m": problem.typical_m,
         "a_dtype": problem.a.element.name,
@@ -40,7 +44,9 @@ class Rule:
     origin: str = field(default="", compare=False)  # for messages: "the rule at pins.yaml:3"
 
     def matches(self, traits: Traits) -> bool:
-        return all(traits[key] in allowed for key, allowed in self.match.items())
+        """A rule that names no operation is for GEMMs."""
+        match = {"operation": GEMM_OPERATIONS, **self.match}
+        return all(key in traits and traits[key] in allowed for key, allowed in match.items())
 
 
 # Compared by identity, since it is hashed on every call.

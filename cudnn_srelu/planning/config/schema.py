@@ -9,8 +9,9 @@ from typing import get_args
 from cudnn_srelu.engines import ENGINE_NAMES, Knobs, KnobValue, load_engine
 from cudnn_srelu.formats import BF16, E2M1, E4M3, E5M2, FORMATS, FP16, FP32
 from cudnn_srelu.planning.config.document import YamlNode, parse, read_bytes, unknown
-from cudnn_srelu.planning.config.rules import Config, Rule
+from cudnn_srelu.planning.config.rules import GEMM_OPERATIONS, Config, Rule
 from cudnn_srelu.problem import ACTIVATIONS, KNOWN_GPUS, Grouping
+from cudnn_srelu.problem.auxiliary import AUXILIARY_OPERATIONS
 
 VERSION = 1
 FORMAT_NAMES = (*FORMATS, "fp8")
@@ -163,7 +164,7 @@ _MATCH_KEYS: dict[str, _Matcher] = {
     "arch": _any_of(_arch),
     "format": _words(*FORMAT_NAMES),
     **dict.fromkeys(("m", "n", "k", "l", "expected_m"), _sizes),
-    "operation": _words("forward", "backward"),
+    "operation": _words(*GEMM_OPERATIONS, *AUXILIARY_OPERATIONS),
     "grouping": _words(*get_args(Grouping)),
     **dict.fromkeys(("a_dtype", "d_dtype"), _words(*_TORCH_SPELLINGS.values())),
     "activation": _words(*ACTIVATIONS),

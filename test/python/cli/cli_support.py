@@ -42,9 +42,10 @@ def _forget_plans():
 
 
 class Tampered:
-    """The reference engine's plan, with `tamper(tensors)` after each launch."""
+    """The reference engine's plan, with `tamper(tensors)` after each launch of a GEMM."""
 
     build = staticmethod(reference.build)
+    tensor_names = ()
 
     def __init__(self, problem, device, tamper):
         self._plan, self._tamper = self.build(problem, device, {}), tamper
@@ -52,7 +53,8 @@ class Tampered:
 
     def launch(self, tensors, *rest):
         self._plan.launch(tensors, *rest)
-        self._tamper(tensors)
+        if "d" in tensors:
+            self._tamper(tensors)
 
 
 def spoil_one_element(tensors):

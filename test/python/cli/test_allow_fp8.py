@@ -27,8 +27,10 @@ def cli(capsys, monkeypatch, tmp_path):
 
 @pytest.fixture
 def built(monkeypatch):
-    problems, build = [], reference.build
-    monkeypatch.setattr(reference, "build", lambda problem, *rest: problems.append(problem) or build(problem, *rest))
+    problems, build = [], reference.gemm.gemm_plan
+    monkeypatch.setattr(
+        reference.gemm, "gemm_plan", lambda problem, *rest: problems.append(problem) or build(problem, *rest)
+    )
     return problems
 
 

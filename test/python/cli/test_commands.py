@@ -181,6 +181,8 @@ def test_tune_pins_the_fastest_correct_candidate_and_keeps_the_file(cli, monkeyp
     exact = set()
 
     def build(problem, device, knobs):
+        if problem.operation != "forward":
+            return Tampered.build(problem, device, {})
         exact.add(problem.exact)
         return Tampered(problem, device, tampers[knobs["kind"]])
 

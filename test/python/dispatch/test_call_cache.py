@@ -20,7 +20,8 @@ from cudnn_srelu import (
     planning,
     quantize,
 )
-from cudnn_srelu.dispatch import call, prepared, streams
+from cudnn_srelu.dispatch import cache, prepared, streams
+from cudnn_srelu.dispatch.gemm_entry import GemmEntry
 from cudnn_srelu.dispatch.observers import record
 from cudnn_srelu.engines import reference
 from cudnn_srelu.errors import Unsupported
@@ -45,15 +46,13 @@ def counted(monkeypatch, owner, name):
     return calls
 
 
-@pytest.fixture(autouse=True, params=["torch's matcher", "Python's matcher"])
-def cold_cache(request, monkeypatch):
-    if request.param == "Python's matcher":
-        monkeypatch.delattr(torch._C._dynamo.guards, "TensorGuards")
-    call._variants.cache_clear()
+@pytest.fixture(autouse=True)
+def cold_cache():
+    cache.clear()
 
 
 def test_new_tensors_and_alphas_in_a_known_layout_are_not_validated_again(monkeypatch):
-    validations = counted(monkeypatch, call, "validate")
+    validations = counted(monkeypatch, GemmEntry, "validate")
     results = [gemm_srelu(*operands(), alpha=alpha, out_dtype=torch.float32) for alpha in (1.0, 2, 4.0)]
     assert len(validations) == 1
     assert torch.equal(results[2], 16 * results[0])
@@ -66,7 +65,7 @@ def test_layouts_that_share_their_shapes_are_told_apart_and_all_kept(monkeypatch
         memory.as_strided((4, 64), strides, offset) for strides in ((64, 1), (128, 1), (1, 4)) for offset in (0, 1)
     ]
     views.append(views[0].half())
-    validations = counted(monkeypatch, call, "validate")
+    validations = counted(monkeypatch, GemmEntry, "validate")
     for a in views * 2:
         with record() as launches:
             d = gemm_srelu(a, b, activation=None, out_dtype=torch.float32)
@@ -92,14 +91,14 @@ def test_a_warm_call_still_refuses_an_overlap():
 
 
 def test_the_cache_is_bounded(monkeypatch):
-    monkeypatch.setattr(call, "_VARIANTS", 2)
+    monkeypatch.setattr(cache, "_MOST_VARIANTS", 2)
     _, b = operands()
     views = [torch.ones(4, pitch, dtype=torch.bfloat16)[:, :64] for pitch in (64, 72, 80)]
-    validations = counted(monkeypatch, call, "validate")
+    validations = counted(monkeypatch, GemmEntry, "validate")
     for a in (*views, views[0]):
         gemm_srelu(a, b)
     assert len(validations) == 4
-    assert call._variants.cache_info().maxsize == call.CACHE_SIZE
+    assert cache.launchers.cache_info().maxsize == cache.prepared_calls.cache_info().maxsize == cache.CACHE_SIZE
 
 
 def test_neither_the_cache_nor_an_op_keeps_a_tensor_alive():
@@ -122,8 +121,8 @@ def test_a_warm_call_follows_a_change_of_engine():
 def test_compile_builds_the_plan_that_execute_uses(monkeypatch):
     planning.selection._select.cache_clear()
     planning.selection._build.cache_clear()
-    builds = counted(monkeypatch, reference, "build")
     arguments = class_arguments()
+    builds = counted(monkeypatch, reference, "build")
     op = GemmSreluSm100(*arguments, sf_vec_size=32, mma_tiler_mn=[128, 128])
     assert op.check_support()
     assert len(builds) == 0
@@ -223,7 +222,7 @@ def test_the_ranges_of_row_counts_leave_no_gap_and_never_cross_a_panel_of_scales
 
 @pytest.mark.parametrize("counts", [range(2, 9), (4097, 4352, 4353, 4608)])
 def test_a_range_of_row_counts_is_validated_once(monkeypatch, counts):
-    validations = counted(monkeypatch, call, "validate")
+    validations = counted(monkeypatch, GemmEntry, "validate")
     for m in counts:
         (a, b), prob = operands(m), torch.linspace(1, 2, m)
         with record() as launches:

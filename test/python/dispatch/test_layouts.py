@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cudnn_srelu import gemm_srelu_wrapper_sm100
-from cudnn_srelu.dispatch import call
+from cudnn_srelu.dispatch import cache
 from cudnn_srelu.dispatch.geometry import Layout
 from cudnn_srelu.dispatch.observers import record
 from cudnn_srelu.dispatch.overlap import overlap_check
@@ -40,7 +40,7 @@ def test_size_one_axes_change_neither_the_packed_axis_nor_the_problem(a_transpos
             continue  # not a whole byte
         with record() as launches:
             for stride in (0, 1, 2, 77):
-                call._variants.cache_clear()  # or an earlier call's Problem would serve
+                cache.clear()  # or an earlier call's Problem would serve
                 a, b = packed(m, k, a_transposed, stride), packed(n, k, b_transposed, stride)
                 prob = torch.ones(m).as_strided((m, 1, 1), (1 if m > 1 else stride, stride, stride))
                 gemm_srelu_wrapper_sm100(a, b, scales(m, k, stride), scales(n, k, stride), prob, sf_vec_size=32)

@@ -15,7 +15,7 @@ from graph_evaluator import EvaluatedGraph, put_in_place_of_cudnn
 from graph_problems import Case
 
 import cudnn_srelu
-from cudnn_srelu.dispatch import call, prepared
+from cudnn_srelu.dispatch import cache, prepared
 from cudnn_srelu.dispatch.observers import record
 from cudnn_srelu.errors import Unsupported
 from cudnn_srelu.graph.builder import build_graph
@@ -63,9 +63,9 @@ def fussy_cudnn_on_a_new_blackwell(monkeypatch):
         monkeypatch.setattr(module, "describe_device", lambda torch_device: device)
     monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    call._variants.cache_clear()
+    cache.clear()
     yield
-    call._variants.cache_clear()
+    cache.clear()
 
 
 def run_and_check(m):

@@ -75,7 +75,7 @@ class _NoDevice(contextlib.nullcontext):
 def _forget_calls():
     """The caches above planning know a call by its tensors, which do not say what the CPU stands for."""
     for name, module in list(sys.modules.items()):
-        if name.startswith(("cudnn_srelu.dispatch", "cudnn_srelu.api", "cudnn_srelu.nn")):
+        if name.startswith(("cudnn_srelu.dispatch", "cudnn_srelu.api", "cudnn_srelu.nn", "cudnn_srelu.layer")):
             for value in list(vars(module).values()):
                 if hasattr(type(value), "cache_clear") and value.cache_info().maxsize:
                     value.cache_clear()

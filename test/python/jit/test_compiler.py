@@ -20,6 +20,7 @@ from cudnn_srelu.measure.inputs import problem_of
 from cudnn_srelu.measure.workload import Workload
 from cudnn_srelu.planning import pinned, select
 from cudnn_srelu.problem import KNOWN_GPUS, Matrix
+from cudnn_srelu.problem.auxiliary import Quantize
 
 FEW_ROWS = problem_of(Workload("mxfp8", 5, 1856, 2688, a_dtype="bf16", d_dtype="mxfp8"))
 
@@ -93,9 +94,8 @@ def test_the_next_candidate_runs_when_a_pass_fails(monkeypatch, new_gpu):
 def test_kernels_still_compile_after_the_interpreter_has_run_them(cache):
     with interpreted() as ran:
         quantize(torch.ones(4, 32), "mxfp8")
-    plan = quantize_plan.__wrapped__(
-        (1, range(2, 9), 32), Matrix.compact(BF16, 4, 32), FORMATS["mxfp8"], 0, KNOWN_GPUS[90]
-    )
+    task = Quantize(range(2, 9), 32, 1, Matrix.compact(BF16, 4, 32), FORMATS["mxfp8"], 0, False)
+    plan = quantize_plan(task, KNOWN_GPUS[90])
     assert "quantize" in ran
     assert "cvt.rn.satfinite.e4m3x2" in plan.launches[0].binary.asm["ptx"]
 

@@ -10,6 +10,7 @@ from cudnn_srelu.measure.inputs import problem_of
 from cudnn_srelu.measure.workload import Workload
 from cudnn_srelu.planning import pinned, select
 from cudnn_srelu.problem import KNOWN_GPUS, Matrix, Scales
+from cudnn_srelu.problem.auxiliary import Dequantize, Quantize
 
 triton = pytest.importorskip("cudnn_srelu.engines.triton")
 failures = pytest.importorskip("cudnn_srelu.jit.failures")
@@ -93,9 +94,8 @@ def test_the_workspace_is_at_most_the_operands_in_bf16():
 def test_quantize_is_one_launch_and_a_reduction_for_a_global_scale(format, arch):
     from cudnn_srelu.lowering.quantize import quantize_plan
 
-    plan = quantize_plan(
-        (1, range(449, 513), 512), Matrix.compact(BF16, 512, 512), FORMATS[format], 0, KNOWN_GPUS[arch]
-    )
+    task = Quantize(range(449, 513), 512, 1, Matrix.compact(BF16, 512, 512), FORMATS[format], 0, False)
+    plan = quantize_plan(task, KNOWN_GPUS[arch])
     assert len(plan.launches) == (2 if format == "nvfp4" else 1)
 
 
@@ -104,6 +104,7 @@ def test_dequantize_is_one_launch_that_moves_16_bytes_at_a_time(format, arch):
     from cudnn_srelu.lowering.quantize import dequantize_plan
 
     layouts = Matrix.compact(FORMATS[format].element, 512, 512), Scales.swizzled(FORMATS[format], 512, 512)
-    (launch,) = dequantize_plan((1, 512, 512), *layouts, 0, BF16.dtype, KNOWN_GPUS[arch]).launches
+    task = Dequantize(range(512, 513), 512, 1, FORMATS[format], *layouts, 0, BF16.dtype)
+    (launch,) = dequantize_plan(task, KNOWN_GPUS[arch]).launches
     assert "ld.global.v4.b32" in launch.binary.asm["ptx"]
     assert set(re.findall(r"st\.global\S*", launch.binary.asm["ptx"])) == {"st.global.v4.b32"}

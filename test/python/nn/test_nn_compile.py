@@ -71,11 +71,17 @@ def test_compiled_training(kind, place, format, quantized):
             assert_close(got, wanted)
 
 
-def test_the_backward_operator_passes_opcheck():
-    mlp, (x, prob) = build(SquaredReluMLP, "cpu", "nvfp4", False, master_weights=True), inputs(SquaredReluMLP, "cpu", 7)
-    saved = [x, prob, mlp.up_proj.weight.detach(), mlp.down_proj.weight.detach()]
-    arguments = (x, saved, "x gate up.master down.master", "x gate up.master", "nvfp4", "nvfp4", False, False)
-    assert set(torch.library.opcheck(torch.ops.cudnn_srelu.layer_gradients, arguments).values()) == {"SUCCESS"}
+@pytest.mark.parametrize(
+    ("wanted", "quantized"),
+    [("y", False), ("y hidden", False), ("y hidden.b hidden.sfb", True), ("x prob up.master", False)],
+)
+def test_the_operator_passes_opcheck(wanted, quantized):
+    weights, (x, prob) = mlp_weights(bias=False), inputs(SquaredReluMLP, "cpu", 7)
+    tensors = {"x": x, "prob": prob, "up.master": weights["up"], "down.master": weights["down"]}
+    tensors |= {} if "y" in wanted else {"dy": x.clone()}
+    layer = "mxfp4 mxfp4", x.dtype, "tanh_srelu", quantized, False
+    arguments = list(tensors.values()), [1.5], " ".join(tensors), wanted, *layer
+    assert set(torch.library.opcheck(torch.ops.cudnn_srelu.layer.default, arguments).values()) == {"SUCCESS"}
 
 
 def replayed(step, first, second):

@@ -46,7 +46,7 @@ def test_16_bit_activations_need_nothing_but_the_gemms_and_views(monkeypatch):
             return func(*args, **(kwargs or {}))
 
     mlp, prob, work = build(), probabilities(3, 11), []
-    monkeypatch.setattr("cudnn_srelu.engines.reference.ReferencePlan.launch", lambda *_: work.append("gemm"))
+    monkeypatch.setattr("cudnn_srelu.engines.reference.gemm.ReferencePlan.launch", lambda *_: work.append("gemm"))
     with Work():
         mlp(INPUT, prob)
     assert work == ["gemm", "gemm"]

@@ -10,16 +10,13 @@ from interpreter import interpreted
 from mlp_oracle import EXPERTS, HIDDEN, assert_close, layers_of, mlp_weights, probabilities, routing, sample, variants
 
 from cudnn_srelu import engine_config, quantize
-from cudnn_srelu.api.gradients import (
-    grouped_input_gradient,
-    grouped_weight_gradient,
-    multiply_by_slope,
-    transposed_mxfp8,
-)
 from cudnn_srelu.dispatch.observers import record
 from cudnn_srelu.formats import BF16, FORMATS, FP16, FP32
-from cudnn_srelu.nn import SquaredReluExperts, SquaredReluMLP, products
+from cudnn_srelu.layer import gradients as gradient_gemms
+from cudnn_srelu.layer.gradients import GroupedGradients, multiply_by_slope
+from cudnn_srelu.nn import SquaredReluExperts, SquaredReluMLP
 from cudnn_srelu.problem import KNOWN_GPUS, Matrix
+from cudnn_srelu.problem.auxiliary import GroupedDgrad, GroupedWgrad, Quantize, SreluSlope
 
 TOKENS = 33
 INPUT, DY = sample(TOKENS, HIDDEN, seed=0), sample(TOKENS, HIDDEN, seed=9)
@@ -140,9 +137,11 @@ def test_16_bit_hidden_values_spare_the_dense_step_a_gemm(place, format, quantiz
 
 
 def test_allow_fp8_covers_the_gradient_gemms_where_that_is_faster(monkeypatch, tmp_path):
-    assert products._fp8_is_faster(8192, 2560, 18432, 90)
-    assert not products._fp8_is_faster(512, 2560, 18432, 90) and not products._fp8_is_faster(8192, 2560, 18432, 80)
-    monkeypatch.setattr(products, "_fp8_is_faster", lambda *_: True)
+    assert gradient_gemms._fp8_is_faster(8192, 2560, 18432, 90)
+    assert not gradient_gemms._fp8_is_faster(512, 2560, 18432, 90) and not gradient_gemms._fp8_is_faster(
+        8192, 2560, 18432, 80
+    )
+    monkeypatch.setattr(gradient_gemms, "_fp8_is_faster", lambda *_: True)
     mlp = SquaredReluMLP.from_weights(**mlp_weights(), master_weights=True, allow_fp8=True)
     gradients, problems = dense_gradients(mlp, "cpu")
     assert [each.allow_fp8 for each in problems] == [True] * 6
@@ -190,9 +189,9 @@ def test_the_grouped_gemms(place, format, dtype, columns):
     weights = quantize(sample(len(ENDS), 70, columns, seed=3), format, global_scale=scales)
     ends = torch.tensor(ENDS, dtype=torch.int32, device=place)
     with kernels_on(place, "input_gradient_gemm"):
-        dx = grouped_input_gradient(dy.to(place), weights.to(place), ends)
+        dx = GroupedGradients(ends).dgrad(dy.to(place), weights.to(place))
     with kernels_on(place, "weight_gradient_gemm"):
-        dw = grouped_weight_gradient(dy.to(place), x.to(place), ends, torch.float32)
+        dw = GroupedGradients(ends).wgrad(dy.to(place), x.to(place), torch.float32)
     assert dx[ENDS[-1] :].isnan().all()
     for rows, matrix, gradient in zip(GROUPS, judge.values_of(weights), dw, strict=True):
         assert_rounded_sum(dx[rows], dy[rows].double(), matrix)
@@ -204,7 +203,7 @@ def test_the_grouped_gemms(place, format, dtype, columns):
 def test_quantizing_a_transpose(place, shape):
     values = sample(*shape, seed=1)
     with kernels_on(place, "quantize_columns"):
-        got = transposed_mxfp8(values.to(place))
+        got = quantize(values.to(place).T, "mxfp8")
     assert torch.equal(judge.values_of(got), judge.block_quantized(values.T.double(), "mxfp8"))
     assert torch.equal(got.scales.view(torch.uint8).cpu(), quantize(values.T, "mxfp8").scales.view(torch.uint8))
 
@@ -222,20 +221,17 @@ def test_the_slope_comes_from_the_activated_values(place):
     ("arch", "format", "element"), [(86, "mxfp8", FP16), (90, "nvfp4", BF16), (100, "mxfp4", BF16)]
 )
 def test_the_kernels_fit_and_use_the_tensor_cores(arch, format, element):
-    from cudnn_srelu.lowering.gradients import (
-        input_gradient_plan,
-        quantize_columns_plan,
-        slope_plan,
-        weight_gradient_plan,
-    )
+    from cudnn_srelu.engines.triton import build
 
-    device, counts, shape = KNOWN_GPUS[arch], range(24000, 24577), (128, 2688, 1856)
-    dy, x = (Matrix.compact(element, 1, columns) for columns in shape[1:])
-    assert slope_plan(counts, 18432, BF16, device).launches
-    assert quantize_columns_plan(8192, 2688, dy, FORMATS["mxfp8"], device).launches
-    for plan in (
-        input_gradient_plan(counts, dy, shape, FORMATS[format], 16, 128, device),
-        input_gradient_plan(counts, dy, (128, 2688, 138), FORMATS[format], 16, 128, device),  # rows of no whole words
-        weight_gradient_plan(dy, x, shape, FP32, device),
+    device, counts, format = KNOWN_GPUS[arch], range(24000, 24577), FORMATS[format]
+    dy, x = (Matrix.compact(element, 1, columns) for columns in (2688, 1856))
+    transposed = Quantize(range(2688, 2689), 8192, 1, Matrix(element, (1, 2688, 0)), FORMATS["mxfp8"], 0, False)
+    assert build(SreluSlope(counts, 18432, 1, BF16), device, {}).launches
+    assert build(transposed, device, {}).launches
+    for task in (
+        GroupedDgrad(counts, 1856, 128, 2688, dy, format, 16, 128),
+        GroupedDgrad(counts, 138, 128, 2688, dy, format, 16, 128),  # rows of no whole words
+        GroupedWgrad(counts, 2688, 128, 1856, dy, x, FP32),
     ):
-        assert {86: "mma.sync", 90: "wgmma", 100: "tcgen05.mma"}[arch] in plan.launches[-1].binary.asm["ptx"]
+        ptx = build(task, device, {}).launches[-1].binary.asm["ptx"]
+        assert {86: "mma.sync", 90: "wgmma", 100: "tcgen05.mma"}[arch] in ptx

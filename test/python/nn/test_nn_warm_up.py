@@ -13,9 +13,9 @@ from tiny_models import tiny_model
 
 from cudnn_srelu.jit import compile_queue, compiler, launcher
 from cudnn_srelu.kernels import jobs
+from cudnn_srelu.layer.op import Shard
 from cudnn_srelu.lowering.launches import job, run_together
 from cudnn_srelu.nn import BlockScaledLinear, SquaredReluExperts, SquaredReluMLP, convert, warm_up
-from cudnn_srelu.nn.passes import Shard
 
 
 @pytest.fixture

@@ -10,8 +10,9 @@ import torch
 from interpreter import interpreted
 from torch.nn.utils import prune
 
-from cudnn_srelu.api.routing import combine, route
 from cudnn_srelu.dispatch.observers import record
+from cudnn_srelu.layer import run
+from cudnn_srelu.layer.routing import combine, route
 from cudnn_srelu.nn import SquaredReluExperts, SquaredReluMLP
 from cudnn_srelu.planning import pinned
 
@@ -33,11 +34,11 @@ def on(engine, **knobs):
 
 
 def repeated(module, *inputs):
-    """The result of the call that skips the checks, which is the third."""
-    module(*inputs), module(*inputs)
-    y = module._repeat(*inputs)
-    assert y is not None
-    return y
+    """The result of a second call, which must skip the checks."""
+    module(*inputs)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(run, "as_rows", lambda *_: pytest.fail("the call is not warm"))
+        return module(*inputs)
 
 
 def gpu(*values):
@@ -119,10 +120,10 @@ def test_routing_is_a_stable_sort_and_combining_undoes_it(device, tokens, top_k,
     strided = torch.stack((ids, ids), dim=-1).to(device)[..., 0] if tokens == 7 else ids.to(device)
     with interpreted() if device == "cpu" else contextlib.nullcontext(), oracle.PoisonedAllocations():
         routed = route(x.to(device), strided, weights.to(device), experts)
-        y = combine(routed.gathered, strided, routed.slot_rows, experts)
+        y = combine(routed.gathered, strided, routed)
     named = [each if 0 <= each < experts else experts for each in ids.flatten().tolist()]
     slots = sorted(range(len(named)), key=named.__getitem__)
-    assert routed.slot_rows[slots].tolist() == list(range(len(slots)))
+    assert routed.slot_rows.flatten()[slots].tolist() == list(range(len(slots)))
     assert routed.row_experts.tolist() == sorted(named)
     assert routed.ends.tolist() == torch.tensor(named).bincount(minlength=experts)[:experts].cumsum(0).tolist()
     assert torch.equal(routed.row_weights.cpu(), weights.flatten()[slots])
@@ -136,8 +137,13 @@ def test_a_warm_layer_still_refuses_a_freed_weight_and_tensors_that_disagree():
     x, prob = judge.sample(7, judge.HIDDEN, seed=0), judge.probabilities(7)
     with on("interpreter"):
         mlp(x, prob)
-        with pytest.raises(ValueError, match=r"prob is of shape \(5,\)"):
-            mlp._infer({"x": x, "prob": prob[:5]}, x.dtype)  # as the operator of a compiled model could be called
+        (up, up_tensors, *_), (down, down_tensors, *_) = (
+            mlp.up_proj.operands("up", False),
+            mlp.down_proj.operands("down", False),
+        )
+        tensors, names = [x, prob[:5], *up_tensors, *down_tensors], " ".join(("x", "prob", *up, *down))
+        with pytest.raises(ValueError, match=r"prob is of shape \(5,\)"):  # as a compiled model could call it
+            torch.ops.cudnn_srelu.layer(tensors, [], names, "y", "nvfp4 nvfp4", x.dtype, "srelu", False, False)
         repeated(mlp, x)
         mlp.down_proj.data.untyped_storage().resize_(0)
         with pytest.raises(ValueError, match=r"down\.b has a storage of 0 bytes"):
@@ -197,7 +203,7 @@ def test_a_warm_call_follows_every_change_of_its_module():
         {"up_proj.bias": None},
         {"up_proj.bias": bias, "down_proj.bias": None},
         {"up_proj.bias": torch.nn.Parameter(bias.half())},
-        {"down_proj.data": mlp.up_proj.data},
+        {"down_proj.data": mlp.up_proj.data.detach()},
         {"up_proj": other.up_proj},
     ]
     with on("interpreter"):

@@ -25,6 +25,8 @@ def write(path, text):
 
 
 class FakePlan:
+    tensor_names = ()
+
     def __init__(self, problem):
         self.row_counts = problem.row_counts
 
@@ -63,5 +65,5 @@ def fake_engines(monkeypatch):
 
 
 def _clear_caches():
-    for cache in (selection._select, selection._build, schema.config_from, ranking.shipped_config):
+    for cache in (selection._select, selection._build, ranking.first_able, schema.config_from, ranking.shipped_config):
         cache.cache_clear()

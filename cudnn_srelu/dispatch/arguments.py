@@ -1,4 +1,4 @@
-"""The many ways in which callers spell a dtype, a stream, a number and a tensor."""
+"""Reading and checking a caller's arguments: dtypes, streams, numbers and tensors, however they are given."""
 
 import numbers
 from typing import Any
@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from cudnn_srelu.errors import refuse
-from cudnn_srelu.formats import ELEMENTS
+from cudnn_srelu.formats import ELEMENTS, FLOATS
 from cudnn_srelu.formats.memory import check_memory
 
 _LEGACY_DEFAULT_STREAM = 1
@@ -90,3 +90,15 @@ def check_tensor(name: str, value: Any) -> None:
     if value.is_neg():
         refuse(name, "a lazily negated view", "a tensor whose memory holds its values; call resolve_neg()")
     check_memory(name, value)
+
+
+def check_floats(name: str, value: object) -> None:
+    if not isinstance(value, torch.Tensor):
+        refuse(name, f"a {type(value).__name__}", "a torch tensor")
+    if value.dtype not in FLOATS:
+        refuse(name, value.dtype, "bfloat16, float16 or float32")
+
+
+def check_shape(name: str, tensor: torch.Tensor, shape: tuple[int, ...], why: str = "") -> None:
+    if tensor.shape != shape:
+        raise ValueError(f"{name} has shape {tuple(tensor.shape)}; it must be {shape}{why}")

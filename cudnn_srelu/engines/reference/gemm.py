@@ -1,4 +1,4 @@
-"""Every problem in plain torch: the engine for CPU tensors, and what the others are checked against."""
+"""Every variant of the fused GEMM, in plain torch."""
 
 import ctypes
 import math
@@ -7,27 +7,18 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from cudnn_srelu.engines.protocol import Knobs, KnobValue, Plan, check_known
-from cudnn_srelu.errors import Unsupported
+from cudnn_srelu.engines.protocol import Plan
 from cudnn_srelu.formats import ceil_div, swizzled_shape
 from cudnn_srelu.problem import ACTIVATIONS, ROLES, Device, Matrix, Problem, Scalars, Scales, Tensors, Vector, format_of
 
-KNOBS: Mapping[str, tuple[KnobValue, ...] | type] = {}
-_KNOWN_ROLES = (
+KNOWN_ROLES = (
     *("a", "sfa", "b", "sfb", "group_rows", "alpha", "a_scale", "b_scale", "bias", "prob", "grad"),
     *("c", "d", "sfd", "d_col", "sfd_col", "norm_const", "d_scale", "amax", "dprob"),
     *("saved_c", "recomputed", "sf_recomputed", "dbias", "b_ptrs", "sfb_ptrs"),
 )
 
 
-def candidates(problem: Problem, device: Device, pinned: Knobs | None = None) -> list[Knobs]:
-    if device.is_gpu and pinned is None:
-        raise Unsupported("it is far too slow for a GPU, so it runs there only on request")
-    check_known(problem, _KNOWN_ROLES, ACTIVATIONS)
-    return [{}]
-
-
-def build(problem: Problem, device: Device, knobs: Knobs) -> "ReferencePlan":
+def gemm_plan(problem: Problem, device: Device) -> "ReferencePlan":
     if problem.b_ptrs is None or not device.is_gpu:
         return ReferencePlan(problem)
     # torch cannot follow an address on a GPU unless the host reads it.
@@ -43,6 +34,7 @@ class ReferencePlan:
     workspace_size: int = 0
     stacking: Plan | None = None  # copies what lies behind pointers to these places in the workspace
     places: Mapping[str, int] = field(default_factory=dict)
+    tensor_names: Sequence[str] = ()
 
     @property
     def row_counts(self) -> range:

@@ -9,7 +9,7 @@ import torch
 
 from cudnn_srelu import gemm_srelu, gemm_srelu_wrapper_sm100, quantize
 from cudnn_srelu.api.nvidia.mirror import TupleDict
-from cudnn_srelu.dispatch.spellings import as_dtype, stream_handle
+from cudnn_srelu.dispatch.arguments import as_dtype, stream_handle
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,1 @@
+"""The one way in which every module runs: a `Layer` and its tensors in, the result and its gradients out."""
