@@ -9,6 +9,7 @@ from math import gcd
 from typing import Any
 
 import torch
+from torch import uint8
 
 from cudnn_srelu import compat
 from cudnn_srelu.dispatch.arguments import FREED_BELOW
@@ -22,6 +23,9 @@ from cudnn_srelu.formats.memory import check_memory
 Made = dict[str, torch.Tensor]  # The outputs that a call allocated, by name.
 Launcher = Callable[[tuple[Any, ...], Call | None], Made | None]  # It returns None for tensors that it does not match.
 
+Addresses = tuple[int, ...]
+
+_REMEMBERED = 256  # Sets of addresses that have passed their checks: a few for each of a model's layers.
 _address_of = torch.Tensor.data_ptr
 
 
@@ -34,7 +38,24 @@ def launcher(prepared: Prepared, shape: Shape) -> Launcher:
     device, flattens, check_overlap = validated.device, validated.flattened, validated.check_overlap
     index = planned and planned.device.index
     plan: Any = planned and planned.selection.plan
-    scratch = ((plan.workspace_size,), (1,), torch.uint8) if pick and plan.workspace_size else None
+    scratch = (plan.workspace_size,) if pick and plan.workspace_size else None
+
+    checked: set[Addresses] = set()
+
+    def check(addresses: Addresses, tensors: tuple[Any, ...]) -> bool:
+        """Says whether the tensors are aligned as the plan assumes. It raises for a freed one, or an overlap."""
+        if (gcd(16, *addresses) < 16 and [each % 16 for each in addresses]) != misalignments:
+            return False
+        if check_overlap is not None:
+            check_overlap(addresses)
+        if min(addresses) >= FREED_BELOW:
+            if len(checked) == _REMEMBERED:
+                checked.clear()
+            checked.add(addresses)
+        elif planned is not None:
+            for layout, tensor in zip(validated.given.values(), tensors, strict=True):
+                check_memory(layout.name, tensor)
+        return True
 
     def launch(tensors: tuple[Any, ...], call: Call | None) -> Made | None:
         if not matches(*tensors) or (flattens and not tensors[0].is_contiguous()):
@@ -43,32 +64,32 @@ def launcher(prepared: Prepared, shape: Shape) -> Launcher:
             if tensors[position].shape[axis] != size:
                 return None
         try:
-            addresses = [*map(_address_of, tensors)]
+            addresses = tuple(map(_address_of, tensors))
         except RuntimeError:
             return None  # A tensor has no memory of its own, and validation will name it.
-        if (gcd(16, *addresses) < 16 and [each % 16 for each in addresses]) != misalignments:
+        if addresses not in checked and not check(addresses, tensors):
             return None
         if planned is None:
             return {}
-        if min(addresses) < FREED_BELOW:
-            for layout, tensor in zip(validated.given.values(), tensors, strict=True):
-                check_memory(layout.name, tensor)
-        if check_overlap is not None:
-            check_overlap(tuple(addresses))
-        stream, scalars = (None, constants) if call is None else (call.stream, {**constants, **call.scalars})
-        if (handle := current_handle(index, device, stream)) is None:
+
+        stream, scalars = None, constants
+        if call is not None:
+            stream, scalars = call.stream, constants | call.scalars
+        if stream is None and index is not None and compat.current_device() == index:
+            handle = compat.current_stream(index)
+        elif (handle := current_handle(index, device, stream)) is None:
             with switched_to(device, stream):
                 return launcher(prepared, shape)(tensors, call and call._replace(stream=None))
 
         allocate, made = compat.allocator(device, index), {}
-        for name, layout in outputs:
-            made[name] = output = allocate(*layout)
-            addresses.append(_address_of(output))
+        for name, (size, strides, dtype) in outputs:
+            made[name] = output = allocate(size, strides, dtype)
+            addresses += (_address_of(output),)
         if pick is None:
             planned.launch(dict(zip(validated.given, tensors, strict=True)) | made, scalars, allocate, handle)
             return made
-        addresses.append(_address_of(_workspace := allocate(*scratch)) if scratch else 0)
-        plan.launch_at(pick(addresses), scalars, handle)
+        workspace = allocate(scratch, (1,), uint8) if scratch else None
+        plan.launch_at(pick((*addresses, 0 if workspace is None else _address_of(workspace))), scalars, handle)
         if recorders:
             planned.report(m)
         return made

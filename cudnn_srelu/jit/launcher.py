@@ -103,25 +103,27 @@ class KernelPlan:
 
     def launch(self, tensors: Tensors, scalars: Scalars, workspace: torch.Tensor | None, stream: int) -> None:
         addresses = map(_address_of, map(tensors.__getitem__, self.tensor_names))
-        self.launch_at((*addresses, 0 if workspace is None else workspace.data_ptr()), scalars, stream)
+        self.launch_at((*addresses, 0 if workspace is None else workspace.data_ptr()), dict(scalars), stream)
 
     def launch_at(self, addresses: Addresses, scalars: Scalars, stream: int) -> None:
-        """Launches on the current device. `addresses` are those of `tensor_names`, and then the workspace's."""
+        """Launches on the current device. `addresses` are those of `tensor_names`, and then the workspace's.
+
+        `scalars` must not be changed afterwards, since the same object again is taken for the same values.
+        """
         try:
             frame = self._thread.frame
         except AttributeError:
             self.get_ready()
             frame = self._thread.frame
-        if (m := scalars.get("m")) != frame.m:
-            frame.set_row_count(m)
+        if scalars is not frame.scalars:
+            frame.set_scalars(scalars)
         if addresses != frame.addresses:
             frame.bind(addresses)
         if stream != frame.stream:
             frame.switch_to(stream)
-        for name, cell in frame.scalars:
-            cell.value = scalars[name]
-        for name, arguments in frame.launches:
-            if status := frame.launch(*arguments):
+        launch = frame.launch
+        for name, config, function, parameters in frame.launches:
+            if status := launch(config, function, parameters, None):
                 driver.check(status, f"launch {name}")
 
 
@@ -137,6 +139,7 @@ class _Frame:
         self.launch = driver.library().cuLaunchKernelEx
         # As last set.
         self.m: int | None = None
+        self.scalars: Scalars | None = None
         self.addresses: Addresses | None = None  # None until the maps are encoded
         self.stream: int | None = None
 
@@ -157,12 +160,10 @@ class _Frame:
         self._integers.write(*self._integers.places)
         self._counts = _Cells(each.formula for each in numbers if isinstance(each, Count))
         self._floats = {each.name: ctypes.c_float() for each in arguments if isinstance(each, Scalar)}
-        self.scalars = list(self._floats.items())
 
-        self._tables: list[Any] = []  # of each launch's parameters
         self._maps: list[EncodedMap] = []
         self._configs: list[driver.LaunchConfig] = []
-        self.launches = [(each.binary.metadata.name, self._add_launch(each)) for each in plan.launches]
+        self.launches = [(each.binary.metadata.name, *self._add_launch(each)) for each in plan.launches]
         maps = list(zip(self._maps, matrices, strict=True))
         self._targets = [(self._index_of(matrix.base.tensor), each.bytes, each.known, each) for each, matrix in maps]
         self._growing_maps = [each for each, matrix in maps if isinstance(matrix.shape[0], Count)]
@@ -175,7 +176,15 @@ class _Frame:
         counts = tuple(Count(formula, 0) for formula in self._counts.places)
         self._evaluate = as_function((counts, tuple(blocks for _, blocks in varying)))
 
-    def set_row_count(self, m: int) -> None:
+    def set_scalars(self, scalars: Scalars) -> None:
+        self.scalars = None  # After an error, they are all set again.
+        if (m := scalars.get("m")) != self.m:
+            self._set_row_count(m)
+        for name, cell in self._floats.items():
+            cell.value = scalars[name]
+        self.scalars = scalars
+
+    def _set_row_count(self, m: Any) -> None:
         self.m, (counts, blocks) = None, self._evaluate(m)
         self._counts.write(*counts)
         for grid, value in zip(self._grids, blocks):  # noqa: B905  (a keyword takes longer than the loop)
@@ -218,7 +227,7 @@ class _Frame:
         """Returns the address of the cell that holds `value`."""
         return self._counts.places[value.formula] if isinstance(value, Count) else self._integers.places[value]
 
-    def _add_launch(self, kernel: LoadedKernel) -> tuple[ctypes.c_void_p, ...]:
+    def _add_launch(self, kernel: LoadedKernel) -> tuple[Any, ...]:
         """Packs a kernel's config and parameters, and returns the arguments of `cuLaunchKernelEx`."""
         metadata, parameters = kernel.binary.metadata, []
         layouts = iter(metadata.tensordesc_meta or ())
@@ -237,8 +246,7 @@ class _Frame:
         uses_pdl = self._arch >= 90
         config = driver.launch_config(most(kernel.blocks), 32 * metadata.num_warps, metadata.shared, uses_pdl)
         self._configs.append(config)
-        self._tables.append(table)
-        return tuple(map(ctypes.c_void_p, (ctypes.addressof(config), kernel.function, ctypes.addressof(table), None)))
+        return ctypes.byref(config), ctypes.c_void_p(kernel.function), ctypes.byref(table)  # The quickest to pass.
 
     def _add_map(self, matrix: TensorMap, layout: dict[str, Any]) -> Iterable[int]:
         """Returns the addresses of a descriptor's parameters: Triton passes the map, its shape and its strides."""

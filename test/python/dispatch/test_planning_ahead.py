@@ -7,7 +7,7 @@ import mlp_oracle as judge
 import oracle
 import pytest
 import torch
-from idle_gpu import idle_h100, plans_made
+from idle_gpu import idle_gpu, plans_made
 from interpreter import interpreted
 
 from cudnn_srelu import gemm_srelu, gemm_srelu_wrapper_sm100, quantize
@@ -41,7 +41,7 @@ def test_only_a_call_that_builds_a_kernel_plans(kind, monkeypatch, tmp_path):
     counts = (1, 5, 300, 130, 9, 16, 100, 2000, 90, 700, 310, 1500, 4000, 129, 1100, 3000, 2100)
     calls = [CALLS[kind](judge.sample(count, judge.HIDDEN, seed=0)) for count in counts]
     spared = 0
-    with idle_h100(monkeypatch, tmp_path), torch.no_grad():
+    with idle_gpu(monkeypatch, tmp_path), torch.no_grad():
         for call in calls:
             kernels = compilations()
             with plans_made() as made, record() as launches:
@@ -53,8 +53,18 @@ def test_only_a_call_that_builds_a_kernel_plans(kind, monkeypatch, tmp_path):
     assert spared >= 3
 
 
+@pytest.mark.parametrize("arch", [80, 89, 100, 120])
+@pytest.mark.parametrize("kind", ["gemm_srelu", "mlp"])
+def test_other_gpus_plan_ahead_though_their_first_engine_declines(kind, arch, monkeypatch, tmp_path):
+    with idle_gpu(monkeypatch, tmp_path, arch), torch.no_grad():
+        CALLS[kind](judge.sample(5, judge.HIDDEN, seed=0))()
+        with plans_made() as made, record() as launches:
+            CALLS[kind](judge.sample(20, judge.HIDDEN, seed=0))()
+    assert not made and {each.selection.engine for each in launches} == {"triton"}
+
+
 def test_nothing_is_planned_ahead_under_pinned_knobs(monkeypatch, tmp_path):
-    with idle_h100(monkeypatch, tmp_path), pinned("hopper", {"tile_m": 64}), plans_made() as made:
+    with idle_gpu(monkeypatch, tmp_path), pinned("hopper", {"tile_m": 64}), plans_made() as made:
         gemm_srelu(judge.sample(5, judge.HIDDEN, seed=0), WEIGHTS)
     assert made == [range(2, 9)]
 

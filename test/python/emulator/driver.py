@@ -5,7 +5,6 @@ import functools
 import re
 
 from cudnn_srelu.jit import compile_queue
-from cudnn_srelu.jit.driver import LaunchConfig
 from emulator.machine import Kernel
 
 _TensorMap = ctypes.c_int64 * 8  # the struct of that name in gpu/copies.h
@@ -41,11 +40,11 @@ class Driver:
         return 0
 
     def cuLaunchKernelEx(self, config, function, table, extra):
-        config, binary = LaunchConfig.from_address(config.value), self._loaded[function.value]
+        config, binary = config._obj, self._loaded[function.value]
         kernel, blocks, threads = _decoded(binary), config.grid[0], config.block[0]
         assert blocks > 0, f"{kernel.name} is launched with no blocks"
         assert threads == int(re.search(r"\.reqntid (\d+)", binary.asm["ptx"])[1]), f"{threads} threads are wrong"
-        arguments = (ctypes.c_uint64 * len(kernel.parameters)).from_address(table.value)
+        arguments = (ctypes.c_uint64 * len(kernel.parameters)).from_buffer(table._obj)
         order, uses_pdl = list(self.order(range(blocks))), config.attribute_count > 0
         self.trace.add(kernel, blocks, kernel.run(arguments, order, threads, config.shared_memory, uses_pdl))
         return 0

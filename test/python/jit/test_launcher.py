@@ -52,10 +52,10 @@ def test_every_launch_gets_its_own_addresses_stream_alpha_and_row_count(monkeypa
 
     def record(config, function, parameters, extra):
         launch = plan.launches[len(seen) % len(plan.launches)]
-        blocks, *_, stream, attribute, attributes = read("7I2QI", config.value)
+        blocks, *_, stream, attribute, attributes = read("7I2QI", ctypes.addressof(config._obj))
         assert (blocks,) == as_function((launch.blocks,))(m)
-        assert (attributes, read("i4xi", attribute), extra.value) == (1, (6, 1), None)
-        seen.append((stream, dict(received(launch, parameters.value))))
+        assert (attributes, read("i4xi", attribute), extra) == (1, (6, 1), None)
+        seen.append((stream, dict(received(launch, ctypes.addressof(parameters._obj)))))
         return 0
 
     def retarget(target, address):

@@ -7,7 +7,7 @@ import mlp_oracle as judge
 import pytest
 import torch
 import triton
-from idle_gpu import idle_h100, plans_made
+from idle_gpu import idle_gpu, plans_made
 from interpreter import interpreted_device, standing_for
 from tiny_models import tiny_model
 
@@ -20,7 +20,7 @@ from cudnn_srelu.nn import BlockScaledLinear, SquaredReluExperts, SquaredReluMLP
 
 @pytest.fixture
 def disk(monkeypatch, tmp_path):
-    with idle_h100(monkeypatch, tmp_path):
+    with idle_gpu(monkeypatch, tmp_path):
         yield tmp_path
 
 

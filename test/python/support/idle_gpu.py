@@ -1,4 +1,4 @@
-"""The CPU as an H100 whose launches do nothing, for tests of what gets compiled and planned."""
+"""The CPU as a GPU whose launches do nothing, for tests of what gets compiled and planned."""
 
 import contextlib
 import os
@@ -12,7 +12,7 @@ from cudnn_srelu.jit import compile_queue, compiler, launcher
 
 
 @contextlib.contextmanager
-def idle_h100(monkeypatch, tmp_path):
+def idle_gpu(monkeypatch, tmp_path, arch=90):
     """With a compiler whose binaries are files that name the process that wrote them."""
 
     def compile(source, **_):
@@ -31,7 +31,7 @@ def idle_h100(monkeypatch, tmp_path):
     monkeypatch.setattr(compile_queue, "binaries", {})
     monkeypatch.setattr(launcher, "LoadedKernel", load)
     monkeypatch.setattr(launcher.KernelPlan, "launch_at", lambda *_: None)
-    with standing_for(interpreted_device(90, name=f"an idle SM90 for {tmp_path.name}")):
+    with standing_for(interpreted_device(arch, name=f"an idle SM{arch} for {tmp_path.name}")):
         yield
 
 

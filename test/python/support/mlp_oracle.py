@@ -87,6 +87,7 @@ class Layer:
     bias: torch.Tensor | None = None
     input_scale: float | None = None
     pre_quant_scale: torch.Tensor | None = None
+    clamp: float | None = None  # of the activation that follows it
 
     def __call__(self, x, experts):
         def product(x, matrix):
@@ -131,7 +132,8 @@ def layers_of(module):
 
 
 def mlp(x, up, down, quantized=False, prob=None, dtype=torch.bfloat16, experts=None, gate=None):
-    hidden = narrowed_gradient(up(up.operand(x, quantized, dtype, experts), experts), dtype).relu() ** 2
+    hidden = narrowed_gradient(up(up.operand(x, quantized, dtype, experts), experts), dtype).relu()
+    hidden = (hidden if up.clamp is None else up.clamp * torch.tanh(hidden / up.clamp)) ** 2
     if prob is not None:
         hidden = hidden * prob[..., None]
     hidden = narrowed_gradient(hidden, dtype, gate)
