@@ -19,13 +19,18 @@ def overlap_check(layouts: Sequence[Layout | None], outputs: Sequence[int]) -> C
         _check_distinct_elements(occupied[i])
     spans = {i: _span(layout) for i, layout in occupied.items()}
     pairs = [(i, j, -spans[j], spans[i]) for i in written for j in spans if j < i or j not in written]
+    passed: Sequence[int] = ()
 
     def check(addresses: Sequence[int]) -> None:
+        nonlocal passed
+        if addresses == passed:
+            return
         for i, j, low, high in pairs:
             if low < addresses[j] - addresses[i] < high:
                 output, other = occupied[i], occupied[j]
                 if np.shares_memory(_phantom(output, addresses[i]), _phantom(other, addresses[j])):
                     raise ValueError(f"{output.name} overlaps {other.name}; an output needs memory of its own")
+        passed = addresses
 
     return check if pairs else None
 

@@ -23,9 +23,6 @@ from cudnn_srelu.formats.memory import check_memory
 Made = dict[str, torch.Tensor]  # The outputs that a call allocated, by name.
 Launcher = Callable[[tuple[Any, ...], Call | None], Made | None]  # It returns None for tensors that it does not match.
 
-Addresses = tuple[int, ...]
-
-_REMEMBERED = 256  # Sets of addresses that have passed their checks: a few for each of a model's layers.
 _address_of = torch.Tensor.data_ptr
 
 
@@ -40,23 +37,6 @@ def launcher(prepared: Prepared, shape: Shape) -> Launcher:
     plan: Any = planned and planned.selection.plan
     scratch = (plan.workspace_size,) if pick and plan.workspace_size else None
 
-    checked: set[Addresses] = set()
-
-    def check(addresses: Addresses, tensors: tuple[Any, ...]) -> bool:
-        """Says whether the tensors are aligned as the plan assumes. It raises for a freed one, or an overlap."""
-        if (gcd(16, *addresses) < 16 and [each % 16 for each in addresses]) != misalignments:
-            return False
-        if check_overlap is not None:
-            check_overlap(addresses)
-        if min(addresses) >= FREED_BELOW:
-            if len(checked) == _REMEMBERED:
-                checked.clear()
-            checked.add(addresses)
-        elif planned is not None:
-            for layout, tensor in zip(validated.given.values(), tensors, strict=True):
-                check_memory(layout.name, tensor)
-        return True
-
     def launch(tensors: tuple[Any, ...], call: Call | None) -> Made | None:
         if not matches(*tensors) or (flattens and not tensors[0].is_contiguous()):
             return None
@@ -64,13 +44,18 @@ def launcher(prepared: Prepared, shape: Shape) -> Launcher:
             if tensors[position].shape[axis] != size:
                 return None
         try:
-            addresses = tuple(map(_address_of, tensors))
+            addresses = [*map(_address_of, tensors)]
         except RuntimeError:
             return None  # A tensor has no memory of its own, and validation will name it.
-        if addresses not in checked and not check(addresses, tensors):
+        if (gcd(16, *addresses) < 16 and [each % 16 for each in addresses]) != misalignments:
             return None
         if planned is None:
             return {}
+        if min(addresses) < FREED_BELOW:
+            for layout, tensor in zip(validated.given.values(), tensors, strict=True):
+                check_memory(layout.name, tensor)
+        if check_overlap is not None:
+            check_overlap(tuple(addresses))
 
         stream, scalars = None, constants
         if call is not None:
@@ -84,12 +69,13 @@ def launcher(prepared: Prepared, shape: Shape) -> Launcher:
         allocate, made = compat.allocator(device, index), {}
         for name, (size, strides, dtype) in outputs:
             made[name] = output = allocate(size, strides, dtype)
-            addresses += (_address_of(output),)
+            addresses.append(_address_of(output))
         if pick is None:
             planned.launch(dict(zip(validated.given, tensors, strict=True)) | made, scalars, allocate, handle)
             return made
         workspace = allocate(scratch, (1,), uint8) if scratch else None
-        plan.launch_at(pick((*addresses, 0 if workspace is None else _address_of(workspace))), scalars, handle)
+        addresses.append(0 if workspace is None else _address_of(workspace))
+        plan.launch_at(pick(addresses), scalars, handle)
         if recorders:
             planned.report(m)
         return made
