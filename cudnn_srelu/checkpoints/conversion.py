@@ -3,18 +3,19 @@
 import os
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from cudnn_srelu.api.quantize import SCALE_RULES
 from cudnn_srelu.checkpoints.checkpoint import Checkpoint
-from cudnn_srelu.checkpoints.names import Names
-from cudnn_srelu.checkpoints.origins import ExportedWeights, ModelWeights, Recipe, Unfused
+from cudnn_srelu.checkpoints.model_methods import equip
+from cudnn_srelu.checkpoints.names import Names, transformers_models
 from cudnn_srelu.checkpoints.recognition import Match, Skip, is_candidate, linears_of, recognize
-from cudnn_srelu.checkpoints.saving import make_saveable
-from cudnn_srelu.checkpoints.tensor_files import is_within, join, listed
+from cudnn_srelu.checkpoints.release import Release, release_of
+from cudnn_srelu.checkpoints.sources import ExportedWeights, ModelWeights, Recipe, Unfused, held_input_scales
+from cudnn_srelu.checkpoints.tensor_files import ancestors, is_within, join, listed
 from cudnn_srelu.errors import check_choice, refuse
 from cudnn_srelu.formats import block_format
 from cudnn_srelu.nn.adapters import is_adapter, lora_set_aside
@@ -50,7 +51,7 @@ def convert(
     keep: Keep = None,
     allow_fp8: bool = False,
     linears: bool = False,
-    scales: str = "ceil",
+    scales: str | None = None,
 ) -> Report:
     """Swap each squared-ReLU MLP or set of experts in `model`, in place. If anything fails, nothing is swapped.
 
@@ -61,36 +62,61 @@ def convert(
         keep: given a module's name, whether to leave it as it is.
         linears: also swap the other linear layers, for `BlockScaledLinear`: those that the checkpoint quantizes, or
             without one all but the output head and tied layers.
-        scales: as for `quantize`.
+        scales: as for `quantize`. By default `"best"`, except for master weights, which every call quantizes.
     """
     block_format(format)
     if not isinstance(model, torch.nn.Module):
         refuse("model", f"a {type(model).__name__}", "a torch.nn.Module")
     check_keep(keep)
-    if checkpoint is not None and master_weights:
-        raise ValueError("checkpoint and master_weights were both given; a checkpoint has only packed weights")
-    check_choice("scales", scales, SCALE_RULES)
-    if scales != "ceil" and (master_weights or checkpoint is not None):
+    if checkpoint is not None and scales not in (None, "ceil"):
         raise ValueError(f"scales is {scales!r}, but it applies neither to master weights nor to a checkpoint's")
-    recipe = Recipe(format, scales, quantize_activations, master_weights, allow_fp8)
+    recipe = Recipe(format, scale_rule(scales, master_weights), quantize_activations, master_weights, allow_fp8)
     with lora_set_aside(model):
-        origin: ModelWeights | ExportedWeights
+        source: ModelWeights | ExportedWeights
         if checkpoint is None:
-            origin = ModelWeights(model, recipe)
+            source = ModelWeights(model, recipe)
         else:
             stored = Checkpoint.at(checkpoint)
-            origin = ExportedWeights(stored, Names(model, stored.files), recipe)
+            source = ExportedWeights(stored, Names(model, stored.files), recipe)
 
-        matches, skipped = survey(model, origin, keep, linears)
+        matches, skipped = survey(model, source, keep, linears)
         replacements = {}
         for name, match in matches.items():
             weight = match.parts[0].weight
-            replacements[name] = build(origin, name, match, torch.device("cpu") if weight.is_meta else weight.device)
-        if isinstance(origin, ExportedWeights):
-            _report_unloaded(model, origin, matches, skipped)
+            replacements[name] = build(source, name, match, torch.device("cpu") if weight.is_meta else weight.device)
+        if isinstance(source, ExportedWeights):
+            _report_unloaded(model, source, matches, skipped)
+        releases = _releases(model, source, matches, replacements)
         swapped = swap(model, replacements)
-    make_saveable(model)
+        for owner, release in releases:
+            equip(owner, release)
     return Report({name: _describe(module) for name, module in swapped.items()}, skipped)
+
+
+def scale_rule(scales: str | None, master_weights: bool) -> str:
+    if scales is None:
+        return "ceil" if master_weights else "best"
+    check_choice("scales", scales, SCALE_RULES)
+    if scales != "ceil" and master_weights:
+        raise ValueError(f"scales is {scales!r}, but it applies neither to master weights nor to a checkpoint's")
+    return scales
+
+
+def _releases(
+    model: torch.nn.Module, source: Any, matches: dict[str, Match], modules: dict[str, Any]
+) -> list[tuple[Any, Release]]:
+    """Returns each outermost transformers model that gets a packed layer, with what it is to carry."""
+    owners, changed = transformers_models(model), {each for name in matches for each in (*ancestors(name), "")}
+    found = []
+    for root, owner in owners.items():
+        if root in changed and not (root and ("" in owners or is_within(root.rpartition(".")[0], owners))):
+            release = release_of(owner)
+            if isinstance(source, ExportedWeights):
+                held, names = held_input_scales(source, matches, modules), Names(owner, source.files)
+                stored = Release.read(owner, source.files.folder, source.checkpoint, names, held)
+                release = replace(stored, sources=stored.sources | release.sources)
+            found.append((owner, release))
+    return found
 
 
 def check_keep(keep: object) -> None:
@@ -98,8 +124,8 @@ def check_keep(keep: object) -> None:
         refuse("keep", f"a {type(keep).__name__}", "a function of a module's name")
 
 
-def survey(model: torch.nn.Module, origin: Any, keep: Keep, linears: bool) -> tuple[dict[str, Match], dict[str, str]]:
-    """The modules that `origin` has weights for, and the reason against each other candidate. No weight is read."""
+def survey(model: torch.nn.Module, source: Any, keep: Keep, linears: bool) -> tuple[dict[str, Match], dict[str, str]]:
+    """The modules that `source` has weights for, and the reason against each other candidate. No weight is read."""
     matches: dict[str, Match] = {}
     skipped: dict[str, str] = {}
     settled: set[str] = set()  # with all that they hold
@@ -120,11 +146,11 @@ def survey(model: torch.nn.Module, origin: Any, keep: Keep, linears: bool) -> tu
                 raise Skip(
                     "it has an adapter other than plain LoRA, or a merged one, which needs its weights as they are"
                 )
-            match = recognize(module, origin.needs_weights)
+            match = recognize(module, source.needs_weights)
             if not name:
                 raise Skip("only a submodule can be swapped in place; use from_weights")
             with naming(name):
-                origin.accept(name, match)
+                source.accept(name, match)
         except Skip as reason:
             skipped[name] = str(reason)
             if isinstance(reason, Unfused):
@@ -135,9 +161,9 @@ def survey(model: torch.nn.Module, origin: Any, keep: Keep, linears: bool) -> tu
     return matches, skipped
 
 
-def build(origin: Any, name: str, match: Match, device: torch.device) -> torch.nn.Module:
+def build(source: Any, name: str, match: Match, device: torch.device) -> torch.nn.Module:
     with naming(name):
-        module = origin.build(name, match, device)
+        module = source.build(name, match, device)
     layers = (each for each in module.modules() if isinstance(each, Projection))
     for layer, part in zip(layers, match.parts, strict=True):
         if layer.bias is not None and part.bias is not None:  # a checkpoint's is new, and must not thaw a model
@@ -164,7 +190,7 @@ def _describe(module: torch.nn.Module) -> str:
 
 
 def _report_unloaded(
-    model: torch.nn.Module, origin: ExportedWeights, matches: dict[str, Match], skipped: dict[str, str]
+    model: torch.nn.Module, source: ExportedWeights, matches: dict[str, Match], skipped: dict[str, str]
 ) -> None:
     """Such a layer is garbage if the model came from the same checkpoint, by a loader that could not read it."""
     kept = {name for name, reason in skipped.items() if reason == _KEPT}
@@ -173,9 +199,9 @@ def _report_unloaded(
         holds_weights = next(module.parameters(recurse=False), None) is not None
         if not holds_weights or isinstance(module, Projection) or is_within(name, matches):
             continue
-        if hasattr(module, "quantization_scheme") or (prefix := origin.names.stored(name)) is None:
+        if hasattr(module, "quantization_scheme") or (prefix := source.names.stored(name)) is None:
             continue  # compressed-tensors runs the former
-        if not list(module.children()) and not is_within(name, kept) and origin.checkpoint.quantized_layers(prefix):
+        if not list(module.children()) and not is_within(name, kept) and source.checkpoint.quantized_layers(prefix):
             hint = "; linears=True loads it" if isinstance(module, torch.nn.Linear) else ""
             skipped.setdefault(name, f"the checkpoint quantizes it, but it was not loaded{hint}")
             unloaded.append(name)

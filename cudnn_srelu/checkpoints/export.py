@@ -9,17 +9,20 @@ from typing import Any, NamedTuple
 import torch
 
 from cudnn_srelu.api.quantize import quantize
-from cudnn_srelu.checkpoints.export_folder import FolderWriter
-from cudnn_srelu.checkpoints.export_layout import algorithm_of, fused_with
-from cudnn_srelu.checkpoints.names import transformers_models
-from cudnn_srelu.checkpoints.recognition import Skip, recognize
-from cudnn_srelu.checkpoints.tensor_files import join, listed, read_json
-from cudnn_srelu.dispatch.arguments import check_tensor
+from cudnn_srelu.checkpoints import modelopt
+from cudnn_srelu.checkpoints.architectures import without_weights
+from cudnn_srelu.checkpoints.folder_writer import FolderWriter
+from cudnn_srelu.checkpoints.folders import check_destination, replacing_model
+from cudnn_srelu.checkpoints.names import Names, transformers_models
+from cudnn_srelu.checkpoints.release import ATTRIBUTE, Release, release_of
+from cudnn_srelu.checkpoints.saving import check_fits_its_config, check_no_adapter
+from cudnn_srelu.checkpoints.tensor_files import HeldTensors, listed
+from cudnn_srelu.dispatch.arguments import check_shape, check_tensor
 from cudnn_srelu.errors import refuse
-from cudnn_srelu.files import replacing_model, user_path
-from cudnn_srelu.nn.checks import check_shape, naming
+from cudnn_srelu.files import user_path
+from cudnn_srelu.layer.weights import Weights
+from cudnn_srelu.nn.checks import naming
 from cudnn_srelu.nn.feed_forward import FeedForward
-from cudnn_srelu.nn.linear import BlockScaledLinear
 from cudnn_srelu.nn.projection import Projection
 
 Tensors = dict[str, torch.Tensor]
@@ -31,45 +34,47 @@ class _Packed(NamedTuple):
     quantize_activations: bool
 
 
-def export(model: torch.nn.Module, folder: str | os.PathLike[str]) -> None:
+def export(model: torch.nn.Module, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
     """Write a transformers model with packed layers as ModelOpt would, for vLLM, TensorRT-LLM or `from_pretrained`.
 
-    A model that is already in `folder` is replaced, once all of the new one is written. Other files there stay.
+    A model that this package wrote to `folder` is replaced, once all of the new one is written. With `overwrite`, so is
+    any other but the one that `model` came from. Other files there stay.
     """
     source: Any = getattr(model, "_orig_mod", model)  # within `torch.compile`'s wrapper
     if not (isinstance(model, torch.nn.Module) and "" in transformers_models(source)):
         refuse("model", f"a {type(source).__name__}", "a model of transformers, with any adapter merged")
-    config = copy.deepcopy(source.config)
+    check_fits_its_config(source)
+    check_no_adapter(source)
+    config, release = copy.deepcopy(source.config), release_of(source)
     for each in (config, config.get_text_config(decoder=True)):
         vars(each).pop("quantization_config", None)
     original = without_weights(type(source), config)
-    packed, plain = _contents(source, original)
-    if not packed:
+    layout = HeldTensors(_on_disk(original, original.state_dict()))
+    names = Names(original, layout)
+    packed, plain = _contents(source, original, layout, names)
+    if not packed and ATTRIBUTE not in vars(source):
         raise ValueError("the model has no packed layer; convert it first")
-    tied = {
-        name for name, to in original.all_tied_weights_keys.items() if name in plain and plain[name] is plain.get(to)
-    }
-    if original.all_tied_weights_keys and not tied:
+    ties = original.all_tied_weights_keys
+    tied = {name: plain[name] for name, to in ties.items() if name in plain and plain[name] is plain.get(to)}
+    if ties and not tied:
         config.tie_word_embeddings = False
-    config.architectures, config.dtype = [type(source).__name__], source.dtype
 
-    with replacing_model(user_path(folder)) as draft, torch.no_grad():
+    destination = user_path(folder).resolve()
+    with replacing_model(destination) as draft, torch.no_grad():
+        check_destination(destination, release.sources, overwrite)
         writer = FolderWriter(draft)
-        for name in _on_disk(original, {name: plain[name] for name in tied}):
+        for name in _on_disk(original, tied):
             writer.exclude(name)
-        for name, tensor in _on_disk(original, {name: plain[name] for name in plain if name not in tied}).items():
+        stored = _on_disk(original, {name: plain[name] for name in plain if name not in tied})
+        for name, tensor in stored.items():
             writer.add_plain(name, tensor)
-        _write_packed(writer, packed)
-        config.save_pretrained(draft)
+        scales = {names.on_disk(name) or name: each for name, each in release.scales.items()}
+        _write_packed(writer, packed, {modelopt.fused_with(name.removesuffix(".weight")) for name in stored}, scales)
+        _write_carried(writer, release, scales, layout, source.dtype)
         if original.can_generate():
             source.generation_config.save_pretrained(draft)
-        writer.finish(read_json(draft / "config.json"))
-
-
-def without_weights(build: Any, config: Any) -> Any:
-    """The model as transformers builds it, on the meta device."""
-    with torch.device("meta"):
-        return build(copy.deepcopy(config))
+        release.write_code(draft)
+        writer.finish(release.config_for(source, config), release.kv_cache)
 
 
 def _on_disk(original: Any, tensors: Tensors) -> Tensors:
@@ -79,27 +84,28 @@ def _on_disk(original: Any, tensors: Tensors) -> Tensors:
     return revert_weight_conversion(original, tensors)
 
 
-def _contents(model: torch.nn.Module, original: Any) -> tuple[list[_Packed], Tensors]:
+def _contents(model: Any, original: Any, layout: HeldTensors, names: Names) -> tuple[list[_Packed], Tensors]:
     """The packed projections and the other tensors. Between them they are all of `original`, and all of `model`."""
     plain, expected = dict(model.state_dict(keep_vars=True)), original.state_dict()
     for name, tensor in plain.items():
         check_tensor(name, tensor)
-        if ".lora_" in name:
-            raise ValueError(f"{name} belongs to an adapter; merge that first, or save it on its own")
         if tensor.is_meta:
             raise ValueError(f"{name} is on the meta device, as after offloading; it must be on a GPU or the CPU")
-    packed = []
-    for name, module in model.named_modules(remove_duplicate=False):
-        if isinstance(module, FeedForward | BlockScaledLinear):
-            for own, weight in _projections(name, module, original).items():
-                projection: Any = model.get_submodule(own)
-                with naming(own):
-                    layers = _layers(original, weight, expected.pop(weight), projection)
-                packed.append(_Packed(layers, projection, module.quantize_activations))
-                if projection.bias is not None:
-                    expected.pop(f"{weight.removesuffix('.weight')}.bias", None)
-                for key in projection.state_dict(prefix=f"{own}."):
-                    del plain[key]
+    packed, modules = [], dict(model.named_modules(remove_duplicate=False))
+    for name, projection in modules.items():
+        if isinstance(projection, Projection):
+            weight = expected.pop(f"{name}.weight" if len(projection.shape) == 2 else name, None)
+            if weight is None:
+                raise ValueError(f"{name} has no counterpart in a {type(original).__name__}")
+            if projection.shape != weight.shape:
+                raise ValueError(f"{name} has shape {projection.shape}; it must be {tuple(weight.shape)}")
+            parent = modules[name.rpartition(".")[0]]
+            switches = parent if isinstance(parent, FeedForward) else projection
+            packed.append(_Packed(_layers(name, projection, layout, names), projection, switches.quantize_activations))
+            if projection.bias is not None:
+                expected.pop(f"{name}.bias", None)
+            for key in projection.state_dict(prefix=f"{name}."):
+                del plain[key]
     if extra := sorted(plain.keys() - expected.keys()):
         raise ValueError(f"{listed(extra)} cannot be exported: a {type(original).__name__} has no such tensor")
     if lacking := sorted(expected.keys() - plain.keys()):
@@ -109,48 +115,42 @@ def _contents(model: torch.nn.Module, original: Any) -> tuple[list[_Packed], Ten
     return packed, plain
 
 
-def _projections(name: str, module: torch.nn.Module, original: Any) -> dict[str, str]:
-    """The name of each of a packed module's projections, and that of the weight which it stands for."""
-    try:
-        parts = recognize(original.get_submodule(name), needs_weights=True).parts
-    except (Skip, AttributeError) as reason:
-        raise ValueError(f"{name} has no counterpart in a {type(original).__name__}: {reason}") from reason
-    own = ("",) if isinstance(module, BlockScaledLinear) else module.projection_names
-    return {
-        join(name, each): join(join(name, part.name), "weight" if len(part.shape) == 2 else "")
-        for each, part in zip(own, parts, strict=True)
-    }
+def _layers(name: str, projection: Projection, layout: HeldTensors, names: Names) -> list[str]:
+    parent, _, leaf = name.rpartition(".")
+    if len(projection.shape) == 2:
+        layers = [names.stored(name) or name]
+    else:
+        layers = [f"{names.stored(parent)}.{each}.{leaf}" for each in range(projection.shape[0])]
+    if names.is_rearranged(layers[0]) or f"{layers[0]}.weight" not in layout.files:
+        raise ValueError(f"transformers rearranges {name} as it saves, which cannot be done to packed data; keep it")
+    return layers
 
 
-def _layers(original: Any, name: str, weight: torch.Tensor, projection: Projection) -> list[str]:
-    if projection.shape != weight.shape:
-        raise ValueError(
-            f"it is part {projection.part} with shape {projection.shape}; it must be {tuple(weight.shape)}"
-        )
-    stored = _on_disk(original, {name: weight})
-    if any(each.shape != weight.shape[-2:] for each in stored.values()):
-        raise ValueError("transformers rearranges its weight as it saves, which cannot be done to packed data")
-    return [each.removesuffix(".weight") for each in stored]
-
-
-def _write_packed(writer: FolderWriter, packed: list[_Packed]) -> None:
+def _write_packed(writer: FolderWriter, packed: list[_Packed], plain_groups: set[str], scales: Tensors) -> None:
     groups: dict[str, list[_Packed]] = defaultdict(list)
     for each in packed:
-        groups[fused_with(each.layers[0])].append(each)
+        groups[modelopt.fused_with(each.layers[0])].append(each)
     requantized, uncalibrated = [], []
-    for group in groups.values():
+    for name, group in groups.items():
+        if name in plain_groups:  # A server fuses these with a layer in 16 bits, as after merging an adapter into that.
+            for (layer,), projection, _ in group:
+                writer.add_plain(f"{layer}.weight", projection.dequantize())
+                if projection.bias is not None:
+                    writer.add_plain(f"{layer}.bias", projection.bias)
+            continue
         members = [each.projection.weights() for each in group]
-        scales = [each.matrix.global_scale.cpu() for each in members if each.matrix.format == "nvfp4"]
-        shared = float(max(scales)) if len(scales) > 1 else None
+        global_scales = [each.matrix.global_scale.cpu() for each in members if each.matrix.format == "nvfp4"]
+        shared = float(max(global_scales)) if len(global_scales) > 1 else None
         for (layers, _, quantize_activations), weights in zip(group, members, strict=True):
-            matrix = weights.matrix
-            if shared is not None and matrix.format == "nvfp4" and matrix.global_scale != shared:
-                matrix = quantize(matrix.dequantize(), "nvfp4", global_scale=shared, scales="best")
+            if shared is not None and weights.matrix.format == "nvfp4" and weights.matrix.global_scale != shared:
+                matrix = quantize(weights.matrix.dequantize(), "nvfp4", global_scale=shared, scales="best")
+                weights = weights._replace(matrix=matrix)
                 requantized += layers
             with naming(layers[0]):
-                algorithm = algorithm_of(weights, quantize_activations)
-            uncalibrated += layers if algorithm == "FP8" else []
-            writer.add_quantized(layers, weights._replace(matrix=matrix), algorithm)
+                weights = _with_carried_input_scale(weights, layers, scales)
+                algorithm = modelopt.algorithm_of(weights, quantize_activations)
+            uncalibrated += layers if algorithm == "FP8" and weights.input_scale is None else []
+            writer.add_quantized(layers, weights, algorithm)
     if requantized:
         warnings.warn(
             f"{listed(requantized)} were quantized again, under the global scale of the layers that servers fuse them "
@@ -159,7 +159,38 @@ def _write_packed(writer: FolderWriter, packed: list[_Packed]) -> None:
         )
     if uncalibrated:
         warnings.warn(
-            f"{listed(uncalibrated)} are in per-tensor FP8, whose input_scale the model does not keep. They were given "
+            f"{listed(uncalibrated)} are in per-tensor FP8, and their checkpoint had no input_scale. They were given "
             "1, so a server that quantizes their inputs clips those at 448",
             stacklevel=3,
         )
+
+
+def _with_carried_input_scale(weights: Weights, layers: list[str], scales: Tensors) -> Weights:
+    """Modules hold none for FP8, nor for experts of which calibration left one without a usable scale."""
+    found = [scales.get(f"{layer}.{modelopt.INPUT_SCALE}") for layer in layers]
+    carried = [each.float().reshape(()) for each in found if each is not None and each.numel() == 1]
+    algorithm = modelopt.algorithm_of(weights)
+    # Any other layer may have been merged and quantized again since, and to another format.
+    is_as_loaded = algorithm == "FP8" or (algorithm == "W4A16_NVFP4" and weights.matrix.batched)
+    return (
+        weights._replace(input_scale=torch.stack(carried)) if is_as_loaded and len(carried) == len(layers) else weights
+    )
+
+
+def _write_carried(writer: FolderWriter, release: Release, scales: Tensors, layout: HeldTensors, dtype: Any) -> None:
+    if not writer.is_quantized and not release.kv_cache:
+        for name, tensor in release.plain_draft(dtype).items():
+            writer.add_plain(name, tensor)
+        return
+    for name, tensor in scales.items():
+        if name.rpartition(".")[2] in modelopt.CACHE_SCALES:
+            writer.add_plain(modelopt.cache_scale_name(name, layout.children), tensor)
+    head = release.draft_head()
+    quantized = head.quantized_layers()
+    for layer in sorted(quantized):
+        weights = head.read_layer(layer, torch.device("cpu"))._replace(input_scale=head.stored_input_scale(layer))
+        writer.add_quantized([layer], weights, modelopt.algorithm_of(weights))
+    for name, tensor in release.draft.items():
+        layer, _, leaf = name.rpartition(".")
+        if layer not in quantized or leaf in modelopt.CACHE_SCALES:
+            writer.add_plain(name, tensor)

@@ -32,6 +32,12 @@ class Match(NamedTuple):
     kind: Any  # our class
     parts: tuple[Part, ...]  # the up projection first
 
+    def in_module(self, module: Any) -> "Match":
+        """Returns the match with the weights that `module` has now."""
+        if self.kind is SquaredReluExperts:
+            return self._replace(parts=tuple(part._replace(weight=getattr(module, part.name)) for part in self.parts))
+        return self._replace(parts=tuple(_part(part.name, module.get_submodule(part.name)) for part in self.parts))
+
 
 def is_candidate(module: torch.nn.Module) -> bool:
     """Whether a user would expect a word about it as an MLP or a set of experts."""
@@ -65,7 +71,11 @@ def recognize(module: Any, needs_weights: bool) -> Match:
 
     layers = linears_of(module)
     if type(module) is SquaredReluMLP:  # which merging an adapter has unpacked
+        if module.tanh_clamp_scale is not None:
+            raise Skip("its activation is clamped")
         return Match(SquaredReluMLP, tuple(_part(name, layers[name]) for name in module.projection_names))
+    if type(module).__name__.endswith("Experts") and not layers:
+        raise Skip("they are not transformers' squared-ReLU experts")
     if len(layers) != 2:
         raise Skip(f"it has {len(layers)} linear layers, not 2")
     own = {id(each) for layer in layers.values() for each in _weights_and_bias(layer)}
@@ -110,6 +120,8 @@ def _probe(module: torch.nn.Module) -> tuple[str, str]:
         return torch.nn.Parameter(torch.randn(size, generator=generator, dtype=torch.float64, device="cpu"))
 
     small: dict[int, Any] = {}  # what the copy has in place of each object
+    if (config := getattr(module, "config", None)) is not None:
+        small[id(config)] = config  # It may list every layer of the model, so copying it for each would be quadratic.
     operands = {}
     for name, layer in linears_of(module).items():
         if _is_compressed(layer):

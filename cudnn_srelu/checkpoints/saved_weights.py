@@ -3,50 +3,55 @@
 import re
 from collections import defaultdict
 from dataclasses import replace
-from typing import Any
 
 import torch
 
 from cudnn_srelu.checkpoints.checkpoint import Checkpoint
+from cudnn_srelu.checkpoints.json_files import Json
 from cudnn_srelu.checkpoints.names import Names
-from cudnn_srelu.checkpoints.origins import Recipe, StoredWeights
 from cudnn_srelu.checkpoints.recognition import Match, Skip
-from cudnn_srelu.checkpoints.saving import SavedConfig
+from cudnn_srelu.checkpoints.sources import Recipe, StoredWeights, Unfused
 from cudnn_srelu.checkpoints.tensor_files import TensorFiles
 from cudnn_srelu.nn.linear import BlockScaledLinear
-from cudnn_srelu.nn.projection import State, read_header
+from cudnn_srelu.nn.projection import Projection, State, read_header
 from cudnn_srelu.nn.weights import quantize_weight
 
-# Release 0.1 left saving to transformers, which declared nothing and split the experts' tensors along their first axis.
-_FIRST_HEADER = re.compile(r"(.*?)\.(0\.up_proj\.weight|up_proj)\._extra_state")
+# Release 0.1.0 left saving to transformers, which split the experts' tensors along their first axis.
 _SLICE = re.compile(r"(\d+)\.(\w+)\.weight\.(\w+)")
+_HEADER = "_extra_state"
 
 
-def undeclared_config(files: TensorFiles) -> SavedConfig | None:
-    modules: dict[str, Any] = {found[1]: {} for name in files.files if (found := _FIRST_HEADER.fullmatch(name))}
-    return SavedConfig(modules, {}) if modules else None
+def is_saved(files: TensorFiles) -> bool:
+    return any(name.endswith(f".{_HEADER}") for name in files.files)
 
 
 class SavedWeights(StoredWeights):
-    def __init__(self, checkpoint: Checkpoint, names: Names, saved: SavedConfig, switches: dict[str, Any]) -> None:
-        super().__init__(checkpoint, names, Recipe())
-        self._recipes = {prefix: Recipe(**each | switches) for prefix, each in saved.modules.items()}
+    def __init__(self, checkpoint: Checkpoint, names: Names, recipe: Recipe, modules: Json, switches: Json) -> None:
+        """`modules` has the switches that were saved for each module, and `switches` those that outrank them."""
+        super().__init__(checkpoint, names, recipe)
+        self._modules, self._switches = modules, switches
 
     def accept(self, name: str, match: Match) -> None:
-        if self.names.stored(name) not in self._recipes:
-            raise Skip("it was not packed")
+        prefix = self.names.stored(name) or name
+        headers = [each for each in self.files.under(prefix) if each.endswith(f".{_HEADER}")]
+        if prefix not in self._modules and len(headers) < len(match.parts):
+            raise Unfused("only one of its layers was packed") if headers else Skip("it was not packed")
+
+    def prefixes(self, name: str, match: Match) -> tuple[str, ...]:
+        self.checkpoint.check_present(prefix := self.names.stored(name) or name)
+        return (prefix,)
 
     def build(self, name: str, match: Match, device: torch.device) -> torch.nn.Module:
-        prefix = self.prefix(name)
-        state, recipe = self._read_state(prefix, device), self._recipes[prefix]
+        (prefix,) = self.prefixes(name, match)
+        state, recipe = self._read_state(prefix, device), Recipe(**self._modules.get(prefix, {}) | self._switches)
         weights, biases = [], []
-        layers = ("",) if match.kind is BlockScaledLinear else ("up_proj.", "down_proj.")
-        if f"{match.parts[0].name}._extra_state" in state:
-            layers = tuple(f"{part.name}." for part in match.parts)
+        layers = [""] if match.kind is BlockScaledLinear else [f"{part.name}." for part in match.parts]
+        if f"up_proj.{_HEADER}" in state:  # Up to release 0.2.0, every MLP's layers had these names.
+            layers = ["up_proj.", "down_proj."]
         for layer, part in zip(layers, match.parts, strict=True):
-            if (header := state.get(f"{layer}_extra_state")) is None:
-                raise ValueError(f"{prefix}.{layer}_extra_state is missing from {self.files.path}")
-            format = read_header(header, f"{prefix}.{layer}_extra_state").get("format", "")
+            if (header := state.get(layer + _HEADER)) is None:
+                raise ValueError(f"{prefix}.{layer}{_HEADER} is missing from {self.files.path}")
+            format = read_header(header, f"{prefix}.{layer}{_HEADER}").get("format", "")
             recipe = replace(recipe, format=format, master_weights=f"{layer}weight" in state)
             weights.append(part.weight if recipe.master_weights else quantize_weight(part.weight, format))
             # A checkpoint may have brought a bias that the model's own module lacks.
@@ -57,6 +62,9 @@ class SavedWeights(StoredWeights):
             raise ValueError(f"{prefix}.{missing[0]} is missing from {self.files.path}")
         if unexpected:
             raise ValueError(f"{prefix}.{unexpected[0]} has no place in the model")
+        for each in module.modules() if self.recipe.master_weights else ():
+            if isinstance(each, Projection):
+                each.make_master()
         return module
 
     def _read_state(self, prefix: str, device: torch.device) -> State:

@@ -1,16 +1,21 @@
 """Safetensors files, one or many, read a tensor at a time."""
 
+import copy
 import json
 import os
 import re
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 
+from cudnn_srelu.checkpoints.json_files import read_json
+
 _INDEX = ".safetensors.index.json"
+INDEX = f"model{_INDEX}"
+MAX_NAME = 1024  # characters
 _SHARD = re.compile(r"(.*)-\d{5}-of-(\d{5})\.safetensors")
 
 # Pages that have been read count as the process's memory until their file is closed, and opening it again parses its
@@ -25,15 +30,10 @@ class TensorFiles:
         self.path, self.absent = path, absent
         self._open: dict[Path, Any] = {}
         self._bytes_read = 0
-        if shards:
-            self.files = {name: file for file in shards for name in self._handle(file).keys()}  # noqa: SIM118
-        else:
-            self.files = _read_index(path)
-        self.children: dict[str, set[str]] = {}  # of each prefix of a name
-        for name in self.files:
-            for each in ancestors(name):
-                parent, _, child = each.rpartition(".")
-                self.children.setdefault(parent, set()).add(child)
+        self.files = {} if shards else read_index(path)
+        for file in shards:
+            self.files |= dict.fromkeys(_checked_names(self._handle(file).keys(), file), file)
+        self.children = _children(self.files)
 
     @classmethod
     def at(cls, path: str | os.PathLike[str]) -> "TensorFiles":
@@ -45,10 +45,25 @@ class TensorFiles:
         return cls(entry, [each for each in shards if each.is_file()], [each for each in shards if not each.is_file()])
 
     @classmethod
-    def of(cls, shards: list[Path]) -> "TensorFiles":
+    def of(cls, shards: Sequence[Path]) -> "TensorFiles":
         if other := [each for each in shards if each.suffix != ".safetensors"]:
             raise ValueError(f"{other[0]} cannot be read a tensor at a time; save the model as safetensors")
         return cls(shards[0].parent, shards)
+
+    @property
+    def folder(self) -> Path:
+        return self.path if self.path.is_dir() else self.path.parent
+
+    @property
+    def size(self) -> int:
+        """The bytes of the files that are there."""
+        return sum(file.stat().st_size for file in set(self.files.values()) if file.is_file())
+
+    def reopened(self) -> "TensorFiles":
+        """Returns the same files, with none of their pages in memory."""
+        files = copy.copy(self)
+        files._open, files._bytes_read = {}, 0
+        return files
 
     def under(self, prefix: str) -> Iterator[str]:
         for child in sorted(self.children.get(prefix, ())):
@@ -91,6 +106,20 @@ class TensorFiles:
         return self._open[file]
 
 
+class HeldTensors(TensorFiles):
+    """Tensors that are in memory already."""
+
+    def __init__(self, tensors: dict[str, torch.Tensor]) -> None:
+        self.path, self.absent, self._tensors = Path("the model"), (), tensors
+        self.files, self.children = dict.fromkeys(tensors, self.path), _children(tensors)
+
+    def peek(self, name: str) -> torch.Tensor:
+        return self._tensors[name] if name in self._tensors else super().peek(name)
+
+    def read(self, name: str) -> torch.Tensor:
+        return self.peek(name)
+
+
 def join(prefix: str, name: str) -> str:
     return f"{prefix}.{name}" if prefix and name else prefix or name
 
@@ -110,14 +139,9 @@ def listed(names: Sequence[str], most: int = 4) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
-def read_json(file: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(file.read_bytes())
-    except ValueError as error:
-        raise ValueError(f"{file} is not valid JSON: {error}") from error
-    if not isinstance(content, dict):
-        raise ValueError(f"{file} holds a {type(content).__name__}; it must hold a JSON object")
-    return content
+def standard_entry(folder: Path) -> Path | None:
+    """Returns the file that transformers would start from."""
+    return next((folder / name for name in ("model.safetensors", INDEX) if (folder / name).is_file()), None)
 
 
 def _entry_file(path: Path) -> Path:
@@ -125,6 +149,8 @@ def _entry_file(path: Path) -> Path:
         return path
     if not path.is_dir():
         raise FileNotFoundError(f"the checkpoint {path} does not exist")
+    if (standard := standard_entry(path)) is not None:
+        return standard
     # Not hidden files: macOS leaves a `._` file beside each one that it copies.
     found = sorted(path.glob(f"[!.]*{_INDEX}")) or sorted(path.glob("[!.]*.safetensors"))
     if not found:
@@ -143,10 +169,31 @@ def _all_shards(file: Path) -> list[Path]:
     return shards if file in shards else [*shards, file]
 
 
-def _read_index(index: Path) -> dict[str, Path]:
-    files = read_json(index).get("weight_map")
-    if not isinstance(files, dict):
-        raise ValueError(f"{index} has no weight_map; it must be an index such as model{_INDEX}")
+def _children(names: Iterable[str]) -> dict[str, set[str]]:
+    """Returns the next parts that the names have after each of their prefixes."""
+    children: dict[str, set[str]] = {}
+    for name in names:
+        for each in ancestors(name):
+            parent, _, child = each.rpartition(".")
+            children.setdefault(parent, set()).add(child)
+    return children
+
+
+def _checked_names(names: Iterable[str], file: Path) -> Iterable[str]:
+    """Every prefix of a name is kept, which would take gigabytes for a very long one."""
+    if len(longest := max(names, key=len, default="")) > MAX_NAME:
+        raise ValueError(f"{file} has a tensor name of {len(longest):,} characters; the most is {MAX_NAME:,}")
+    return names
+
+
+def read_index(index: Path, needs_metadata: bool = False) -> dict[str, Path]:
+    content = read_json(index)
+    files = content.get("weight_map")
+    if not isinstance(files, dict) or not files:
+        raise ValueError(f"{index} has no weight_map, or an empty one; it must be an index such as {INDEX}")
+    if needs_metadata and not isinstance(content.get("metadata"), dict):
+        raise ValueError(f'{index} has no metadata, which transformers needs; add "metadata": {{}}')
+    _checked_names(files, index)
     for name, file in files.items():
         if not isinstance(file, str) or Path(file).is_absolute() or ".." in Path(file).parts:
             raise ValueError(f"{index} puts {name} in {file!r}; shards must be in the index's folder")
@@ -172,5 +219,5 @@ def _first_truncated(file: Path) -> str | None:
             header = json.loads(stream.read(header_size))
             ends = {name: entry["data_offsets"][1] for name, entry in header.items() if name != "__metadata__"}
             return min((name for name in ends if 8 + header_size + ends[name] > size), key=ends.__getitem__)
-        except (ValueError, LookupError, TypeError, AttributeError):
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             return None

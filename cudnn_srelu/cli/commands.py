@@ -101,17 +101,20 @@ def quantize(
         list[str] | None,
         typer.Option(metavar="PATTERN", help="Leave such layers as they are: 'o_proj', 'layers.0'. May be repeated."),
     ] = None,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace a model in FOLDER that cudnn-srelu did not write.")
+    ] = False,
     as_json: options.Json = False,
 ) -> None:
     """Quantize a model's weights into a folder in ModelOpt's layout, and print its size and their error."""
     if find_spec("transformers") is None:
         raise ValueError("quantize needs transformers, which says what a model's layers are: pip install transformers")
-    from cudnn_srelu.checkpoints.export_layout import EXPORTED_FORMATS
-    from cudnn_srelu.checkpoints.export_quantized import quantize_checkpoint
+    from cudnn_srelu.checkpoints.modelopt import EXPORTED_FORMATS
+    from cudnn_srelu.checkpoints.quantize_command import quantize_checkpoint
 
     name = options.word(format, "--format", EXPORTED_FORMATS)
     with ProgressBars() as progress:
-        report = quantize_checkpoint(model, output, name, keep or [], local_device(), progress.over)
+        report = quantize_checkpoint(model, output, name, keep or [], overwrite, local_device(), progress.over)
     _show(report, as_json, reports.print_quantization)
 
 

@@ -1,5 +1,6 @@
 """Prints each command's report as text for people. With `--json` the report is printed as it is."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -39,8 +40,22 @@ def print_quantization(report: Report) -> None:
         f"error   {report['error']:.3f} of the quantized weights' norm; at most {errors[worst]:.3f}, in {worst}"
     )
     for reason in dict.fromkeys(report["kept"].values()):
-        first, *others = (name for name, each in report["kept"].items() if each == reason)
-        print(f"kept    {first}{f' and {len(others)} more' if others else ''}: {reason}")
+        names = [name for name, each in report["kept"].items() if each == reason]
+        print(f"kept    {', '.join(_by_layer(names))}: {reason}")
+    print(f"kept    {len(report['kept_vectors'])} vectors, such as norms and biases")
+    for label, names in (("copied ", report["copied"]), ("left   ", report["not_copied"])):
+        if names:
+            print(label, ", ".join(names))
+
+
+def _by_layer(names: list[str]) -> list[str]:
+    """Writes names that differ only in their first number as one, such as `layers.{0,2}.gate`."""
+    numbers: dict[tuple[str, str], list[int]] = {}
+    for name in names:
+        found = re.fullmatch(r"(.*?\.)(\d+)(\..*)", name)
+        numbers.setdefault((found[1], found[3]) if found else (name, ""), []).extend([int(found[2])] if found else [])
+    lists = {key: ",".join(map(str, sorted(each))) for key, each in numbers.items()}
+    return [start + (f"{{{each}}}" if "," in each else each) + end for (start, end), each in lists.items()]
 
 
 def print_check(report: Report) -> None:

@@ -1,5 +1,6 @@
 """PyTorch modules on the fused kernels, and ways into them from models and checkpoints."""
 
+from cudnn_srelu.checkpoints import registration
 from cudnn_srelu.checkpoints.conversion import convert
 from cudnn_srelu.checkpoints.export import export
 from cudnn_srelu.checkpoints.pretrained import from_pretrained
@@ -17,3 +18,5 @@ __all__ = [
     "from_pretrained",
     "warm_up",
 ]
+
+registration.register()

@@ -1,6 +1,7 @@
 """Living with peft, which wraps a layer in an adapter that keeps it as `base_layer`. peft is never imported."""
 
 import functools
+import itertools
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -47,13 +48,14 @@ def unpacked(layer: Projection, dtype: torch.dtype | None = None) -> torch.nn.Li
     plain = torch.nn.Linear(layer.in_features, layer.out_features, bias=False, device="meta")
     is_trained = layer.master is not None and layer.master.requires_grad
     plain.weight, plain.bias = torch.nn.Parameter(layer.dequantize(dtype), is_trained), layer.bias  # type: ignore[assignment]
-    vars(plain).update({name: each for name, each in vars(layer).items() if "_hooks" in name}, _is_hf_initialized=True)
-    keep_device_hook(layer, plain)
+    plain._is_hf_initialized = True  # type: ignore[assignment]
+    keep_hooks(layer, plain)
     return plain.train(layer.training)
 
 
-def keep_device_hook(old: torch.nn.Module, new: torch.nn.Module) -> None:
-    """Under a `device_map`, accelerate's hook brings a module's input from another device."""
+def keep_hooks(old: torch.nn.Module, new: torch.nn.Module) -> None:
+    """Gives a module the hooks of the one that it replaces. accelerate's brings the input from another device."""
+    vars(new).update({name: each for name, each in vars(old).items() if "ward_" in name and "_hooks" in name})
     if (hook := vars(old).get("_hf_hook")) is not None:
         from accelerate.hooks import add_hook_to_module
 
@@ -72,6 +74,8 @@ def _on_submodule(parent: torch.nn.Module, name: str, child: Any) -> torch.nn.Mo
     """torch calls this whenever any module gets a child. It is how a packed layer learns that peft has wrapped it."""
     if child is None:
         return None
+    if name == "model" and hasattr(type(parent), "inject_adapter") and _packed_within(child):
+        parent.inject_adapter = functools.partial(_inject_if_possible, parent)  # type: ignore[assignment]
     if name == "modules_to_save" and "original_module" in parent._modules:
         return _copies_of(parent._modules["original_module"])
     if name == "base_layer" and isinstance(child, Projection) and len(child.shape) == 3:
@@ -84,17 +88,42 @@ def _on_submodule(parent: torch.nn.Module, name: str, child: Any) -> torch.nn.Mo
     return None
 
 
+def _packed_within(model: torch.nn.Module) -> dict[str, Projection]:
+    return {name: each for name, each in model.named_modules() if isinstance(each, Projection)}
+
+
+def _inject_if_possible(tuner: Any, model: torch.nn.Module, adapter_name: str, *args: Any, **kwargs: Any) -> None:
+    """A peft tuner's `inject_adapter`. It refuses what peft would drop in silence, or fail on half way."""
+    config = tuner.peft_config[adapter_name]
+
+    def targets(option: str, name: str) -> bool:
+        return any(f".{name}".endswith(f".{each}") for each in getattr(config, option, None) or ())
+
+    start = str(getattr(config, "init_lora_weights", "")).lower()
+    rewrites_weights = start.startswith(("pissa", "olora", "loftq", "corda", "lora_ga"))
+    for name, layer in _packed_within(model).items():
+        if len(layer.shape) == 3:
+            if targets("target_parameters", name):
+                raise ValueError(f"target_parameters names {name}, but packed experts take no adapter")
+            holders = itertools.accumulate(name.split(".")[:-1], lambda parent, child: f"{parent}.{child}")
+            if layer.master is None and any(targets("modules_to_save", each) for each in holders):
+                raise ValueError(f"modules_to_save names packed experts, {name}; master_weights=True trains those")
+        elif layer.master is None:
+            if targets("target_parameters", f"{name}.weight"):
+                raise ValueError(f"target_parameters names {name}.weight, which is packed; target_modules takes it")
+            is_listed = isinstance(getattr(config, "target_modules", None), set | list)
+            if rewrites_weights and (not is_listed or targets("target_modules", name)):
+                raise ValueError(f"init_lora_weights={start!r} would rewrite {name}, whose weight is packed")
+    type(tuner).inject_adapter(tuner, model, adapter_name, *args, **kwargs)
+
+
 def _copies_of(original: Any) -> torch.nn.Module | None:
-    packed = [each for each in original.modules() if isinstance(each, Projection) and each.master is None]
-    stacks = [each for each in packed if len(each.shape) == 3]
-    if not packed or stacks == [original]:  # The experts pass over a wrapper of one of their projections.
-        return None
-    if stacks:
-        raise ValueError("modules_to_save names packed experts; master_weights=True is the way to train those")
-    return _TrainableCopies()
+    """The experts pass over a wrapper of one of their projections, and master weights train as they are."""
+    layers = _packed_within(original).values()
+    return _TrainableCopies() if any(each.master is None and len(each.shape) == 2 for each in layers) else None
 
 
-torch.nn.modules.module.register_module_module_registration_hook(_on_submodule)
+torch.nn.modules.module.register_module_module_registration_hook(_on_submodule)  # type: ignore[arg-type]
 
 
 def check_adapter_keys(module: Any, state: Mapping[str, Any], prefix: str) -> None:

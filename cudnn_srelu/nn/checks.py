@@ -5,9 +5,6 @@ from contextlib import contextmanager
 
 import torch
 
-from cudnn_srelu.dispatch.arguments import check_floats as check_floats
-from cudnn_srelu.dispatch.arguments import check_shape as check_shape
-
 
 def check_block_scales(scales: torch.Tensor, name: str) -> None:
     """Refuse E4M3 or E8M0 scales from another library that are NaN or negative."""

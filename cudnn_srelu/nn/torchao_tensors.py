@@ -7,8 +7,8 @@ import torch
 
 from cudnn_srelu.formats import FORMATS, BlockFormat, BlockScaledTensor, ceil_div, round_up, unswizzle
 from cudnn_srelu.formats.scale_layout import TO_SIX_AXES, stored_shape
+from cudnn_srelu.layer.weights import Weights
 from cudnn_srelu.nn.checks import check_block_scales, check_global_scale
-from cudnn_srelu.nn.weights import Weights
 
 
 def is_torchao(tensor: object) -> bool:

@@ -10,8 +10,6 @@ from cudnn_srelu.formats import BlockScaledTensor, block_format, ceil_div
 from cudnn_srelu.formats.memory import check_memory
 from cudnn_srelu.formats.tensor import check_parts, row_major_scales
 from cudnn_srelu.layer.weights import Weights, atoms, from_storage
-from cudnn_srelu.layer.weights import is_plain_fp8 as is_plain_fp8
-from cudnn_srelu.layer.weights import plain_fp8 as plain_fp8
 
 
 def quantize_weight(weight: torch.Tensor, format: str, scales: str = "ceil") -> BlockScaledTensor:

@@ -30,7 +30,11 @@ LAYERS = [
     "compat errors files locks resources",
 ]
 # The public ways into `checkpoints` are spelled `cudnn_srelu.nn.convert`, `SquaredReluMLP.from_checkpoint` and so on.
-RE_EXPORTS = ["cudnn_srelu.nn.__init__ imports checkpoints", "cudnn_srelu.nn.feed_forward imports checkpoints"]
+RE_EXPORTS = [
+    "cudnn_srelu.nn.__init__ imports checkpoints",
+    "cudnn_srelu.nn.feed_forward imports checkpoints",
+    "cudnn_srelu.nn.loading imports checkpoints",
+]
 DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer.split()}
 
 

@@ -11,6 +11,7 @@ from vllm.logger import init_logger
 from vllm.model_executor.parameter import ModelWeightParameter, PerTensorScaleParameter
 
 from cudnn_srelu import BlockScaledTensor
+from cudnn_srelu.checkpoints import compressed_tensors, modelopt
 
 BLOCKS = {"nvfp4": 16, "mxfp4": 32}
 SHARD_UNIT = 32  # of K: whole blocks of both formats, and the 16-byte rows that the fast loads need
@@ -47,7 +48,7 @@ class Scheme:
             scales = torch.full((*rows, k // BLOCKS[self.format]), math.nan, dtype=torch.float8_e4m3fn)
         else:
             scales = torch.full((*rows, k // BLOCKS[self.format]), 0xFF, dtype=torch.uint8)
-        for name, tensor in ((self.data, torch.empty(*rows, k // 2, dtype=torch.uint8)), ("weight_scale", scales)):
+        for name, tensor in ((self.data, torch.empty(*rows, k // 2, dtype=torch.uint8)), (modelopt.SCALES, scales)):
             as_bytes = _loading_bytes(loader, f"{_name_of(layer)}.{stem}{name}")
             parameter = ModelWeightParameter(data=tensor, output_dim=0, input_dim=1, weight_loader=as_bytes)
             parameter.quant_method = "group"  # tells the experts' loader how to shard it
@@ -89,8 +90,8 @@ class Scheme:
         return BlockScaledTensor.from_row_major(data, scales, multipliers, self.format)
 
 
-MODELOPT = Scheme("nvfp4", "weight", "weight_scale_2", "input_scale")
-COMPRESSED_TENSORS = Scheme("nvfp4", "weight_packed", "weight_global_scale", "input_global_scale", reciprocal=True)
+MODELOPT = Scheme("nvfp4", *modelopt.NAMES)
+COMPRESSED_TENSORS = Scheme("nvfp4", *compressed_tensors.NAMES, reciprocal=True)
 
 
 def _name_of(layer: Any) -> str:

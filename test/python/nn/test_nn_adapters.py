@@ -1,7 +1,6 @@
 """LoRA by peft, before and after `convert`."""
 
 import copy
-import warnings
 
 import mlp_oracle as judge
 import pytest
@@ -186,15 +185,52 @@ def test_under_the_names_of_release_0_2_a_state_loads_and_an_adapter_is_refused(
         peft.PeftModel.from_pretrained(converted(), tmp_path)
 
 
-def test_an_adapter_on_the_experts_is_refused(tmp_path):
-    with_lora(hybrid(), ["q_proj"], target_parameters=["experts.up_proj"]).save_pretrained(tmp_path)
-    convert(model := hybrid())
-    with pytest.raises(ValueError, match=r"experts\.lora_A.* packed experts take none"), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        peft.PeftModel.from_pretrained(model, tmp_path)
-    convert(model := hybrid())
-    with pytest.raises(ValueError, match="modules_to_save names packed experts"):
-        with_lora(model, ["q_proj"], modules_to_save=["mixer.experts"])
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"target_parameters": ["experts.up_proj"]}, "experts.up_proj, but packed experts take no adapter"),
+        ({"target_parameters": ["o_proj.weight"]}, "o_proj.weight, which is packed"),
+        ({"modules_to_save": ["mixer.experts"]}, "modules_to_save names packed experts"),
+        ({"init_lora_weights": "pissa"}, "'pissa' would rewrite model.layers.0.mixer.q_proj"),
+    ],
+)
+def test_what_packed_layers_cannot_take_is_refused_before_anything_changes(options, message, tmp_path):
+    config = peft.LoraConfig(r=4, target_modules=["q_proj"], **options)
+    peft.get_peft_model(hybrid(), copy.deepcopy(config)).save_pretrained(tmp_path)
+    convert(model := hybrid(), linears=True)
+    before = dict(model.named_modules()), trained(model).keys()
+    for attach in (
+        lambda: peft.get_peft_model(model, config),
+        lambda: peft.PeftModel.from_pretrained(model, tmp_path),
+        lambda: model.load_adapter(str(tmp_path)),
+    ):
+        with pytest.raises(ValueError, match=message):
+            attach()
+        assert (dict(model.named_modules()), trained(model).keys()) == before
+
+
+def test_an_adapter_for_each_expert_is_refused():
+    experts = SquaredReluExperts(2, 32, 32)
+    with pytest.raises(ValueError, match=r"1\.up_proj\.lora_A\.weight belongs to an adapter .* experts take none"):
+        experts.load_state_dict({"1.up_proj.lora_A.weight": torch.ones(4, 32)}, strict=False)
+
+
+def test_merging_and_converting_again_costs_less_than_twice_the_update():
+    def up_weight(model):
+        layer = model.model.layers[0].mlp.up_proj
+        return layer.weight + (layer.get_delta_weight("default") if hasattr(layer, "base_layer") else 0)
+
+    convert(model := tiny_model("Arcee", torch.float32, intermediate_size=512))
+    base, base_logits = up_weight(model), model(TOKENS).logits
+    tuned = with_lora(model, MLP_LAYERS)
+    for layer in (each for each in tuned.modules() if hasattr(each, "base_layer")):
+        layer.lora_B.default.weight.data *= 0.02 * layer.weight.norm() / layer.get_delta_weight("default").norm()
+    wanted, logits = up_weight(model), tuned(TOKENS).logits
+    with pytest.warns(UserWarning, match="Save or export it that way"):
+        merged = tuned.merge_and_unload()
+    assert len(convert(merged).swapped) == 2
+    assert distance(up_weight(merged), wanted) < 2 * distance(base, wanted)
+    assert distance(merged(TOKENS).logits, logits) < 2 * distance(base_logits, logits)
 
 
 def packed_throughout():

@@ -9,8 +9,9 @@ import torch
 from mlp_oracle import EXPERTS, FORMATS, HIDDEN, assert_close, layers_of, mlp_weights, routing, sample
 from safetensors.torch import load_file
 
+from cudnn_srelu.layer.weights import plain_fp8
 from cudnn_srelu.nn import BlockScaledLinear, SquaredReluExperts, SquaredReluMLP
-from cudnn_srelu.nn.weights import plain_fp8, quantize_weight
+from cudnn_srelu.nn.weights import quantize_weight
 
 X = sample(21, HIDDEN, seed=0)
 KINDS = pytest.mark.parametrize("kind", [BlockScaledLinear, SquaredReluMLP, SquaredReluExperts])

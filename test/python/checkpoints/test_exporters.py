@@ -110,14 +110,14 @@ def test_convert_takes_a_models_weights_from_its_checkpoint(tmp_path):
     assert model(TOKENS).logits.isfinite().all()
 
 
-@pytest.mark.parametrize("preset", ["NVFP4", "NVFP4A16", "MXFP4", "MXFP8", "FP8"])
+@pytest.mark.parametrize("preset", ["NVFP4", "NVFP4A16", "MXFP4", "MXFP8", "FP8", "FP8_DYNAMIC"])
 def test_compressed_tensors(tmp_path, preset):
     scheme, format = export_with_compressed_tensors(tmp_path, preset)
     from compressed_tensors.compressors import BaseCompressor
 
     check_modules(
         tmp_path,
-        "mxfp8" if preset == "FP8" else preset[:5].lower(),
+        "mxfp8" if preset.startswith("FP8") else preset[:5].lower(),
         lambda layer: BaseCompressor.get_value_from_registry(format).decompress(layer, scheme)["weight"],
         lambda layer: 1 / layer["input_global_scale"] if preset == "NVFP4" else None,
         rtol=0 if "MX" in preset else 2**-8,  # it dequantizes to bf16, which holds MX values exactly
@@ -125,6 +125,6 @@ def test_compressed_tensors(tmp_path, preset):
 
 
 def test_a_scheme_that_we_cannot_run_is_named(tmp_path):
-    export_with_compressed_tensors(tmp_path, "FP8_DYNAMIC")
-    with pytest.raises(ValueError, match=rf"{MLP}.up_proj has an unknown scheme \(float-quantized in config.json\)"):
+    export_with_compressed_tensors(tmp_path, "W8A8")
+    with pytest.raises(ValueError, match=rf"{MLP}.up_proj has an unknown scheme \(.*-quantized in config.json\)"):
         SquaredReluMLP.from_checkpoint(tmp_path, MLP)

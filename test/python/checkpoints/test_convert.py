@@ -31,7 +31,7 @@ class MLP(nn.Module):
 def test_a_converted_model_is_the_original_with_quantized_weights(family, format):
     model = tiny_model(family, torch.float32)
     original = copy.deepcopy(model)
-    report = convert(model, format)
+    report = convert(model, format, scales="ceil")
     names = HYBRID_MODULES if family == "NemotronH" else ("model.layers.0.mlp", "model.layers.1.mlp")
     assert (tuple(report.swapped), report.skipped) == (names, {})
 
@@ -47,6 +47,17 @@ def test_a_converted_model_is_the_original_with_quantized_weights(family, format
     for name in names:
         (x, *choices), y = seen[name]
         assert_close(y, original.get_submodule(name)(x.bfloat16().float(), *choices), name)
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp4"])
+def test_by_default_each_block_gets_its_best_scale(format):
+    def error(**options):
+        model = tiny_model("Arcee")
+        weight = model.model.layers[0].mlp.up_proj.weight
+        convert(model, format, **options)
+        return (stored_values(model.model.layers[0].mlp.up_proj) - weight).norm()
+
+    assert error() == error(scales="best") < error(scales="ceil") == error(master_weights=True)
 
 
 def test_a_converted_model_generates_and_survives_safetensors(tmp_path):

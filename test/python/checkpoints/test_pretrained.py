@@ -1,17 +1,17 @@
 """Whole models from the exporters' folders, against transformers on the same weights as the oracle dequantizes them."""
 
-import json
 import shutil
 
 import pytest
 import torch
 from exporters import dequantized, export_with_compressed_tensors, export_with_modelopt, in_model, reference, tensors_of
 from mlp_oracle import assert_close
+from releases import edit_json, edit_tensors
 from safetensors.torch import save_file
 from tiny_models import TOKENS, WITH_MAMBA, tiny_model
 
 from cudnn_srelu.checkpoints import tensor_files
-from cudnn_srelu.nn import BlockScaledLinear, SquaredReluExperts, SquaredReluMLP, convert, from_pretrained
+from cudnn_srelu.nn import BlockScaledLinear, SquaredReluExperts, SquaredReluMLP, convert, export, from_pretrained
 
 transformers = pytest.importorskip("transformers", minversion="5")
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # the exporters', about calibrating a toy
@@ -34,17 +34,6 @@ def original(tmp_path_factory):
 @pytest.fixture
 def folder(original, tmp_path):
     return shutil.copytree(original, tmp_path / "model")
-
-
-def edit_tensors(folder, added=None, without=()):
-    state = {name: each for name, each in tensors_of(folder).items() if not name.startswith(without)}
-    save_file({name: each.clone() for name, each in (state | (added or {})).items()}, folder / "model.safetensors")
-
-
-def edit_json(file, change):
-    content = json.loads(file.read_text())
-    change(content)
-    file.write_text(json.dumps(content))
 
 
 @torch.no_grad()
@@ -80,6 +69,19 @@ def test_an_exported_model_gives_the_logits_of_its_dequantized_weights(tmp_path,
     assert torch.equal(model.generate(TOKENS[:1], **options), reference(tmp_path).generate(TOKENS[:1], **options))
 
 
+def test_fp8_with_a_scale_for_each_row_beside_nvfp4(tmp_path):
+    export_with_compressed_tensors(tmp_path, "NVFP4", model=MODELS["experts"](), for_attention="FP8_DYNAMIC")
+    model, wanted = load_and_check(tmp_path), dequantized(tensors_of(tmp_path))
+    query, mlp = model.get_submodule(in_model(f"{ATTENTION}.q_proj")), model.get_submodule(in_model(MLP))
+    assert (query.global_scale.shape, mlp.up_proj.format) == ((1, 64), "nvfp4")
+    assert torch.equal(query.weight + 0, wanted[f"{ATTENTION}.q_proj.weight"])
+    for write in (model.save_pretrained, lambda folder: export(model, folder)):
+        write(tmp_path / "again")
+        assert torch.equal(
+            from_pretrained(tmp_path / "again").get_submodule(in_model(ATTENTION)).q_proj.weight, query.weight
+        )
+
+
 def test_a_folder_like_the_released_ones(folder):
     """Declared only beside the config, with mixed schemes, a packed head, KV cache scales and a draft head."""
     state, plain = tensors_of(folder), dequantized(tensors_of(folder))
@@ -99,10 +101,7 @@ def test_a_folder_like_the_released_ones(folder):
     edit_json(folder / "config.json", lambda config: config.pop("quantization_config"))
     (folder / "._model.safetensors").write_bytes(b"\0\5\26\7")
 
-    with pytest.warns(UserWarning) as caught:
-        model = load_and_check(folder)
-    said = " ".join(str(each.message) for each in caught)
-    assert "no module for mtp.layers.1.mixer.down_proj" in said and f"{key}.k_scale" in said
+    model = load_and_check(folder)
     assert type(model.lm_head) is BlockScaledLinear
 
     # A wrapper puts the model at another depth.
@@ -288,9 +287,14 @@ def test_convert_takes_a_model_that_transformers_loaded_compressed(tmp_path):
 @pytest.mark.parametrize(
     ("name", "stacked", "options"),
     [
-        ("experts", False, {"format": "nvfp4", "linears": True, "scales": "best"}),
+        ("experts", False, {"format": "nvfp4", "linears": True}),
         ("experts", True, {"format": "mxfp8", "quantize_activations": True}),
-        ("arcee", False, {"format": "mxfp4", "linears": True, "keep": lambda name: name.endswith("0.mlp")}),
+        ("experts", False, {"format": "nvfp4", "linears": True, "master_weights": True}),
+        (
+            "arcee",
+            False,
+            {"format": "mxfp4", "scales": "ceil", "linears": True, "keep": lambda name: name.endswith("0.mlp")},
+        ),
     ],
 )
 def test_quantizing_while_loading_is_loading_and_converting(tmp_path, name, stacked, options):

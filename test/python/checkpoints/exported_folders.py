@@ -27,6 +27,7 @@ def weights_in(folder):
         codes, scales = oracle.read(tensors[f"{layer}.weight"][..., None])[0], tensors[f"{layer}.weight_scale"]
         scales = 2.0 ** (scales.double() - 127) if scales.dtype == torch.uint8 else scales.double()
         if scales.ndim:
+            scales = scales.reshape(len(codes), -1)
             scales = scales.repeat_interleave(codes.shape[1] // scales.shape[1], dim=1)
         weights[layer] = codes * scales * tensors.get(f"{layer}.weight_scale_2", torch.ones(())).double()
     return weights

@@ -1,17 +1,18 @@
 """`cudnn-srelu quantize`."""
 
 import json
+import re
 import shutil
 
 import pytest
 import torch
 from exported_folders import declarations_in, layout_of, snapshot, tensors_in, weights_in
+from releases import edit_json, make_release, nemotron_h
 from safetensors.torch import save_file
-from test_nn_export import HYBRID, logits
+from test_export import HYBRID, logits
 from tiny_models import tiny_model
 
-from cudnn_srelu.checkpoints import export_folder
-from cudnn_srelu.cli import main
+from cudnn_srelu.checkpoints import folder_writer
 from cudnn_srelu.nn import convert, export, from_pretrained
 
 OTHER_FILES = {"tokenizer.json": "{}", "chat_template.jinja": "é", "additional_chat_templates/tools.jinja": "x"}
@@ -25,18 +26,6 @@ def source(tmp_path_factory):
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_text(text, encoding="utf-8")
     return folder
-
-
-@pytest.fixture
-def command(request, capsys, monkeypatch):
-    if not request.node.get_closest_marker("gpu"):
-        monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-
-    def run(*arguments):
-        capsys.readouterr()
-        return main(["quantize", *map(str, arguments)]), *capsys.readouterr()
-
-    return run
 
 
 @pytest.mark.parametrize(
@@ -140,7 +129,24 @@ def test_an_interrupt_between_shards_harms_no_folder(source, command, tmp_path, 
             raise KeyboardInterrupt
         save_file(tensors, file, **options)
 
-    monkeypatch.setattr(export_folder, "SHARD_BYTES", 50_000)
-    monkeypatch.setattr(export_folder, "save_file", interrupted)
+    monkeypatch.setattr(folder_writer, "SHARD_BYTES", 50_000)
+    monkeypatch.setattr(folder_writer, "save_file", interrupted)
     assert command(source, "-o", tmp_path)[0] == 130
     assert snapshot(tmp_path) == before
+
+
+def test_the_report_names_every_matrix_that_stays_in_16_bits(command, tmp_path):
+    nemotron_h().save_pretrained(source := tmp_path / "bf16")
+    edit_json(make_release(source) / "config.json", lambda config: config.update(mlp_hidden_act="gelu"))
+    report = json.loads(command(source, "-o", tmp_path / "packed", "--json")[1])
+    kept, experts = report["kept"], "model.layers.3.mixer.experts"
+    assert kept[f"{experts}.up_proj"] == kept[f"{experts}.down_proj"] == "its activation is not squared ReLU"
+    assert kept["mtp.layers.1.mixer.experts.up_proj"] == "it belongs to the draft head"
+    stored = {name: each for name, each in tensors_in(tmp_path / "packed").items() if each.dtype == torch.bfloat16}
+    layers = {
+        re.sub(r"experts\.\d", "experts", name).removesuffix(".weight") for name in stored if stored[name].ndim > 1
+    }
+    assert kept.keys() == {name.replace("backbone.", "model.") for name in layers}
+    assert set(report["kept_vectors"]) >= {name for name in stored if stored[name].ndim < 2}
+    out = command(source, "-o", tmp_path / "packed")[1]
+    assert f"kept    {experts}.down_proj, {experts}.up_proj: its activation" in out

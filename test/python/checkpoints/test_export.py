@@ -39,6 +39,7 @@ def by_modelopt(model, folder, recipe, in_fp8=None):
         ("NemotronH", HYBRID | {"n_routed_experts": 3}, "NVFP4_DEFAULT_CFG", None),
         ("Arcee", {"tie_word_embeddings": True}, "W4A16_NVFP4_CFG", None),
         ("Arcee", {}, "NVFP4_DEFAULT_CFG", "o_proj"),
+        ("Arcee", {}, "FP8_PER_CHANNEL_PER_TOKEN_CFG", None),
         ("Arcee", {}, "MXFP8_DEFAULT_CFG", None),
         ("Arcee", {}, "MXFP4_DEFAULT_CFG", None),
     ],
@@ -51,9 +52,7 @@ def test_a_folder_of_modelopts_comes_back_as_it_was(family, options, recipe, in_
     got, wanted = tensors_in(ours), tensors_in(theirs)
     assert got.keys() == wanted.keys()
     for name, tensor in wanted.items():
-        if name.endswith(f"{in_fp8}.input_scale"):
-            tensor = torch.ones_like(tensor)
-        elif ".gate." in name:  # transformers loads the router in fp32
+        if ".gate." in name:  # transformers loads the router in fp32
             tensor = tensor.float()
         assert (name, got[name].dtype, got[name].shape) == (name, tensor.dtype, tensor.shape)
         assert torch.equal(got[name].double(), tensor.double()), name
@@ -67,8 +66,11 @@ def test_a_folder_of_modelopts_comes_back_as_it_was(family, options, recipe, in_
         for name in other.keys() - {key, "producer", "config_groups"}:
             assert mine[name] == other[name], name
         assert all(group in mine["config_groups"].values() for group in other.get("config_groups", {}).values())
-    rest = (json.loads((each / "config.json").read_text()) | {"quantization_config": 0} for each in (ours, theirs))
-    assert next(rest) == next(rest)
+    mine, other = (
+        json.loads((each / "config.json").read_text()) | {"quantization_config": 0} for each in (ours, theirs)
+    )
+    assert ("transformers_weights" in mine) == ("FP8" in recipe)  # Only FP8 has nothing else to stop a plain loader.
+    assert {key: value for key, value in mine.items() if key != "transformers_weights"} == other
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -85,7 +87,9 @@ def test_a_converted_model_has_its_weights_under_transformers_names(family, tmp_
 
     assert len(weights) == (28 if family == "NemotronH" else 4)
     for layer, values in weights.items():
-        assert torch.equal(values, quantize(plain.pop(f"{layer}.weight"), "nvfp4").dequantize(torch.float64))
+        assert torch.equal(
+            values, quantize(plain.pop(f"{layer}.weight"), "nvfp4", scales="best").dequantize(torch.float64)
+        )
         for name in ("weight", "weight_scale", "weight_scale_2"):
             del packed[f"{layer}.{name}"]
     torch.testing.assert_close(packed, plain, rtol=0, atol=0)
@@ -101,7 +105,7 @@ def test_a_converted_model_has_its_weights_under_transformers_names(family, tmp_
     ],
 )
 def test_shards_load_with_the_same_logits(options, algorithm, tmp_path, monkeypatch):
-    monkeypatch.setattr("cudnn_srelu.checkpoints.export_folder.SHARD_BYTES", 50_000)
+    monkeypatch.setattr("cudnn_srelu.checkpoints.folder_writer.SHARD_BYTES", 50_000)
     model = tiny_model("NemotronH", **HYBRID)
     convert(model, **options)
     export(torch.compile(model), tmp_path)
@@ -164,7 +168,7 @@ def converted(format="nvfp4", change=lambda model: None, **options):
         (lambda: converted(intermediate_size=72), r"layers.0.mlp.down_proj: it has K = 72"),
         (lambda: converted(change=lambda m: m.lm_head.to("meta")), "lm_head.weight is on the meta device"),
         (lambda: converted(change=lambda m: m.add_module("extra", torch.nn.Linear(1, 1))), "extra.weight cannot be"),
-        (lambda: converted(change=lambda m: m.lm_head.add_module("lora_A", torch.nn.Linear(1, 1))), "an adapter"),
+        (lambda: converted(change=lambda m: m.lm_head.add_module("base_layer", torch.nn.Linear(1, 1))), "an adapter"),
         (lambda: converted(change=lambda m: m.model.layers.pop(1)), r"lacks model.layers.1"),
         (lambda: converted(change=lambda m: setattr(m.config, "intermediate_size", 192)), r"must be \(192, 64\)"),
     ],

@@ -12,17 +12,19 @@ from tiny_models import TOKENS, tiny_model
 LAYERS = ("up_proj", "down_proj")
 
 
-def export_with_modelopt(folder, recipe, adjust=lambda model: None, model=None, **options):
+def export_with_modelopt(folder, recipe, adjust=lambda model: None, model=None, extra=(), **options):
     quantization = pytest.importorskip("modelopt.torch.quantization", reason="needs nvidia-modelopt")
     from modelopt.torch.export import export_hf_checkpoint
 
     model = model or tiny_model("NemotronH")
-    quantization.quantize(model, copy.deepcopy(getattr(quantization, recipe)), lambda model: model(TOKENS))
+    config = copy.deepcopy(getattr(quantization, recipe))
+    config["quant_cfg"] += extra
+    quantization.quantize(model, config, lambda model: model(TOKENS))
     adjust(model)
     export_hf_checkpoint(model, export_dir=folder, **options)
 
 
-def export_with_compressed_tensors(folder, preset, model=None):
+def export_with_compressed_tensors(folder, preset, model=None, for_attention=None):
     """Experts are separate layers and scales come from minima and maxima, as llm-compressor has them."""
     quantization = pytest.importorskip("compressed_tensors.quantization", reason="needs compressed-tensors")
     from compressed_tensors.compressors import ModelCompressor
@@ -38,7 +40,10 @@ def export_with_compressed_tensors(folder, preset, model=None):
                 expert.get_submodule(name).weight.data = weight
 
     scheme = quantization.preset_name_to_scheme(preset, ["Linear"])
-    config = quantization.QuantizationConfig(config_groups={"all": scheme}, ignore=["lm_head"])
+    groups = {"all": scheme}
+    if for_attention is not None:
+        groups["attention"] = quantization.preset_name_to_scheme(for_attention, ["re:.*[qkvo]_proj"])
+    config = quantization.QuantizationConfig(config_groups=groups, ignore=["lm_head"])
     quantization.apply_quantization_config(model, config)
     for index, layer in enumerate(each for each in model.modules() if hasattr(each, "weight_scale")):
         weight, global_scale = layer.weight.data, None
@@ -46,8 +51,8 @@ def export_with_compressed_tensors(folder, preset, model=None):
             global_scale = layer.weight_global_scale.data.copy_(generate_gparam(weight.min(), weight.max()))
         if hasattr(layer, "input_global_scale"):
             layer.input_global_scale.data.copy_(generate_gparam(torch.tensor(0.0), torch.tensor(9.0 + index)))
-        groups = weight.view(*layer.weight_scale.shape, -1)
-        layer.weight_scale.data.copy_(calculate_qparams(*groups.aminmax(dim=-1), scheme.weights, global_scale)[0])
+        extremes = weight.view(*layer.weight_scale.shape, -1).aminmax(dim=-1)
+        layer.weight_scale.data.copy_(calculate_qparams(*extremes, layer.quantization_scheme.weights, global_scale)[0])
 
     compressor = ModelCompressor.from_pretrained_model(model)
     compressor.compress_model(model)
@@ -74,6 +79,7 @@ def dequantized(state):
             values = data.double()
         scales = 2.0 ** (scales.double() - 127) if scales.dtype == torch.uint8 else scales.double()
         if scales.numel() > 1:
+            scales = scales.reshape(len(values), -1)
             scales = scales.repeat_interleave(values.shape[1] // scales.shape[1], 1)
         values = (
             values * scales * state.get(f"{layer}.weight_scale_2", 1) / state.get(f"{layer}.weight_global_scale", 1)

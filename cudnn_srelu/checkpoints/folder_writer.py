@@ -1,19 +1,17 @@
 """Writing a folder in ModelOpt's layout, with no more than one shard in memory."""
 
-import json
-import os
 import re
-import shutil
 from pathlib import Path
-from typing import Any
 
 import torch
-from safetensors import SafetensorError
 from safetensors.torch import save_file
 
-from cudnn_srelu.checkpoints.declaration import SIDECAR
-from cudnn_srelu.checkpoints.export_layout import declarations, layer_tensors
-from cudnn_srelu.nn.weights import Weights
+from cudnn_srelu.checkpoints.declaration import STOP
+from cudnn_srelu.checkpoints.folders import METADATA
+from cudnn_srelu.checkpoints.json_files import CONFIG, Json, write_json
+from cudnn_srelu.checkpoints.modelopt import SIDECAR, declarations, layer_tensors
+from cudnn_srelu.checkpoints.tensor_files import INDEX
+from cudnn_srelu.layer.weights import Weights
 
 SHARD_BYTES = 4 * 10**9
 
@@ -29,6 +27,10 @@ class FolderWriter:
         self._written: list[list[str]] = []  # each shard's names
         self._pending: dict[str, torch.Tensor] = {}
         self._pending_bytes = 0
+
+    @property
+    def is_quantized(self) -> bool:
+        return bool(self._algorithms)
 
     def add_plain(self, name: str, tensor: torch.Tensor) -> None:
         if tensor.squeeze().ndim > 1 or (tensor.ndim > 1 and name.endswith(".weight")):
@@ -46,21 +48,25 @@ class FolderWriter:
             self._algorithms[layer] = algorithm
             self._add({f"{layer}.{name}": tensor for name, tensor in tensors.items()})
 
-    def finish(self, config: dict[str, Any]) -> None:
+    def finish(self, config: Json, kv_cache: Json) -> None:
         self._write_shard()
-        in_config, sidecar = declarations(self._algorithms, self._excluded)
-        self._write_json(SIDECAR, sidecar)
-        self._write_json("config.json", config | {"quantization_config": in_config})
+        if self.is_quantized or kv_cache:
+            in_config, sidecar = declarations(self._algorithms, self._excluded, kv_cache)
+            write_json(self._folder / SIDECAR, sidecar)
+            config = config | {"quantization_config": in_config}
+        # FP4 stops a loader that knows nothing of the scales by its shape, but FP8 has the shape of the plain weight.
+        if self.is_quantized and not any("FP4" in each for each in self._algorithms.values()):
+            config["transformers_weights"] = STOP
+        write_json(self._folder / CONFIG, config)
         count = len(self._written)
         weight_map: dict[str, str] = {}
         for index, names in enumerate(self._written):
             file = "model.safetensors" if count == 1 else f"model-{index + 1:05}-of-{count:05}.safetensors"
-            shutil.copymode(self._folder / SIDECAR, self._shard(index))  # safetensors lets only the owner read it
             self._shard(index).rename(self._folder / file)
             weight_map |= dict.fromkeys(names, file)
         if count > 1:
             listing = {"metadata": {"total_size": self.total_bytes}, "weight_map": weight_map}
-            self._write_json("model.safetensors.index.json", listing)
+            write_json(self._folder / INDEX, listing)
 
     def _add(self, tensors: dict[str, torch.Tensor]) -> None:
         """They go in one shard."""
@@ -76,15 +82,6 @@ class FolderWriter:
         return self._folder / f"{index}.shard"
 
     def _write_shard(self) -> None:
-        file = self._shard(len(self._written))
-        try:
-            save_file(self._pending, file, metadata={"format": "pt"})
-        except SafetensorError as error:
-            if (code := re.search(r"os error (\d+)", str(error))) is None:
-                raise
-            raise OSError(int(code[1]), os.strerror(int(code[1])), str(file)) from error
+        save_file(self._pending, self._shard(len(self._written)), metadata=METADATA)
         self._written.append(list(self._pending))
         self._pending, self._pending_bytes = {}, 0
-
-    def _write_json(self, name: str, content: dict[str, Any]) -> None:
-        (self._folder / name).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")

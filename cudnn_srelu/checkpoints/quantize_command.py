@@ -1,0 +1,246 @@
+"""From an unquantized checkpoint to a folder in ModelOpt's layout, a tensor at a time: `cudnn-srelu quantize`."""
+
+import math
+import re
+import shutil
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from cudnn_srelu.api.quantize import quantize
+from cudnn_srelu.checkpoints import model_files
+from cudnn_srelu.checkpoints.architectures import model_class, without_weights
+from cudnn_srelu.checkpoints.checkpoint import Checkpoint
+from cudnn_srelu.checkpoints.conversion import survey
+from cudnn_srelu.checkpoints.declaration import declared_in
+from cudnn_srelu.checkpoints.folder_writer import FolderWriter
+from cudnn_srelu.checkpoints.folders import check_destination, identities, is_ours, replacing_model
+from cudnn_srelu.checkpoints.json_files import CONFIG, read_config
+from cudnn_srelu.checkpoints.loading import check_size
+from cudnn_srelu.checkpoints.modelopt import SIDECAR, algorithm_of, fused_with
+from cudnn_srelu.checkpoints.names import EMBEDDING, OLD_EMBEDDING, Names, loaded_as, transformers_models
+from cudnn_srelu.checkpoints.release import is_draft
+from cudnn_srelu.checkpoints.sources import Recipe, StoredMatrix, UnquantizedWeights
+from cudnn_srelu.checkpoints.tensor_files import TensorFiles, ancestors, is_within, join
+from cudnn_srelu.files import user_path
+from cudnn_srelu.formats import block_format
+from cudnn_srelu.layer.weights import Weights
+
+_ROUTERS = ("gate", "router", "shared_expert_gate")  # which servers never quantize
+_ROUTES = "it routes tokens to experts"
+_ROWS_COMPARED = 256
+
+
+class _Layer(NamedTuple):
+    module: str  # the model's name for it
+    stored: StoredMatrix
+
+    @property
+    def name(self) -> str:
+        return self.stored.layer
+
+
+def quantize_checkpoint(
+    model: str,
+    folder: Path,
+    format: str,
+    keep: Sequence[str],
+    overwrite: bool,
+    device: torch.device,
+    over: Callable[..., Iterator[Any]],
+) -> dict[str, Any]:
+    """Returns a report. `model` is a folder or a hub id, and `over(items, describe)` yields each item of work."""
+    source, destination = _local_folder(model), folder.resolve()
+    config = read_config(source / CONFIG)
+    if declared_in(config) or (source / SIDECAR).exists():
+        raise ValueError(f"{model} is quantized already; it must hold bfloat16, float16 or float32 weights")
+    checkpoint = Checkpoint.at(source)
+    files = checkpoint.files
+    if files.absent:
+        raise ValueError(f"{files.absent[0]} is missing")
+    size, original = sum(files.peek(name).nbytes for name in files.files), _model_of(source)
+    check_size(original, files)
+    names = Names(original, files)
+    layers, kept = _choose(original, checkpoint, names, format, keep)
+    if not layers:
+        raise ValueError(f"{model} has no layer left to quantize")
+
+    fused: dict[str, list[_Layer]] = defaultdict(list)
+    for layer in layers:
+        fused[fused_with(layer.name)].append(layer)
+    plain = sorted(files.files.keys() - {layer.stored.key for layer in layers})
+    vectors = [name for name in plain if files.peek(name).ndim < 2]
+    kept = _all_kept(original, names, sorted(set(plain) - set(vectors)), kept)
+    copied = model_files.own_files(source)
+    has_tokenizer = any(model_files.is_one_of(name, model_files.TOKENIZER) for name in copied)
+    norms: dict[str, tuple[float, float]] = {}
+    with replacing_model(destination, model_files.TOKENIZER if has_tokenizer else ()) as draft:
+        check_destination(destination, identities(source), overwrite)
+        if not overwrite and not is_ours(destination):
+            _check_nothing_replaced(source, destination, copied, has_tokenizer)
+        writer = FolderWriter(draft)
+        for name in original.all_tied_weights_keys:
+            writer.exclude(names.on_disk(name) or name)
+        for item in over([*layers, *plain], lambda item: item.name if isinstance(item, _Layer) else item):
+            if isinstance(item, _Layer):
+                norms[item.name] = _quantize(item, fused[fused_with(item.name)], files, format, device, writer)
+            else:
+                is_known = names.module(item.removesuffix(".weight")) is not None
+                writer.add_plain(item if is_known else item.replace(OLD_EMBEDDING, EMBEDDING), files.read(item))
+        for name in copied:
+            (draft / name).parent.mkdir(exist_ok=True)
+            shutil.copyfile(source / name, draft / name)
+        writer.finish(config, {})
+
+    errors = {name: error / (norm or 1.0) for name, (error, norm) in norms.items()}
+    error, norm = (math.hypot(*each) for each in zip(*norms.values(), strict=True))
+    return {
+        "version": 1,
+        "folder": str(folder),
+        "format": format,
+        "bytes_before": size,
+        "bytes": writer.total_bytes,
+        "error": error / (norm or 1.0),
+        "layer_errors": errors,
+        "kept": kept,
+        "kept_vectors": vectors,
+        "copied": copied,
+        "not_copied": _left_behind(source, {CONFIG, *copied}, files),
+    }
+
+
+def _check_nothing_replaced(source: Path, destination: Path, copied: list[str], has_tokenizer: bool) -> None:
+    """Without a model of ours beside it, a README or a tokenizer in the folder is the user's own."""
+    for file in sorted((*destination.iterdir(), *destination.glob(f"{model_files.TEMPLATES}/*"))):
+        name = file.relative_to(destination).as_posix()
+        is_outdated = has_tokenizer and model_files.is_one_of(name.partition("/")[0], model_files.TOKENIZER)
+        is_lost = file.is_file() and (name in copied or is_outdated)
+        if is_lost and not (name in copied and file.read_bytes() == (source / name).read_bytes()):
+            raise ValueError(f"{file} would be replaced; choose another folder, or allow that with --overwrite")
+
+
+def _left_behind(source: Path, taken: set[str], files: TensorFiles) -> list[str]:
+    taken = {name.partition("/")[0] for name in taken} | {each.name for each in (files.path, *files.files.values())}
+    return sorted(each.name for each in source.iterdir() if each.name not in taken and not each.name.startswith("."))
+
+
+def _local_folder(model: str) -> Path:
+    if (path := user_path(model)).is_dir():
+        return path
+    if path.exists():
+        raise ValueError(f"{model} is a file; it must be a model's folder, or its id on the Hugging Face Hub")
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(model, ignore_patterns=list(model_files.OTHER_WEIGHTS)))
+    except (ValueError, OSError) as error:
+        raise ValueError(
+            f"{model} is no folder, and it cannot be fetched from the Hugging Face Hub: {error}"
+        ) from error
+
+
+def _model_of(source: Path) -> Any:
+    """No code that the folder holds is run."""
+    import transformers
+
+    config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
+    vars(config).pop("auto_map", None)
+    return without_weights(model_class(config, trust_remote_code=False), config)
+
+
+def _candidates(original: Any, checkpoint: Checkpoint, names: Names) -> tuple[list[list[_Layer]], dict[str, str]]:
+    """The layers of `convert(linears=True)` in groups that a server runs as one, and why it skips other modules."""
+    source = UnquantizedWeights(original, checkpoint, names, Recipe())
+    matches, skipped = survey(original, source, None, linears=True)
+    text = original.config.get_text_config(decoder=True)
+    language = {name for name, each in transformers_models(original).items() if each.config is text}
+    groups: dict[str, list[_Layer]] = defaultdict(list)
+    for name, match in matches.items():
+        if language and "" not in language and not is_within(name, language):
+            skipped[name] = "it is no part of the language model"
+        elif not source.can_read(name, match):
+            skipped[name] = "transformers rearranges its weight as it loads"
+        else:
+            for part, matrices in zip(match.parts, source.matrices(name, match), strict=True):
+                group = name if len(part.shape) == 3 else fused_with(matrices[0].layer)
+                groups[group] += [_Layer(join(name, part.name), each) for each in matrices]
+    return list(groups.values()), skipped
+
+
+def _choose(
+    original: Any, checkpoint: Checkpoint, names: Names, format: str, keep: Sequence[str]
+) -> tuple[list[_Layer], dict[str, str]]:
+    """The layers to quantize, and by module why others are kept. Only the files' headers are read."""
+    known = [*dict(original.named_modules()), *dict(original.named_parameters()), *checkpoint.files.children]
+    for pattern in keep:
+        if not any(_matches(name, pattern) for name in known):
+            raise ValueError(f"the pattern {pattern!r} matches no module, so it would keep nothing")
+    (groups, kept), chosen = _candidates(original, checkpoint, names), []
+    for group in groups:
+        reasons = {layer: _reason_to_keep(layer, format, keep) for layer in group}
+        is_kept = any(reasons.values())
+        for layer in group:
+            if is_kept:
+                kept.setdefault(layer.module, reasons[layer] or "servers run it as one with a layer that is kept")
+            else:
+                layer.stored.read(checkpoint.files)  # It is checked now, and no page of it is touched.
+                chosen.append(layer)
+    return chosen, kept
+
+
+def _all_kept(original: Any, names: Names, matrices: list[str], reasons: dict[str, str]) -> dict[str, str]:
+    """Returns each layer or set of experts that holds one of these stored tensors, with why it stays as it is."""
+    modules = dict(original.named_modules())
+    kept = {
+        name: reasons[name] for each in original.all_tied_weights_keys if (name := each.rpartition(".")[0]) in reasons
+    }
+    for key, parameter in zip(matrices, loaded_as(original, matrices), strict=True):
+        if is_draft(key, original, names):
+            kept[re.sub(r"\.\d+\.(\w+)$", r".\1", key.removesuffix(".weight"))] = "it belongs to the draft head"
+            continue
+        name = parameter.removesuffix(".weight")
+        nearest = next((each for each in ancestors(name) if each in modules), "")
+        if reason := next((reasons[each] for each in ancestors(name) if each in reasons), None):
+            kept[name] = reason
+        elif isinstance(modules[nearest], torch.nn.Embedding) or key.endswith(OLD_EMBEDDING):
+            kept[name] = "it is an embedding"
+        else:
+            kept[name] = _ROUTES if name.rpartition(".")[2] in _ROUTERS else "it is no linear layer of the model's"
+    return kept
+
+
+def _matches(name: str, pattern: str) -> bool:
+    """Whether it fits some run of the name's dotted parts."""
+    return any(fnmatchcase(each, pattern) or fnmatchcase(each, f"*.{pattern}") for each in ancestors(name))
+
+
+def _reason_to_keep(layer: _Layer, format: str, keep: Sequence[str]) -> str:
+    if any(_matches(name, pattern) for name in (layer.name, layer.module) for pattern in keep):
+        return "a pattern asked for it"
+    if layer.module.rpartition(".")[2] in _ROUTERS:
+        return _ROUTES
+    block = block_format(format).block
+    return f"its K, {layer.stored.shape[-1]}, is no multiple of {block}" if layer.stored.shape[-1] % block else ""
+
+
+def _quantize(
+    layer: _Layer, fused: list[_Layer], files: TensorFiles, format: str, device: torch.device, writer: FolderWriter
+) -> tuple[float, float]:
+    """Returns the norms of the error and of the weight."""
+    extremes = torch.tensor([each.stored.read(files).aminmax() for each in fused], dtype=torch.float32)
+    for each, pair in zip(fused, extremes, strict=True):
+        if not pair.isfinite().all():
+            raise ValueError(f"{each.stored.key} holds NaN or infinity")
+    global_scale = float(quantize(extremes, format).global_scale) if format == "nvfp4" else None
+    weight = layer.stored.read(files).to(device)
+    weights = Weights(quantize(weight, format, global_scale=global_scale, scales="best"))
+    writer.add_quantized([layer.name], weights, algorithm_of(weights))
+    values = weights.matrix.dequantize()
+    slabs = zip(values.split(_ROWS_COMPARED), weight.split(_ROWS_COMPARED), strict=True)
+    by_row = [torch.stack([(got - wanted).norm(dim=1), wanted.float().norm(dim=1)]) for got, wanted in slabs]
+    error, norm = torch.cat(by_row, dim=1).double().norm(dim=1).tolist()
+    return error, norm
