@@ -53,7 +53,8 @@ def _code_of(size: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
 @triton.jit
 def encode(values: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
     """Returns FP4 or FP8 codes, rounded to nearest even and saturated."""
-    if ELEMENT != "e2m1" and arch_at_least(89):
+    # SM89 has the instruction too, but there Triton 3.6 first truncates to fp16, and takes some values for ties.
+    if ELEMENT != "e2m1" and arch_at_least(90):
         codes = values.to(tl.float8e4nv if ELEMENT == "e4m3" else tl.float8e5).to(tl.uint8, bitcast=True)
     else:
         sign = values.to(tl.uint32, bitcast=True) >> 31 << _exponent_bits(ELEMENT) + _mantissa_bits(ELEMENT)
