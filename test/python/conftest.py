@@ -48,10 +48,10 @@ def engine(request):
     from cudnn_srelu.planning import pinned
 
     name = request.param
-    if name == "interpreted":  # only where a test asks for it: the triton engine's kernels, on the CPU
-        from interpreter import interpreted
+    if name == "emulated":  # only where a test asks for it: the triton engine's kernels, on the CPU
+        from emulator import emulated
 
-        name, forced = "triton", interpreted()
+        name, forced = "triton", emulated(80, "triton", tile_n=64)  # narrow tiles compile soonest
     else:
         forced = pinned(name)
     if request.param in GPU_ENGINES:

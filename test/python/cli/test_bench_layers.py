@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 from cli_support import command_line
-from interpreter import language
+from emulator import EmulatedKernel
 
 from cudnn_srelu.measure import workers
 from cudnn_srelu.measure.accuracy import Mismatch, check_rows
@@ -23,24 +23,6 @@ def cli(capsys, monkeypatch, tmp_path):
     monkeypatch.setattr(layers, "_ROUTINGS", 1)
     layers._weights_for_every_row.cache_clear()
     yield from command_line(capsys, monkeypatch, tmp_path)
-
-
-class Interpreted:
-    def __init__(self, kernel):
-        self.kernel = kernel
-
-    def __getitem__(self, grid):
-        def argument(value, parameter):
-            if isinstance(value, torch.Tensor):
-                kind = {torch.int32: "i32", torch.float32: "fp32", torch.bfloat16: "bf16"}[value.dtype]
-                return language.scalar(value.data_ptr(), f"*{kind}")
-            return value if value is None or parameter.is_constexpr else language.scalar(value, "i32")
-
-        def launch(*values, **options):
-            with language.interpreting(90, set()):
-                language.run_grid(self.kernel, grid[0], list(map(argument, values, self.kernel.params)))
-
-        return launch
 
 
 class TorchProjection:
@@ -78,7 +60,7 @@ def torch_for_humming(monkeypatch):
     monkeypatch.setattr(humming, "require", lambda *_: None)
     monkeypatch.setattr(humming, "RepackedWeights", TorchProjection)
     for name in ("_sort", "_sum"):
-        monkeypatch.setattr(humming_routing, name, Interpreted(getattr(humming_routing, name)))
+        monkeypatch.setattr(humming_routing, name, EmulatedKernel(getattr(humming_routing, name)))
 
 
 @pytest.mark.parametrize("layout", humming.EXPERT_LAYOUTS)

@@ -7,8 +7,8 @@ import mlp_oracle as judge
 import oracle
 import pytest
 import torch
+from emulator import emulated
 from idle_gpu import idle_gpu, plans_made
-from interpreter import interpreted
 
 from cudnn_srelu import gemm_srelu, gemm_srelu_wrapper_sm100, quantize
 from cudnn_srelu.dispatch import ahead
@@ -78,7 +78,7 @@ def test_plans_made_ahead_are_right(device, first, pitch, monkeypatch):
     weights = judge.mlp_weights(intermediate=judge.INTERMEDIATE + 32 * first)  # for plans of this test's own
     mlp, w = SquaredReluMLP.from_weights(**weights).to(device), quantize(weights["up"], "nvfp4").to(device)
     x = judge.sample(40, pitch, seed=0).to(device)[:, : judge.HIDDEN]
-    with interpreted() if device == "cpu" else contextlib.nullcontext(), torch.no_grad(), oracle.PoisonedAllocations():
+    with emulated() if device == "cpu" else contextlib.nullcontext(), torch.no_grad(), oracle.PoisonedAllocations():
         for rows in (x[:count] for count in (first, 7, 1, 40, 18)):
             judge.assert_close(mlp(rows), judge.mlp(rows.cpu().double(), *judge.layers_of(mlp)))
             judge.assert_close(gemm_srelu(rows, w), (rows.cpu().double() @ judge.values_of(w).T).relu().square())

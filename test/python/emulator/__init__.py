@@ -20,17 +20,18 @@ from cudnn_srelu.planning import pinned
 from cudnn_srelu.problem import KNOWN_GPUS
 from emulator.driver import Driver
 from emulator.machine import KernelFault
+from emulator.plain_triton import EmulatedKernel
 from emulator.trace import Trace
 
-__all__ = ["KernelFault", "emulated", "small_gpu", "standing_for"]
+__all__ = ["EmulatedKernel", "KernelFault", "emulated", "emulated_gpu", "standing_for"]
 
 _DRIVER = Driver()
 _CALL_CACHES = tuple(f"cudnn_srelu.{package}" for package in ("api", "dispatch", "layer", "nn"))
 
 
-def small_gpu(arch=80, name=None, sm_count=2):
-    """Returns a GPU that is not present, with so few SMs that a persistent block takes several tiles."""
-    return replace(KNOWN_GPUS[arch], name=name or f"an emulated SM{arch}", sm_count=sm_count)
+def emulated_gpu(arch=80, sm_count=2):
+    """Returns the device that `emulated` plans for. It has so few SMs that a persistent block takes several tiles."""
+    return replace(KNOWN_GPUS[arch], name=f"an emulated SM{arch}", sm_count=sm_count, index=0)
 
 
 @contextlib.contextmanager
@@ -51,8 +52,7 @@ def emulated(arch=80, engine=None, *, sm_count=2, order=reversed, **knobs):
         patch.setattr(real_driver, "encode_tensor_map", _DRIVER.encode_tensor_map)
         patch.setattr(real_driver, "ensure_context", lambda index: None)
         patch.setattr(compat, "allocator", lambda device, index: allocator(device, None))
-        device = replace(small_gpu(arch, sm_count=sm_count), index=0)
-        with standing_for(device), pinned(engine, knobs) if engine else contextlib.nullcontext():
+        with standing_for(emulated_gpu(arch, sm_count)), pinned(engine, knobs) if engine else contextlib.nullcontext():
             yield _DRIVER.trace
 
 

@@ -1,18 +1,12 @@
 """Stands in for the CUDA driver behind `cudnn_srelu.jit.driver`, and refuses what the real one refuses."""
 
 import ctypes
-import functools
 import re
 
 from cudnn_srelu.jit import compile_queue
-from emulator.machine import Kernel
+from emulator.machine import decoded
 
 _TensorMap = ctypes.c_int64 * 8  # the struct of that name in gpu/copies.h
-
-
-@functools.cache
-def _decoded(binary):
-    return Kernel(binary.metadata.name, binary.asm["ptx"])
 
 
 class Driver:
@@ -41,7 +35,7 @@ class Driver:
 
     def cuLaunchKernelEx(self, config, function, table, extra):
         config, binary = config._obj, self._loaded[function.value]
-        kernel, blocks, threads = _decoded(binary), config.grid[0], config.block[0]
+        kernel, blocks, threads = decoded(binary), config.grid[0], config.block[0]
         assert blocks > 0, f"{kernel.name} is launched with no blocks"
         assert threads == int(re.search(r"\.reqntid (\d+)", binary.asm["ptx"])[1]), f"{threads} threads are wrong"
         arguments = (ctypes.c_uint64 * len(kernel.parameters)).from_buffer(table._obj)

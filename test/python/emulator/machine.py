@@ -44,6 +44,16 @@ def _packed(kind, numbers):
     return array.array(kind, numbers).tobytes(), len(numbers)
 
 
+@functools.cache
+def _decoded(name, text):
+    return Kernel(name, text)
+
+
+def decoded(binary):
+    """Returns the `Kernel` of what Triton compiled."""
+    return _decoded(binary.metadata.name, binary.asm["ptx"])
+
+
 class Kernel:
     """A kernel's PTX, decoded and ready to run."""
 

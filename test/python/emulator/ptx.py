@@ -96,10 +96,12 @@ class Program:
 
     def _look_up(self, name, scopes):
         if name[0] in "-0123456789":
-            is_float = name[:2].lower() == "0f"
+            is_float = name[:2] in ("0f", "0d")
             return [self._constant(int(name[2:], 16) if is_float else int(name.removesuffix("U"), 0))]
-        scope = next((scope for scope in scopes if name in scope), None)
-        if scope is None:
+        for scope in scopes:
+            if name in scope:
+                break
+        else:
             raise NotImplementedError(f"the emulator does not know `{name}`")
         match scope[name]:
             case None:

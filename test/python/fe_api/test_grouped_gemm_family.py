@@ -10,9 +10,9 @@ from pathlib import Path
 import oracle
 import pytest
 import torch
+from emulator import emulated
 from gemm_calls import captured, on_engines, on_own_engines, same_bits
 from grouped_calls import GroupedCall, GroupedCase
-from interpreter import interpreted
 from oracle import BF16, E4M3, E5M2, FP16, FP32
 
 import cudnn_srelu
@@ -24,7 +24,7 @@ FORWARD, BACKWARD = GroupedCase(), GroupedCase(backward=True)
 CROWDED = GroupedCase(size=(700, 136, 96, 4), offsets=(131, 131, 430, 690), backward=True)
 ALIGNED = GroupedCase("mxfp8", (520, 136, 64, 3), d_dtype=E4M3, offsets=(256, 256, 384), by_expert=True)
 
-everywhere = on_engines("reference", "interpreted", "triton", "hopper")
+everywhere = on_engines("reference", "emulated", "triton", "hopper")
 
 
 @everywhere
@@ -42,7 +42,7 @@ def test_class(engine, device, case):
     GroupedCall(case, device).execute().check(engine)
 
 
-@on_engines("reference", "interpreted")
+@on_engines("reference", "emulated")
 @pytest.mark.parametrize(
     "case",
     [
@@ -107,7 +107,7 @@ def test_it_is_the_gradient_of_the_forward_equations(engine, device, clamp):
     torch.testing.assert_close(call.values("dbias")[0].to(BF16), bias.grad.to(BF16))
 
 
-@on_engines("reference", "interpreted")
+@on_engines("reference", "emulated")
 def test_the_recomputed_activation_has_the_forward_bits_and_a_saturated_gradient_is_zero(engine, device):
     case = replace(FORWARD, offsets=(0, 18, 18, 45), c_dtype=FP32, clamp=0.5)
     forward, backward = GroupedCall(case, device).wrapper(), GroupedCall(replace(case, backward=True), device)
@@ -127,7 +127,7 @@ def test_no_tokens(engine, device):
     GroupedCall(CROWDED, device).wrap().check(engine)
 
 
-@on_engines("reference", "interpreted")
+@on_engines("reference", "emulated")
 def test_one_plan_serves_a_range_of_row_counts(engine, device, launches):
     for m in (35, 40, 33):
         case = replace(BACKWARD, size=(m, 72, 96, 2), offsets=(7, 99), pointers=True, seed=m)
@@ -138,7 +138,7 @@ def test_one_plan_serves_a_range_of_row_counts(engine, device, launches):
 def test_on_a_gpu_the_reference_follows_pointers_with_a_kernel():
     """The last expert's offset lies past M, so it is idle, and its pointer null."""
     call = GroupedCall(replace(BACKWARD, offsets=(0, 18, 45, 47), pointers=True), "cpu")
-    with interpreted() as ran, pinned("reference"):
+    with emulated() as ran, pinned("reference"):
         call.wrap().check("reference")
     assert "stack" in ran
     assert "portable_gemm" not in ran

@@ -3,6 +3,7 @@
 import oracle
 import pytest
 import torch
+from emulator import emulated
 from formats_support import awkward, stored, varied
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -52,8 +53,7 @@ def test_the_kernel_gives_the_bits_of_the_cpu(format, where):
         if where == "cuda":
             got = quantize(x.cuda(), format, scales="best")
         else:
-            x = x.nan_to_num(0.0, torch.inf, -torch.inf)  # the sign of a NaN is the host's own there
-            with pytest.importorskip("interpreter").interpreted(where) as ran:
+            with emulated(where) as ran:
                 got = quantize(x, format, scales="best")
             assert "with_least_error" in ran
         for part, wanted in zip(stored(got), stored(quantize(x, format, scales="best")), strict=True):

@@ -5,6 +5,7 @@ from dataclasses import replace
 import oracle
 import pytest
 import torch
+from emulator import emulated
 from formats_support import with_scales
 from torch._dynamo.testing import CompileCounterWithBackend
 
@@ -61,11 +62,10 @@ def test_every_value_is_exact(format, shape, layout, view, dtype, device, monkey
 
 @pytest.mark.parametrize("arch", [80, 90])
 @pytest.mark.parametrize(("format", "shape", "layout", "view", "dtype"), CASES)
-def test_the_interpreted_kernel_is_exact(format, shape, layout, view, dtype, arch):
-    interpreter = pytest.importorskip("interpreter")
+def test_the_emulated_kernel_is_exact(format, shape, layout, view, dtype, arch):
     matrix, exact = random_bytes(format, shape, layout, view)
     parts = matrix.data.view(torch.uint8), matrix.scales.view(torch.uint8), matrix.global_scale
-    with interpreter.interpreted(arch) as ran, oracle.PoisonedAllocations():
+    with emulated(arch) as ran, oracle.PoisonedAllocations():
         got = dequantize_on_gpu(*parts, format, dtype)
     assert "dequantize" in ran
     assert_values(got.view(shape), matrix, exact, dtype)

@@ -5,22 +5,16 @@ import re
 from dataclasses import replace
 
 import pytest
-import torch
 import triton
 import triton.language as tl
-from interpreter import interpreted
 
-from cudnn_srelu import quantize
 from cudnn_srelu.errors import Unsupported
-from cudnn_srelu.formats import BF16, FORMATS
 from cudnn_srelu.jit import compile_queue, failures
 from cudnn_srelu.jit.compiler import Launch, Pointer, compile_kernel, parameter_count
-from cudnn_srelu.lowering.quantize import quantize_plan
 from cudnn_srelu.measure.inputs import problem_of
 from cudnn_srelu.measure.workload import Workload
 from cudnn_srelu.planning import pinned, select
-from cudnn_srelu.problem import KNOWN_GPUS, Matrix
-from cudnn_srelu.problem.auxiliary import Quantize
+from cudnn_srelu.problem import KNOWN_GPUS
 
 FEW_ROWS = problem_of(Workload("mxfp8", 5, 1856, 2688, a_dtype="bf16", d_dtype="mxfp8"))
 
@@ -89,15 +83,6 @@ def test_the_next_candidate_runs_when_a_pass_fails(monkeypatch, new_gpu):
     with pytest.warns(UserWarning, match="cannot compile portable_gemm for SM86"):
         selection = select(FEW_ROWS, new_gpu)
     assert (selection.engine, selection.knobs) == ("triton", selection.choice.candidates(FEW_ROWS, new_gpu)[1])
-
-
-def test_kernels_still_compile_after_the_interpreter_has_run_them(cache):
-    with interpreted() as ran:
-        quantize(torch.ones(4, 32), "mxfp8")
-    task = Quantize(range(2, 9), 32, 1, Matrix.compact(BF16, 4, 32), FORMATS["mxfp8"], 0, False)
-    plan = quantize_plan(task, KNOWN_GPUS[90])
-    assert "quantize" in ran
-    assert "cvt.rn.satfinite.e4m3x2" in plan.launches[0].binary.asm["ptx"]
 
 
 def test_a_cache_that_cannot_be_written_is_named(cache, new_gpu):

@@ -6,7 +6,7 @@ import mlp_oracle as judge
 import oracle
 import pytest
 import torch
-from interpreter import interpreted
+from emulator import emulated
 from mlp_oracle import EXPERTS, HIDDEN, assert_close, layers_of, mlp_weights, probabilities, routing, sample, variants
 
 from cudnn_srelu import engine_config, quantize
@@ -79,9 +79,9 @@ def test_frozen_and_calibrated_experts(quantized, awq):
 
 
 def test_experts_on_the_portable_kernels():
-    with interpreted() as ran:
+    with emulated() as ran:
         check_experts(build_experts("nvfp4", False, master_weights=True).float(), "cpu")
-    assert {"input_gradient_gemm", "weight_gradient_gemm", "squared_relu_backward", "gather", "combine"} <= ran
+    assert {"input_gradient_gemm", "weight_gradient_gemm", "squared_relu_backward", "gather", "combine"} <= ran.names
 
 
 def test_frozen_experts_keep_nothing_but_their_inputs():
@@ -158,7 +158,7 @@ def test_allow_fp8_covers_the_gradient_gemms_where_that_is_faster(monkeypatch, t
 
 @contextlib.contextmanager
 def kernels_on(place, kernel):
-    with interpreted() if place == "cpu" else contextlib.nullcontext({kernel}) as ran, oracle.PoisonedAllocations():
+    with emulated() if place == "cpu" else contextlib.nullcontext({kernel}) as ran, oracle.PoisonedAllocations():
         yield
     assert kernel in ran
 

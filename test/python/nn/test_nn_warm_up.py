@@ -7,8 +7,8 @@ import mlp_oracle as judge
 import pytest
 import torch
 import triton
-from idle_gpu import idle_gpu, plans_made
-from interpreter import interpreted_device, standing_for
+from emulator import standing_for
+from idle_gpu import absent_gpu, idle_gpu, plans_made
 from tiny_models import tiny_model
 
 from cudnn_srelu.jit import compile_queue, compiler, launcher
@@ -72,7 +72,7 @@ def test_a_later_process_forks_nothing_and_a_like_layer_runs_nothing(disk, monke
     compiled = compiler.compilations()
     compile_queue.binaries.clear()
     monkeypatch.setattr(os, "fork", lambda: pytest.fail("everything is on disk"))
-    with standing_for(interpreted_device(90, name="the same in a later process")), torch.no_grad():
+    with standing_for(absent_gpu(90, "the same in a later process")), torch.no_grad():
         warm_up(mlp := MODULES["mlp"](), 9, dtype=torch.float16, prob_dtype=torch.float32)
         with plans_made() as made:
             mlp(judge.sample(7, judge.HIDDEN, seed=0, dtype=torch.float16), judge.probabilities(7))

@@ -1,4 +1,4 @@
-"""Whole layers as one plan, on the portable kernels in the interpreter, and on every engine of a GPU."""
+"""Whole layers as one plan, on the portable kernels in the emulator, and on every engine of a GPU."""
 
 import contextlib
 import pickle
@@ -7,7 +7,7 @@ import mlp_oracle as judge
 import oracle
 import pytest
 import torch
-from interpreter import interpreted
+from emulator import emulated
 from torch.nn.utils import prune
 
 from cudnn_srelu.dispatch.observers import record
@@ -22,13 +22,13 @@ def on(engine, **knobs):
     """Yields the device, and then proves that the GEMMs ran on `engine`, each pair as one plan."""
     if engine == "hopper" and torch.cuda.get_device_capability()[0] != 9:
         pytest.skip("needs SM90")
-    place = interpreted(**knobs) if engine == "interpreter" else pinned(engine, knobs)
+    place = emulated(80, "triton", **knobs) if engine == "emulator" else pinned(engine, knobs)
     with torch.no_grad(), record() as launches, place, oracle.PoisonedAllocations():
-        yield "cpu" if engine == "interpreter" else "cuda"
+        yield "cpu" if engine == "emulator" else "cuda"
     assert launches
     for (problem, _, up), (_, _, down) in zip(launches[::2], launches[1::2], strict=True):
         assert up.plan is down.plan
-        assert {up.engine, down.engine} == {engine.replace("interpreter", "triton")}
+        assert {up.engine, down.engine} == {engine.replace("emulator", "triton")}
         assert knobs.items() <= up.knobs.items() and knobs.items() <= down.knobs.items()
         assert len(up.plan.launches) <= (3 if problem.grouping == "dense" else 5)
 
@@ -48,8 +48,8 @@ def gpu(*values):
 @pytest.mark.parametrize(
     ("engine", "format", "dtype", "knobs"),
     [
-        ("interpreter", "nvfp4", torch.bfloat16, {}),
-        ("interpreter", "mxfp8", torch.float16, {"operands": "expanded"}),
+        ("emulator", "nvfp4", torch.bfloat16, {}),
+        ("emulator", "mxfp8", torch.float16, {"operands": "expanded"}),
         gpu("triton", "nvfp4", torch.bfloat16, {}),
         gpu("triton", "mxfp4", torch.float16, {"operands": "expanded"}),
         gpu("hopper", "nvfp4", torch.bfloat16, {"tile_m": 8, "chunk": 256, "splits": 2}),
@@ -80,9 +80,9 @@ def hostile_routing(tokens, top_k, experts, dtype=torch.int64):
 @pytest.mark.parametrize(
     ("engine", "experts", "top_k", "counts"),
     [
-        ("interpreter", 5, 3, (1, 11, 16)),
-        ("interpreter", 1, 1, (5,)),
-        ("interpreter", 3, 11, (4,)),
+        ("emulator", 5, 3, (1, 11, 16)),
+        ("emulator", 1, 1, (5,)),
+        ("emulator", 3, 11, (4,)),
         gpu("triton", 5, 3, (1, 21, 900)),
         gpu("hopper", 1, 1, (5,)),
         gpu("hopper", 5, 3, (1, 21, 900)),
@@ -118,7 +118,7 @@ def test_routing_is_a_stable_sort_and_combining_undoes_it(device, tokens, top_k,
     ids, weights = hostile_routing(tokens, top_k, experts, dtype)
     x = (8 * oracle.normal(tokens, 1064, seed=1)).round().bfloat16()
     strided = torch.stack((ids, ids), dim=-1).to(device)[..., 0] if tokens == 7 else ids.to(device)
-    with interpreted() if device == "cpu" else contextlib.nullcontext(), oracle.PoisonedAllocations():
+    with emulated() if device == "cpu" else contextlib.nullcontext(), oracle.PoisonedAllocations():
         routed = route(x.to(device), strided, weights.to(device), experts)
         y = combine(routed.gathered, strided, routed)
     named = [each if 0 <= each < experts else experts for each in ids.flatten().tolist()]
@@ -135,7 +135,7 @@ def test_routing_is_a_stable_sort_and_combining_undoes_it(device, tokens, top_k,
 def test_a_warm_layer_still_refuses_a_freed_weight_and_tensors_that_disagree():
     mlp = SquaredReluMLP.from_weights(**judge.mlp_weights())
     x, prob = judge.sample(7, judge.HIDDEN, seed=0), judge.probabilities(7)
-    with on("interpreter"):
+    with on("emulator"):
         mlp(x, prob)
         (up, up_tensors, *_), (down, down_tensors, *_) = (
             mlp.up_proj.operands("up", False),
@@ -154,7 +154,7 @@ def test_a_warm_call_skips_no_check_that_other_inputs_would_fail():
     mlp = SquaredReluMLP.from_weights(**judge.mlp_weights())
     experts = SquaredReluExperts.from_weights(**judge.mlp_weights(judge.EXPERTS))
     x, (ids, weights) = judge.sample(7, judge.HIDDEN, seed=0), judge.routing(7)
-    with on("interpreter"):
+    with on("emulator"):
         for module, arguments, message in [
             (mlp, [x[:, 1:]], "its last axis must be"),
             (mlp, [x.to("meta")], "x is on meta"),
@@ -170,7 +170,7 @@ def test_a_warm_call_skips_no_check_that_other_inputs_would_fail():
         assert mlp(x.float()).dtype == torch.float32 and mlp(x[0]).shape == x[0].shape
 
 
-@pytest.mark.parametrize("engine", ["interpreter", gpu("hopper")])
+@pytest.mark.parametrize("engine", ["emulator", gpu("hopper")])
 def test_a_repeated_call_notices_autocast_addresses_and_settings(engine):
     mlp, memory = SquaredReluMLP.from_weights(**judge.mlp_weights()), judge.sample(8 * judge.HIDDEN, seed=0)
     with on(engine) as device:
@@ -206,7 +206,7 @@ def test_a_warm_call_follows_every_change_of_its_module():
         {"down_proj.data": mlp.up_proj.data.detach()},
         {"up_proj": other.up_proj},
     ]
-    with on("interpreter"):
+    with on("emulator"):
         for change in changes:
             for path, value in change.items():
                 owner, _, name = path.rpartition(".")
@@ -218,7 +218,7 @@ def test_a_warm_call_follows_every_change_of_its_module():
 
 def test_a_warm_call_still_gives_a_gradient_that_is_wanted():
     mlp, x = SquaredReluMLP.from_weights(**judge.mlp_weights()), judge.sample(3, judge.HIDDEN, seed=0)
-    with interpreted():
+    with emulated():
         mlp.requires_grad_(False)
         assert not repeated(mlp, x).requires_grad
         assert mlp(x.clone().requires_grad_()).requires_grad
@@ -239,7 +239,7 @@ def test_a_pruned_bias_is_used_as_pruned():
 def test_batches_of_sequences_give_the_bits_of_their_rows():
     mlp = SquaredReluMLP.from_weights(**judge.mlp_weights())
     x, prob = judge.sample(6, judge.HIDDEN, seed=0), judge.probabilities(6)
-    with on("interpreter"):
+    with on("emulator"):
         wanted = mlp(x, prob)
         for batch, sequence in ((2, 3), (1, 5), (4, 1)):
             y = mlp(*(each[: batch * sequence].unflatten(0, (batch, sequence)) for each in (x, prob)))

@@ -18,9 +18,7 @@ both_regimes = pytest.mark.parametrize("size", [FEW_ROWS, MANY_ROWS], ids=["few_
 
 
 def on_engines(*names):
-    marked = [
-        pytest.param(name, marks=() if name in ("reference", "interpreted") else pytest.mark.gpu) for name in names
-    ]
+    marked = [pytest.param(name, marks=() if name in ("reference", "emulated") else pytest.mark.gpu) for name in names]
     return pytest.mark.parametrize("engine", marked, indirect=True)
 
 

@@ -2,13 +2,19 @@
 
 import contextlib
 import os
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 import triton
-from interpreter import interpreted_device, standing_for
+from emulator import standing_for
 
 from cudnn_srelu.jit import compile_queue, compiler, launcher
+from cudnn_srelu.problem import KNOWN_GPUS
+
+
+def absent_gpu(arch, name):
+    return replace(KNOWN_GPUS[arch], name=name, sm_count=2)
 
 
 @contextlib.contextmanager
@@ -31,7 +37,7 @@ def idle_gpu(monkeypatch, tmp_path, arch=90):
     monkeypatch.setattr(compile_queue, "binaries", {})
     monkeypatch.setattr(launcher, "LoadedKernel", load)
     monkeypatch.setattr(launcher.KernelPlan, "launch_at", lambda *_: None)
-    with standing_for(interpreted_device(arch, name=f"an idle SM{arch} for {tmp_path.name}")):
+    with standing_for(absent_gpu(arch, f"an idle SM{arch} for {tmp_path.name}")):
         yield
 
 

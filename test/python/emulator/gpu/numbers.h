@@ -41,6 +41,7 @@ struct Type {
 
   double decode(u64 raw) const {
     if (bits == 32) return std::bit_cast<float>(u32(raw));
+    if (bits == 64) return std::bit_cast<double>(raw);
     if (exponent_bits == 8) return std::bit_cast<float>(u32(raw) << 16);
     u64 code = raw & nan();
     int exponent = code >> mantissa_bits();
@@ -53,6 +54,7 @@ struct Type {
   // `round` takes a multiple of the last place to a whole one.
   u64 encode(double value, bool saturates = false, double (*round)(double) = nullptr) const {
     if (std::isnan(value)) return nan();
+    if (bits == 64) return std::bit_cast<u64>(value);
     if (bits == 32 && !round) return std::bit_cast<u32>(float(value));
     u64 code = largest() + 1;
     if (!std::isinf(value)) {
@@ -74,6 +76,6 @@ constexpr Type TYPES[] = {
     {"b8", 8}, {"b16", 16}, {"b32", 32}, {"b64", 64},
     {"u8", 8}, {"u16", 16}, {"u32", 32}, {"u64", 64}, {"u16x2", 16, 0, 2},
     {"s8", 8}, {"s16", 16}, {"s32", 32}, {"s64", 64}, {"s16x2", 16, 0, 2},
-    F32, {"bf16", 16, 8}, {"f16", 16, 5}, E4M3, {"e5m2", 8, 5}, {"e2m1", 4, 2},
+    {"f64", 64, 11}, F32, {"bf16", 16, 8}, {"f16", 16, 5}, E4M3, {"e5m2", 8, 5}, {"e2m1", 4, 2},
     {"bf16x2", 16, 8, 2}, {"f16x2", 16, 5, 2}, {"e4m3x2", 8, 4, 2}, {"e5m2x2", 8, 5, 2}, {"e2m1x2", 4, 2, 2},
 };

@@ -1,14 +1,14 @@
-"""The jobs and device functions of the Hopper method "round", in the interpreter."""
+"""The jobs and device functions of the Hopper method "round", in the emulator."""
 
 import oracle
 import pytest
 import torch
 import triton
 import triton.language as tl
+from emulator import EmulatedKernel, emulated, emulated_gpu
 from gemm_calls import PlainCall, PlainCase, label
-from interpreter import interpreted, interpreted_device, language
 from oracle import BF16, CODES, E2M1, E4M3, E5M2, E8M0, FORMATS, FP16, FP32
-from test_interpreted_hopper_jobs import Jobs, K, L, N, padded
+from test_hopper_jobs_emulated import Jobs, K, L, N, padded
 
 from cudnn_srelu.dispatch.observers import dry_run
 from cudnn_srelu.kernels.rounding import find_largest_scales, gain_of, narrow_scales, round_words
@@ -36,10 +36,9 @@ def test_every_code_under_every_scale(name, largest):
     b = oracle.Operand(format._replace(block=256), codes.expand(1, 256, 256), scale_codes[None, :, None])
     words, target = oracle.bits(b.data())[..., 0].clone(), torch.zeros(256, 256, dtype=torch.uint8)
     scales = (scale_codes + 0x5A5A5A00).int()  # only the low byte counts
-    pointers = [language.scalar(each.data_ptr(), "*i32") for each in (words, scales, target)]
-    with language.interpreting(90, set()):
-        pointers.insert(2, language.scalar(largest, "i32"))
-        language.run_grid(round_all, 1, [*pointers, words.shape[1] // 4, element, scale])
+    EmulatedKernel(round_all)[1,](
+        words.view(torch.int32), scales, largest, target.view(torch.int32), words.shape[1] // 4, element, scale
+    )
 
     got = oracle.decode(target.view(E4M3 if E4M3 in format else E5M2)) * gain_of(element, scale)
     got = got if format.scale == E4M3 else got * CODES[E8M0][largest]
@@ -81,12 +80,12 @@ def test_each_row_of_a_is_rounded_under_its_own_unit(case, chunk):
     with dry_run() as problems:
         call.function()
     lowering, pitch = (
-        Lowering(problems[0][0], interpreted_device(90), range(m, m + 1)),
+        Lowering(problems[0][0], emulated_gpu(90), range(m, m + 1)),
         oracle.ceil_div(k, chunk) * chunk,
     )
     codes, units = lowering.round_a(pitch, chunk, spare_rows=0)
     workspace = oracle.poisoned((lowering.workspace.size,), (1,), torch.uint8, "cpu")
-    with interpreted(90):
+    with emulated(90):
         lowering.plan(None).launch(tensors, {"m": m}, workspace, 0)
     oracle.assert_guards_intact("the workspace", workspace)
 

@@ -1,10 +1,10 @@
-"""The jobs that only the Hopper GEMM needs. It cannot be interpreted, so these read what it would."""
+"""The jobs that only the Hopper GEMM needs. These tests read what they write in its place, byte by byte."""
 
 import oracle
 import pytest
 import torch
+from emulator import emulated, emulated_gpu
 from gemm_calls import Call, Case
-from interpreter import interpreted, interpreted_device
 from oracle import BF16, E5M2, FP32
 
 from cudnn_srelu.dispatch.observers import dry_run
@@ -22,11 +22,11 @@ class Jobs:
         with dry_run() as problems:
             call.wrapper()
         self.b, self.tensors = call.b, {role: call.inputs[f"{role}_tensor"] for role in ("b", "sfb")}
-        self.lowering = Lowering(problems[0][0], interpreted_device(90), range(8, 9))
+        self.lowering = Lowering(problems[0][0], emulated_gpu(90), range(8, 9))
 
     def run(self):
         self.workspace = oracle.poisoned((self.lowering.workspace.size,), (1,), torch.uint8, "cpu")
-        with interpreted(90):
+        with emulated(90):
             self.lowering.plan(None).launch(self.tensors, {"m": 8}, self.workspace, 0)
         oracle.assert_guards_intact("the workspace", self.workspace)
 

@@ -6,8 +6,8 @@ from dataclasses import replace
 import oracle
 import pytest
 import torch
+from emulator import emulated
 from gemm_calls import Call, Case, PlainCall, PlainCase, label, packed
-from interpreter import interpreted
 from oracle import BF16, E4M3, E5M2, FORMATS, FP16, FP32
 
 import cudnn_srelu
@@ -16,12 +16,12 @@ from cudnn_srelu.dispatch.observers import record
 # (M, N, K, L). Rows cross a panel of 128 scales, and every axis ends inside a tile.
 SIZE = (140, 136, 288, 1)
 FEW = (21, 136, 160, 2)
-TILES = {"tile_m": 128, "tile_n": 128}  # few programs, each with two pieces of epilogue
 
 
 def check(case, arch=80, **knobs):
-    """Returns the names of what ran."""
-    with interpreted(arch, **knobs) as ran:
+    """Returns the trace. Compiling takes most of the time, and narrow tiles compile soonest."""
+    knobs = {"tile_n": 64, **knobs}
+    with emulated(arch, "triton", **knobs) as ran:
         (PlainCall if isinstance(case, PlainCase) else Call)(case, "cpu").run().check("triton")
     assert "portable_gemm" in ran
     return ran
@@ -29,7 +29,7 @@ def check(case, arch=80, **knobs):
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_every_format_expanded(format):
-    assert "expand" in check(Case(format, SIZE, c_dtype=FP32), operands="expanded", **TILES)
+    assert "expand" in check(Case(format, SIZE, c_dtype=FP32), operands="expanded")
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -39,7 +39,8 @@ def test_every_format_streamed(format):
 
 @pytest.mark.parametrize("format", ["nvfp4", "mxfp4", "mxfp8", "mxfp8_e5m2"])
 def test_every_format_that_blackwell_multiplies_natively(format):
-    assert "expand" not in check(Case(format, SIZE, c_dtype=FP32), 100, operands="native")
+    ran = check(Case(format, SIZE, c_dtype=FP32), 120, operands="native", tile_n=128)
+    assert ran.count("mma", "block_scale") and "expand" not in ran
 
 
 @pytest.mark.parametrize("d_dtype", [E4M3, E5M2], ids=label)
@@ -59,15 +60,13 @@ def test_tma_and_the_hardware_fp8_conversions(d_dtype):
     ids=label,
 )
 def test_layouts(case):
-    check(case, tile_m=64, tile_n=64)
+    check(case, tile_m=64)
 
 
 @pytest.mark.parametrize(
     "case",
     [
-        Case("mxfp8", SIZE, d_dtype=E4M3),
         Case("mxfp8", FEW, d_dtype=E5M2, c_dtype=FP16),
-        Case("nvfp4", SIZE, backward=True),
         Case("mxfp8", FEW, backward=True, d_dtype=E4M3),
         PlainCase(size=FEW, bias=True, return_c=True, prob=False),
         PlainCase(size=FEW, activation=None, bias=True, out_format="nvfp4"),
@@ -81,7 +80,12 @@ def test_layouts(case):
     ids=label,
 )
 def test_epilogues_and_plain_operands(case):
-    check(case, **TILES)
+    check(case)
+
+
+@pytest.mark.parametrize("case", [Case("mxfp8", SIZE, d_dtype=E4M3), Case("nvfp4", SIZE, backward=True)], ids=label)
+def test_a_tile_with_two_pieces_of_epilogue(case):
+    check(case, tile_m=128, tile_n=128)
 
 
 @pytest.mark.parametrize(
@@ -110,7 +114,7 @@ def test_groupings(case):
     ids=label,
 )
 def test_one_plan_serves_a_range_of_row_counts(case):
-    with record() as launches, interpreted():
+    with record() as launches, emulated():
         for m in (35, 40, 33):
             PlainCall(replace(case, size=(m, *case.size[1:]), seed=m), "cpu").run().check("triton")
     assert len({id(each.selection.plan) for each in launches}) == 1
@@ -125,7 +129,7 @@ def test_every_code_and_scale_is_decoded_exactly(format, arch):
     b.codes[0, :, 0] = torch.arange(512) % len(oracle.CODES[element])
     b.scale_codes[:] = oracle.encode(torch.ones(1, dtype=torch.float64), scale)
     b.scale_codes[0, 256:, 0] = torch.arange(256).flip(0) if scale == E4M3 else 64 + torch.arange(256) // 2
-    with interpreted(arch):
+    with emulated(arch, "triton"):
         d = cudnn_srelu.gemm_srelu(torch.eye(1, 32, dtype=BF16), packed(format, b, "cpu"), activation=None)
     oracle.assert_equal("D", oracle.read(d[..., None]), b.values[..., :1].mT)
 
@@ -133,7 +137,7 @@ def test_every_code_and_scale_is_decoded_exactly(format, arch):
 def test_nan_reaches_d_and_not_amax():
     a = oracle.random_operand("mxfp4", 21, 160, 2, seed=0)
     a.scale_codes[1, 3, 2] = oracle.POISON
-    with interpreted():
+    with emulated():
         call = Call(Case("mxfp4", FEW), "cpu", a=a).run().check("triton")
     assert call.values("d")[1, 3].isnan().all()
 
@@ -146,7 +150,7 @@ def test_nan_reaches_d_and_not_amax():
 )
 def test_quantize(format, dtype, global_scale, arch):
     x = (oracle.normal(2, 40, 280, seed=0) * 2 ** (8 * oracle.uniform(2, 40, 1, seed=1) - 4)).to(dtype)
-    with interpreted(arch) as ran, oracle.PoisonedAllocations():
+    with emulated(arch) as ran, oracle.PoisonedAllocations():
         q = cudnn_srelu.quantize(x, format, global_scale=global_scale)
     assert "quantize" in ran
     if global_scale is None:
@@ -162,7 +166,7 @@ def test_quantize_gives_the_bits_that_torch_does_at_ties_and_extremes(format):
     x[3] *= 1e-41
     x[4, 3], x[4, 70], x[5] = math.inf, -math.inf, 0
     wanted = cudnn_srelu.quantize(x, format)
-    with interpreted():
+    with emulated():
         got = cudnn_srelu.quantize(x, format)
     assert torch.equal(oracle.bits(got.scales), oracle.bits(wanted.scales))
     oracle.assert_equal("x", oracle.read(got.data), oracle.read(wanted.data))
