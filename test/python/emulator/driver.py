@@ -40,5 +40,5 @@ class Driver:
         assert threads == int(re.search(r"\.reqntid (\d+)", binary.asm["ptx"])[1]), f"{threads} threads are wrong"
         arguments = (ctypes.c_uint64 * len(kernel.parameters)).from_buffer(table._obj)
         order, uses_pdl = list(self.order(range(blocks))), config.attribute_count > 0
-        self.trace.add(kernel, blocks, kernel.run(arguments, order, threads, config.shared_memory, uses_pdl))
+        self.trace.add(kernel, kernel.run(arguments, order, blocks, threads, config.shared_memory, uses_pdl))
         return 0

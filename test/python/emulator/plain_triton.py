@@ -1,5 +1,7 @@
 """Executes a kernel that is launched in Triton's own way, as `kernel[grid](...)`, and not through a plan."""
 
+import math
+
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
@@ -17,10 +19,9 @@ class EmulatedKernel:
         self._kernel, self._target = kernel, GPUTarget("cuda", arch, 32)
 
     def __getitem__(self, grid):
-        assert all(size == 1 for size in grid[1:]), "the emulator's grids have one axis"
-        return lambda *values, **options: self._launch(grid[0], values, options)
+        return lambda *values, **options: self._launch(grid, values, options)
 
-    def _launch(self, blocks, values, options):
+    def _launch(self, grid, values, options):
         signature, constants, passed = {}, {}, []
         for parameter, value in zip(self._kernel.params, values, strict=True):
             if parameter.is_constexpr or value is None:
@@ -31,5 +32,5 @@ class EmulatedKernel:
                 passed.append(value.data_ptr() if is_tensor else value)
         binary = triton.compile(ASTSource(self._kernel, signature, constants), self._target, options)
         cells = torch.tensor([*passed, 0, 0])  # Triton adds two pointers to scratch memory
-        threads, order = 32 * binary.metadata.num_warps, range(blocks)[::-1]
-        decoded(binary).run([each.data_ptr() for each in cells], order, threads, binary.metadata.shared, False)
+        threads, order = 32 * binary.metadata.num_warps, range(math.prod(grid))[::-1]
+        decoded(binary).run([each.data_ptr() for each in cells], order, grid[0], threads, binary.metadata.shared, False)

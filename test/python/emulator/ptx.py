@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from emulator.sources import Locations
 
-SPECIAL_REGISTERS = ("%tid.x", "%laneid", "%ctaid.x", "%nctaid.x")  # as gpu/scheduler.h numbers them
+SPECIAL_REGISTERS = ("%tid.x", "%laneid", "%ctaid.x", "%ctaid.y", "%nctaid.x")  # as gpu/scheduler.h numbers them
 SHARED_START = 1024
 UNDEFINED = 0xFFFF_FFFF_FFFF_FFFF  # what a register holds before it is written: NaN in every format
 

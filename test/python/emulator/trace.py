@@ -11,12 +11,10 @@ class Trace:
 
     def __init__(self):
         self.kernels = []  # the name of each launch, in order
-        self.blocks = []  # of each launch
         self._executions = collections.Counter()  # by opcode and stack
 
-    def add(self, kernel, blocks, executions):
+    def add(self, kernel, executions):
         self.kernels.append(kernel.name)
-        self.blocks.append(blocks)
         for instruction, count in itertools.compress(zip(kernel.instructions, executions, strict=True), executions):
             self._executions[instruction.opcode, instruction.stack] += count
 

@@ -19,7 +19,7 @@ struct Kernel {
 };
 
 // The first registers, in the order of `SPECIAL_REGISTERS` in ptx.py.
-enum { THREAD_INDEX, LANE_INDEX, BLOCK_INDEX, BLOCK_COUNT };
+enum { THREAD_INDEX, LANE_INDEX, BLOCK_X, BLOCK_Y, GRID_WIDTH };
 
 class Scheduler {
   static constexpr u64 MOST_STEPS = 200'000'000;  // for one block
@@ -68,7 +68,7 @@ class Scheduler {
 
   Scheduler(const Kernel& kernel, u64* executions) : kernel(kernel), executions(executions) {}
 
-  void run(Block& block, int index, int blocks) {
+  void run(Block& block, int index, int grid_width) {
     static std::vector<Register> registers;  // kept, since fresh pages take longer than most kernels
     size_t count = kernel.initial_values.size(), warp_count = block.live_threads / LANES;
     registers.resize(std::max(registers.size(), count * warp_count));
@@ -79,7 +79,7 @@ class Scheduler {
       for (size_t each = 0; each < count; each++) warp[each].fill(kernel.initial_values[each]);
       for (int lane = 0; lane < LANES; lane++)
         warp[THREAD_INDEX][lane] = LANES * number + lane, warp[LANE_INDEX][lane] = lane;
-      warp[BLOCK_INDEX].fill(index), warp[BLOCK_COUNT].fill(blocks);
+      warp[BLOCK_X].fill(index % grid_width), warp[BLOCK_Y].fill(index / grid_width), warp[GRID_WIDTH].fill(grid_width);
       turns.push_back(&warp);
     }
 
