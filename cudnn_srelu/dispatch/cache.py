@@ -1,6 +1,6 @@
 """The cache of calls. It is keyed by all that is quick to hash, and a matcher tells the few variants of a key apart.
 
-A key is a call's entry, its signature and the settings in force.
+A key holds a call's entry, its options, its tensors' names and the settings in force.
 """
 
 import functools

@@ -19,47 +19,52 @@ from cudnn_srelu.problem.counts import row_range
 _FARTHEST_ROWS = 4
 
 
-def run(call: Call) -> dict[str, Any]:
-    """Launches a call that has a plan or else an error. Returns the tensors that it allocated."""
-    entry, given, outputs, options, _, _ = call
-    tensors = {name: tensor for name, tensor in given.items() if tensor is not None}
-    signature = options, getattr(given.get("b"), "shape", None), *tensors, *outputs, *outputs.values()
-    return launch(entry, signature, tuple(tensors.values()), call)  # type: ignore[return-value]
+def run_if_warm(entry: Entry, signature: Hashable, tensors: tuple[Any, ...], call: Call | None = None) -> Made | None:
+    """Launches a call if one just like it has run under this signature, and otherwise returns None.
 
-
-def launch(entry: Entry, signature: Hashable, tensors: tuple[Any, ...], call: Call | None) -> Made | None:
-    """Returns the tensors that it allocated, which are none if the caller must run it in steps.
-
-    `tensors` are those that are present, and `signature` holds their names and all else that tells calls apart.
-    Without the `call` itself, it returns None unless such a call is prepared. Its tensors then need no other check,
-    since they are just like some that have passed them all.
+    `tensors` are those that are present. They need no check, since they match only some that have passed them all.
+    The `call` itself is needed only for its scalars and its stream.
     """
-    if dry_calls.get() is not None:
-        zeros = call and run_dry(call)
-        if call is None or zeros is not None:
-            return zeros
+    if call is None and dry_calls.get() is not None:
+        return None
     try:
         known = launchers(entry, signature, settings(), tensors[0].shape)
     except (TypeError, LookupError, AttributeError, RuntimeError):
-        if call is None:
-            return None
-        call.validate()  # This names the argument at fault.
-        raise
+        return None  # Validation will name the argument at fault.
     for each in known:
         if (made := each(tensors, call)) is not None:
             return made
+    return None
 
-    # This shape is new, but its count may lie in the range of one that is not.
-    key, shape = (entry, signature, settings()), tensors[0].shape
-    for prepared in prepared_calls(key, row_range(entry.rows(shape))) if shape else ():
+
+def run(call: Call, signature: Hashable = None) -> Made:
+    """Launches a call. Returns the tensors that it allocated, which are none if the caller must run it in steps.
+
+    A caller that can tell its calls apart before it has made them gives that `signature`, for `run_if_warm`.
+    """
+    if dry_calls.get() is not None and (zeros := run_dry(call)) is not None:
+        return zeros
+    entry, given, outputs, options, _, _ = call
+    present = {name: tensor for name, tensor in given.items() if tensor is not None}
+    kind = options, getattr(given.get(entry.weights), "shape", None), *present, *outputs, *outputs.values()
+    tensors = tuple(present.values())
+    if (made := run_if_warm(entry, signature or kind, tensors, call)) is not None:
+        return made
+
+    key = entry, kind, settings()
+    try:
+        shape = tensors[0].shape
+        known = launchers(entry, signature or kind, key[-1], shape)
+        alike = prepared_calls(key, row_range(entry.rows(shape)))
+    except (TypeError, LookupError, AttributeError, RuntimeError):
+        call.validate()  # This names the argument at fault.
+        raise
+    for prepared in alike:  # The shape is new, but its count may lie in a range that is not.
         if (made := (each := launcher(prepared, shape))(tensors, call)) is not None:
             keep(each, known)
             return made
-    if call is None:
-        return None
     if substitutes := _substitutes(call):
-        call = call._replace(tensors={**call.tensors, **substitutes})
-        return launch(entry, signature, tuple(each for each in call.tensors.values() if each is not None), call)
+        return run(call._replace(tensors={**given, **substitutes}), signature)
     keep(each := launcher(prepare_with_other_counts(call, key), shape), known)
     made = each(tensors, call)
     assert made is not None, "a call must match what was prepared for it"

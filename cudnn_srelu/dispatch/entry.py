@@ -51,6 +51,7 @@ class Entry:
 
     required: Sequence[str] = ()
     by_row: Sequence[str] = ()  # Inputs with a row on each index of their first axis. Rows far apart are copied.
+    weights = "b"  # The shape of this tensor spreads a model's calls over the cache.
     has_steps = False  # Whether the caller can run it in steps if no engine has a plan for it.
 
     def rows(self, shape: Shape) -> int:

@@ -33,7 +33,7 @@ def launcher(prepared: Prepared, shape: Shape) -> Launcher:
     row_sizes = [(position, axis, ceil_div(m, step)) for position, axis, step in row_axes]
     outputs, constants = list(validated.outputs(shape).items()), {"m": m, **validated.scalars}
     device, flattens, check_overlap = validated.device, validated.flattened, validated.check_overlap
-    index = planned and planned.device.index
+    index = planned.device.index if planned else None
     plan: Any = planned and planned.selection.plan
     scratch = (plan.workspace_size,) if pick and plan.workspace_size else None
 
@@ -59,7 +59,7 @@ def launcher(prepared: Prepared, shape: Shape) -> Launcher:
 
         stream, scalars = None, constants
         if call is not None:
-            stream, scalars = call.stream, constants | call.scalars
+            stream, scalars = call.stream, {**constants, **call.scalars}
         if stream is None and index is not None and compat.current_device() == index:
             handle = compat.current_stream(index)
         elif (handle := current_handle(index, device, stream)) is None:
@@ -67,8 +67,8 @@ def launcher(prepared: Prepared, shape: Shape) -> Launcher:
                 return launcher(prepared, shape)(tensors, call and call._replace(stream=None))
 
         allocate, made = compat.allocator(device, index), {}
-        for name, (size, strides, dtype) in outputs:
-            made[name] = output = allocate(size, strides, dtype)
+        for name, (sizes, strides, dtype) in outputs:
+            made[name] = output = allocate(sizes, strides, dtype)
             addresses.append(_address_of(output))
         if pick is None:
             planned.launch(dict(zip(validated.given, tensors, strict=True)) | made, scalars, allocate, handle)

@@ -1,13 +1,10 @@
 """The one choice between running a layer as one plan and running it in steps."""
 
 import math
-from collections.abc import Hashable
 from dataclasses import replace
-from typing import Any
 
 import torch
 
-from cudnn_srelu.dispatch.call import launch
 from cudnn_srelu.dispatch.entry import Call, Entry, Shape, Validated, compact
 from cudnn_srelu.dispatch.geometry import Layout, Layouts
 from cudnn_srelu.formats import ELEMENTS, FLOATS, FP32, INT32, Element, block_format, ceil_div
@@ -23,6 +20,7 @@ class _LayerEntry(Entry):
     """A call's options are its `Layer`. Its "x" is rows, or is contiguous and has any number of leading axes."""
 
     by_row = ("x", "prob", "ids", "weights")
+    weights = "up.b"
     has_steps = True
 
     def rows(self, shape: Shape) -> int:
@@ -47,11 +45,6 @@ class _LayerEntry(Entry):
 
 
 LAYER = _LayerEntry()
-
-
-def run_as_one_plan(layer: Layer, tensors: dict[str, torch.Tensor], signature: Hashable) -> dict[str, Any] | None:
-    """Returns "y", or nothing if the layer cannot be described or no engine has a plan for it."""
-    return launch(LAYER, signature, tuple(tensors.values()), Call(LAYER, tensors, {}, layer, {}))
 
 
 def describe(layer: Layer, given: Layouts) -> LayerProblem | None:

@@ -11,8 +11,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from cudnn_srelu.dispatch.call import run
+from cudnn_srelu.dispatch.entry import Call
 from cudnn_srelu.layer.backward import gradients
-from cudnn_srelu.layer.describe import run_as_one_plan
+from cudnn_srelu.layer.describe import LAYER
 from cudnn_srelu.layer.steps import empty_outputs, output_names, run_in_steps
 from cudnn_srelu.layer.weights import with_packed_masters
 from cudnn_srelu.problem.layer import Layer, LayerOptions
@@ -32,7 +34,7 @@ class Shard:
 
 
 def forward_pass(layer: Layer, tensors: Tensors, shard: Shard | None, signature: Hashable = None) -> Tensors:
-    """Returns "y", and the hidden values if the layer keeps them. A plan is prepared under `signature`, if given."""
+    """Returns "y", and the hidden values if the layer keeps them. `signature` is as `dispatch.call.run` takes it."""
     if shard is not None and shard.rank > 0:  # The sum takes one bias.
         tensors = {name: tensor for name, tensor in tensors.items() if name != "down.bias"}
     if torch.compiler.is_compiling():
@@ -55,9 +57,8 @@ def backward_pass(layer: Layer, tensors: Tensors, wanted: Sequence[str], shard: 
 
 def _forward(layer: Layer, tensors: Tensors, signature: Hashable = None) -> Tensors:
     packed = with_packed_masters(layer, tensors)
-    if signature is None or packed is not tensors:
-        signature = layer, packed["up.b"].shape, *packed
-    return run_as_one_plan(layer, packed, signature) or run_in_steps(layer, packed)
+    as_one_plan = run(Call(LAYER, packed, {}, layer, {}), signature if packed is tensors else None)
+    return as_one_plan or run_in_steps(layer, packed)
 
 
 def _through_the_op(layer: Layer, tensors: Tensors, wanted: Sequence[str]) -> Tensors:

@@ -4,7 +4,7 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from cudnn_srelu import compat
-from cudnn_srelu.dispatch.call import launch
+from cudnn_srelu.dispatch.call import run_if_warm
 from cudnn_srelu.layer.autograd import DIFFERENTIABLE, WithGradient
 from cudnn_srelu.layer.describe import LAYER
 from cudnn_srelu.layer.inputs import as_rows, prob_by_row, routing_by_row
@@ -26,9 +26,9 @@ def run_layer(
     """
     signature = None
     if shard is None and not is_dynamo_compiling():  # What any other tracer passes matches no prepared call.
-        # Only inputs that passed every check unchanged are ever prepared under this, so others like them need none.
+        # Only inputs that passed every check unchanged ever run under this, so others like them need none.
         signature = names, formats, shape, options, torch.is_grad_enabled()
-        if made := launch(LAYER, signature, tensors, None):
+        if made := run_if_warm(LAYER, signature, tensors):
             return made["y"]
 
     x, given = tensors[0], dict(zip(names, tensors, strict=True))

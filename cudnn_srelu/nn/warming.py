@@ -75,13 +75,13 @@ def warm_up(
             key = _kind(layer), form, torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
             if describe_device(device).is_gpu and key not in calls:
                 counts = _counts_left(key, settings(), int(max_tokens), choices)
-                calls[key] = functools.partial(_rehearse, _alone(layer), device, form, counts)
+                calls[key] = functools.partial(_run_on_zeros, _alone(layer), device, form, counts)
 
     with postponing() as queue, warnings.catch_warnings(), _collecting_no_garbage():
         warnings.filterwarnings("ignore", "Running all_reduce on .* which does not belong")
         while True:
-            for rehearse in calls.values():
-                rehearse()
+            for call in calls.values():
+                call()
             if not queue.waiting:
                 return
             _compile(queue)
@@ -106,7 +106,7 @@ def _check_count(name: str, value: Any) -> int:
 
 
 def _layers(module: torch.nn.Module, top_k: int | None) -> Iterator[tuple[Any, int | None]]:
-    """Our modules, each with the top-k of the nearest config around it."""
+    """Yields our modules, each with the top-k of the nearest config around it."""
     if isinstance(module, FeedForward | BlockScaledLinear):
         yield module, top_k
         return
@@ -116,7 +116,7 @@ def _layers(module: torch.nn.Module, top_k: int | None) -> Iterator[tuple[Any, i
 
 
 def _kind(layer: torch.nn.Module) -> Hashable:
-    """Equal for layers that run the same plans. The text has the formats and the modes."""
+    """Returns a key that layers with the same plans share. Their text has the formats and the modes."""
     named = itertools.chain(layer.named_buffers(), layer.named_parameters())
     tensors = tuple((name, each.shape, each.stride(), each.dtype, each.device) for name, each in named)
     return repr(layer), tensors, getattr(getattr(layer, "_shard", None), "rank", None)
@@ -124,7 +124,7 @@ def _kind(layer: torch.nn.Module) -> Hashable:
 
 @functools.lru_cache(maxsize=1024)
 def _counts_left(kind: Hashable, in_force: Settings, max_tokens: int, top_k: int) -> list[int]:
-    """The token counts that such a layer has yet to run: at first, one for each range of tokens and of routed rows.
+    """Returns the token counts that such a layer has yet to run: at first, one for each range of tokens and of rows.
 
     Those that do run are taken off this list, so that a later call for a layer of the same kind has nothing to do.
     """
@@ -137,14 +137,14 @@ def _counts_left(kind: Hashable, in_force: Settings, max_tokens: int, top_k: int
 
 
 def _alone(layer: Any) -> torch.nn.Module:
-    """A shard that sums with no other rank: which calls are broken off and made again differs from rank to rank."""
+    """Returns a shard that sums with no other rank, since each rank breaks off and repeats other calls."""
     if getattr(layer, "_shard", None) is not None:
         layer = copy.copy(layer)
         layer._shard = replace(layer._shard, group=torch.distributed.GroupMember.NON_GROUP_MEMBER)
     return layer
 
 
-def _rehearse(layer: torch.nn.Module, device: torch.device, form: Sequence[Input], counts: list[int]) -> None:
+def _run_on_zeros(layer: torch.nn.Module, device: torch.device, form: Sequence[Input], counts: list[int]) -> None:
     """Runs a layer on zeros. It goes round the layer's hooks, which would take the calls for real ones."""
     if not counts:
         return

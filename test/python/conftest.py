@@ -1,10 +1,10 @@
 """Markers, options, and the `engine` fixture, which forces each engine in turn and proves that it ran."""
 
 import os
-import traceback
 
 import pytest
 import torch
+from declining import was_declined
 
 pytest.register_assert_rewrite("oracle")
 
@@ -88,12 +88,6 @@ def pytest_runtest_teardown(item):
             item.session.shouldfail = f"{item.nodeid} left the GPU unusable: {error}"
 
 
-def _was_declined(error):
-    """cuDNN may decline to offer candidates. But it must be asked, and what it offers must build and run."""
-    functions = {frame.f_code.co_name for frame, _ in traceback.walk_tb((error.__cause__ or error).__traceback__)}
-    return "candidates" in functions and "build" not in functions and "could not be asked" not in str(error)
-
-
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item):
     if LAUNCHES not in item.stash:
@@ -104,7 +98,7 @@ def pytest_runtest_call(item):
     try:
         result = yield
     except Unsupported as error:
-        if name.startswith("cudnn") and _was_declined(error):
+        if name.startswith("cudnn") and was_declined(error):
             pytest.skip(str(error))
         raise
     ran = {selection.engine for _, _, selection in launches}

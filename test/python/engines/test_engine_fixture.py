@@ -4,7 +4,7 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
-from conftest import _was_declined
+from declining import was_declined
 
 from cudnn_srelu.errors import Unsupported
 from cudnn_srelu.measure.inputs import problem_of
@@ -26,4 +26,4 @@ def test_a_failed_build_is_not_a_skip(step, reason, skips, monkeypatch, request)
         monkeypatch.setattr(f"cudnn_srelu.planning.{module}.load_engine", lambda name: engine)
     with pinned("cudnn"), pytest.raises(Unsupported, match=reason) as caught:
         select(problem_of(Workload("nvfp4", 16, 128, 128)), replace(KNOWN_GPUS[100], name=request.node.name))
-    assert _was_declined(caught.value) == skips
+    assert was_declined(caught.value) == skips
