@@ -56,7 +56,7 @@ def _allocate(device: torch.device, shape: Sequence[int], strides: Sequence[int]
 
 
 def scaled_mm(*arguments: Any, **options: Any) -> torch.Tensor:
-    """cuBLAS's FP8 GEMM, which the benchmarks compare with."""
+    """Runs cuBLAS's FP8 GEMM, which the benchmarks compare with."""
     return torch._scaled_mm(*arguments, **options)
 
 
@@ -65,12 +65,12 @@ def grouped_mm(a: torch.Tensor, b: torch.Tensor, offs: torch.Tensor) -> torch.Te
 
 
 def without_memory(kind: Any, like: torch.Tensor, device: torch.device) -> Any:
-    """An instance of a tensor subclass that answers every operation itself."""
+    """Returns an instance of a tensor subclass that answers every operation itself."""
     return kind._make_wrapper_subclass(kind, like.shape, like.stride(), dtype=like.dtype, device=device)
 
 
 def writes_to(kind: type, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
-    """Whether a call of an ATen operator changes an instance of `kind`."""
+    """Says whether a call of an ATen operator changes an instance of `kind`."""
     arguments = op._schema.arguments
     given = dict(zip((each.name for each in arguments), args, strict=False)) | kwargs
     written = [given.get(each.name) for each in arguments if each.alias_info is not None and each.alias_info.is_write]
@@ -88,13 +88,13 @@ def is_managed_by_fsdp(module: torch.nn.Module) -> bool:
 
 
 def allow_recompilations(count: int) -> None:
-    """Of one function under `torch.compile`, for the rest of this process."""
+    """Lets `torch.compile` compile one function so many times, for the rest of this process."""
     import torch._dynamo
 
     torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = count
 
 
 def bytes_at(address: int, size: int, device: torch.device) -> torch.Tensor:
-    """Someone else's memory as a tensor, which does not own it."""
+    """Returns someone else's memory as a tensor, which does not own it."""
     storage = torch._C._construct_storage_from_data_pointer(address, device, size)
     return torch.empty(0, dtype=torch.uint8, device=device).set_(storage)

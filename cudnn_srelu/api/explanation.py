@@ -11,7 +11,7 @@ from cudnn_srelu.problem import Problem
 
 
 def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
-    """The graph, the candidates and the choice for `function(*args, **kwargs)`, whose GEMM is checked but not run.
+    """Returns the graph, the candidates and the choice for `function(*args, **kwargs)`, without running its GEMM.
 
     `function` is `gemm_srelu`, a wrapper, the `execute` of an op, a module, or anything that calls them: then the first
     GEMM is explained, all of them return zeros, and every step is listed. Print the result to read it.

@@ -159,7 +159,7 @@ def gemm_dsrelu(
     tanh_clamp_scale: float | None = None,
     allow_fp8: bool = False,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The gradients of `gemm_srelu`'s C and `prob`, from that of its D. C is computed again, and not stored.
+    """Returns the gradients of `gemm_srelu`'s C and `prob`, from that of its D. C is computed again, and not stored.
 
     With `offsets`, a row past the last one has a `dprob` of zero, and its row of C's gradient is not written.
     """
@@ -176,7 +176,7 @@ def gemm_dsrelu(
 def _operands(
     a: Operand, a_scale: Any, b: Operand, b_scale: Any, prob: Any, alpha: Any, bias: Any, group_rows: Any
 ) -> tuple[dict[str, Any], tuple[str | None, bool, str | None, bool]]:
-    """The tensors that both directions take, by role, and the leading fields of the options."""
+    """Returns the tensors that both directions take, by role, and the leading fields of the options."""
     a_data, sfa, a_scale, a_format, a_batched = _parts("a", a, a_scale)
     b_data, sfb, b_scale, b_format, b_batched = _parts("b", b, b_scale)
     tensors = {

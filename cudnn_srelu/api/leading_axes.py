@@ -16,7 +16,7 @@ def is_one_matrix(b: Any) -> bool:
 
 
 def as_rows(a: torch.Tensor, prob: Any, a_scale: Any, out_format: str | None) -> tuple[torch.Tensor, Any, Any]:
-    """A, and what has a value for each of its rows. Nothing is copied where the strides allow a view."""
+    """Returns A, `prob` and `a_scale` by row. Nothing is copied where the strides allow a view."""
     if not torch.compiler.is_compiling():
         check_tensor("a", a)  # before a reshape can read it
     if a.ndim == 0 or (out_format is not None and a.ndim != 3):

@@ -27,7 +27,7 @@ _SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 
 
 def plan_graph(graph: Any) -> "GraphPlan":
-    """Plan a `cudnn.pygraph` that holds the fusion or a leading part of it, for any GPU or the CPU.
+    """Plans a `cudnn.pygraph` that holds the fusion or a leading part of it, for any GPU or the CPU.
 
     The graph need not be validated or built, and is left as it is. Any other graph raises `ValueError`, naming the
     first node that does not fit.
@@ -133,7 +133,7 @@ class GraphPlan:
         return compat.bytes_at(address, declared.span, device).view(dtype)
 
     def _footprint(self, name: str) -> Layout:
-        """The memory that a tensor occupies, in torch's elements."""
+        """Returns the memory that a tensor occupies, in torch's elements."""
         element, dim, stride, _ = self._declared[name]
         packed = [step == 1 and size > 1 for size, step in zip(dim, stride, strict=True)]
         shape = tuple(size // element.packing if fast else size for size, fast in zip(dim, packed, strict=True))

@@ -32,7 +32,7 @@ SCALE_RULES = ("ceil", "best")
 def quantize(
     x: torch.Tensor, format: str, *, global_scale: torch.Tensor | float | None = None, scales: str = "ceil"
 ) -> BlockScaledTensor:
-    """Quantize `(rows, K)` or `(L, rows, K)` along K to `"nvfp4"`, `"mxfp4"` or `"mxfp8"`.
+    """Quantizes `(rows, K)` or `(L, rows, K)` along K to `"nvfp4"`, `"mxfp4"` or `"mxfp8"`.
 
     `global_scale` is NVFP4's multiplier: a number, or an fp32 tensor with one value or one for each batch. By
     default it maps the largest finite magnitude of `x` to the top of the format's range.

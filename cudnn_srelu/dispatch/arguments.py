@@ -25,7 +25,7 @@ _DTYPES |= {element.name: element.dtype for element in ELEMENTS.values()} | {"ha
 
 
 def as_dtype(name: str, spelling: Any) -> torch.dtype:
-    """A torch dtype from itself, its name, or a NumPy or CUTLASS type."""
+    """Returns a torch dtype from itself, its name, or a NumPy or CUTLASS type."""
     if isinstance(spelling, torch.dtype):
         return spelling
     text = str(spelling) if isinstance(spelling, str | np.dtype) else getattr(spelling, "__name__", "")
@@ -35,7 +35,7 @@ def as_dtype(name: str, spelling: Any) -> torch.dtype:
 
 
 def split_alpha(alpha: Any) -> tuple[float, torch.Tensor | None]:
-    """The factor that the host knows, and the one that only the device does."""
+    """Returns the factor that the host knows, and the one that only the device does."""
     if isinstance(alpha, float):
         return alpha, None
     if isinstance(alpha, torch.Tensor):
@@ -46,7 +46,7 @@ def split_alpha(alpha: Any) -> tuple[float, torch.Tensor | None]:
 
 
 def activation_of(tanh_clamp_scale: Any) -> tuple[str, dict[str, float]]:
-    """The member of the squared-ReLU family that a call's arguments ask for, and its scalars."""
+    """Returns the member of the squared-ReLU family that a call's arguments ask for, and its scalars."""
     if tanh_clamp_scale is None:
         return "srelu", {}
     return "tanh_srelu", {"tanh_clamp_scale": _positive_number("tanh_clamp_scale", tanh_clamp_scale)}
@@ -60,7 +60,7 @@ def _positive_number(name: str, value: Any) -> float:
 
 
 def stream_handle(stream: Any, device: torch.device) -> int:
-    """The raw handle of an int, a torch stream or a `CUstream`."""
+    """Returns the raw handle of an int, a torch stream or a `CUstream`."""
     if isinstance(stream, torch.Stream):
         if device.type == "cuda" and stream.device != device:
             refuse("the stream", f"on {stream.device}", f"on the same device as the tensors, {device}")

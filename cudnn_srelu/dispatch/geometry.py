@@ -28,7 +28,7 @@ class Layout(NamedTuple):
 
     @property
     def used_strides(self) -> tuple[int | None, ...]:
-        """None for an axis of size 1."""
+        """These are its strides, but None for an axis of size 1."""
         return tuple(None if size == 1 else stride for size, stride in zip(self.shape, self.strides, strict=True))
 
     def as_rows(self) -> Matrix:
@@ -89,7 +89,7 @@ class Geometry:
         self.sizes = {"M": a.rows, "N": b.rows, "K": a.k, "L": self.l, "1": 1}
 
     def _readings(self, role: str, layout: Layout) -> list[_Reading]:
-        """The likeliest first. Only FP4 can have two, where its strides do not show the packed axis."""
+        """Returns its readings, the likeliest first. Only FP4 can have two, where its strides hide the packed axis."""
         form = self.contract.forms[role][0]
         if len(layout.shape) != len(form):
             raise ValueError(f"{layout.name} has shape {layout.shape}; it must be {spell(form)}")
@@ -106,7 +106,7 @@ class Geometry:
         return readings[:1] if rows > 1 and columns > 1 and strides[0 if column_major else 1] == 1 else readings
 
     def _agreement(self, given: Layouts, a: _Reading, b: _Reading) -> tuple[bool, int]:
-        """How well the other tensors' shapes bear out a reading of the operands."""
+        """Scores how well the other tensors' shapes bear out a reading of the operands."""
         sizes = {"M": a.rows, "N": b.rows, "K": a.k}
         agreeing = 0
         for role, layout in given.items():
@@ -122,7 +122,7 @@ class Geometry:
         return sizes[ROLES[role].rows], ceil_div(sizes[ROLES[role].columns], self.contract.blocks[role])
 
     def shares_batches(self, role: str) -> bool:
-        """Whether all experts use one batch of this tensor, as everything indexed by contiguous rows does."""
+        """Says whether all experts use one batch of this tensor, as everything indexed by contiguous rows does."""
         return self.contract.grouping == "contiguous" and ROLES[role].by_row
 
     def batches(self, role: str) -> int:
@@ -149,7 +149,7 @@ class Geometry:
 
 
 def stored_sizes(sizes: Sizes, dtype: torch.dtype, fast_axis: str) -> Sizes:
-    """In torch's elements, of which FP4's hold two values."""
+    """Returns the sizes in torch's elements, of which FP4's hold two values."""
     return {**sizes, fast_axis: sizes[fast_axis] // ELEMENTS[dtype].packing}
 
 

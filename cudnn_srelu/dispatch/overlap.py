@@ -9,7 +9,7 @@ from cudnn_srelu.dispatch.geometry import Layout
 
 
 def overlap_check(layouts: Sequence[Layout | None], outputs: Sequence[int]) -> Callable[[Sequence[int]], None] | None:
-    """A check of the addresses of tensors with these layouts, of which `outputs` are the positions to be written.
+    """Returns a check of the addresses of tensors with these layouts. Those at the `outputs` are written.
 
     All that layouts alone decide is done now: an output that overlaps itself is refused at once.
     """
@@ -53,7 +53,7 @@ def _span(layout: Layout) -> int:
 
 
 def _phantom(layout: Layout, address: int) -> np.ndarray:
-    """An array over memory that the host may not own. It must never be read."""
+    """Returns an array over memory that the host may not own. It must never be read."""
     itemsize = layout.dtype.itemsize
     interface = {
         "version": 3,

@@ -11,7 +11,7 @@ from cudnn_srelu.dispatch.arguments import stream_handle
 
 
 def current_handle(index: int | None, device: torch.device, stream: Any) -> int | None:
-    """The handle of `stream` if it and the device are the current ones; otherwise None."""
+    """Returns the handle of `stream` if it and the device are the current ones; otherwise None."""
     wanted = None if stream is None else stream_handle(stream, device)
     if index is None:
         return 0

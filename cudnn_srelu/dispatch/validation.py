@@ -40,7 +40,7 @@ def checked_expected_m(expected_m: Any, masked: bool) -> int | None:
 
 
 def describe(geometry: Geometry, layouts: Layouts) -> Problem:
-    """Check every shape against the sizes. Layouts that differ only where it cannot matter give equal Problems."""
+    """Checks every shape against the sizes. Layouts that differ only where it cannot matter give equal Problems."""
     contract, sizes = geometry.contract, geometry.sizes
     layouts = {**layouts, **contract.implied}
     a, b = layouts["a"], layouts["b"]
@@ -80,7 +80,7 @@ def describe(geometry: Geometry, layouts: Layouts) -> Problem:
 
 
 def row_axis(geometry: Geometry, role: str, layout: Layout) -> tuple[int, int] | None:
-    """The axis of a valid tensor that grows with M, and the rows in one step along it."""
+    """Returns the axis of a valid tensor that grows with M, and the rows in one step along it."""
     if ROLES[role].rows != "M":
         return None
     if ROLES[role].kind == "scales":
@@ -174,7 +174,7 @@ def _strides_by_axis(layout: Layout, forms: Sequence[str], sizes: Sizes) -> dict
 
 
 def _trusted(strides: Mapping[str, int], sizes: Sizes, fastest_first: Iterable[str]) -> dict[str, int]:
-    """Replace the arbitrary stride of each size-1 axis by a compact array's. An absent axis has stride 0."""
+    """Replaces the arbitrary stride of each size-1 axis by a compact array's. An absent axis has stride 0."""
     trusted, compact = {}, 1
     for axis in fastest_first:
         trusted[axis] = strides.get(axis, 0) if sizes[axis] > 1 else compact

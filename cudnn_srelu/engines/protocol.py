@@ -27,7 +27,7 @@ class Plan(Protocol):
         """The tensors whose addresses are all that it needs, if it is an `AddressPlan`. Otherwise there are none."""
 
     def launch(self, tensors: Tensors, scalars: Scalars, workspace: torch.Tensor | None, stream: int) -> None:
-        """Enqueue the work without synchronizing. May raise `RefusedAtLaunch`.
+        """Enqueues the work without synchronizing. May raise `RefusedAtLaunch`.
 
         The caller has made the tensors' device current, and `stream` (a raw handle; 0 on the CPU) torch's current
         stream. `workspace` is uint8 of any content, aligned to 256 bytes; None if the size is 0.
@@ -38,10 +38,10 @@ class AddressPlan(Plan, Protocol):
     """A plan that runs no torch operation, which spares a warm call the naming of its tensors."""
 
     def get_ready(self) -> None:
-        """Do now what this thread's first launch would have to."""
+        """Does now what this thread's first launch would have to."""
 
     def launch_at(self, addresses: tuple[int, ...], scalars: Scalars, stream: int) -> None:
-        """As `launch`, given the addresses of `tensor_names` and then that of the workspace."""
+        """Launches, given the addresses of `tensor_names` and then that of the workspace."""
 
 
 class Engine(Protocol):
@@ -51,14 +51,14 @@ class Engine(Protocol):
     KNOBS: Mapping[str, tuple[KnobValue, ...] | type]
 
     def candidates(self, task: Any, device: Device, pinned: Knobs | None = None) -> list[Knobs]:
-        """Complete knob settings, best first and never none, that agree with `pinned`. Raises `Unsupported`.
+        """Returns complete knob settings, best first and never none, that agree with `pinned`. Raises `Unsupported`.
 
         With `pinned` None the engine is being ranked, and declines what it would run only on request. A mapping,
         even an empty one, means that the user asked for this engine. The device need not be present.
         """
 
     def build(self, task: Any, device: Device, knobs: Knobs) -> Plan:
-        """Compile one candidate and load it onto the device, which is current. Raises `Unsupported`."""
+        """Compiles one candidate and load it onto the device, which is current. Raises `Unsupported`."""
 
 
 def check_known(problem: Problem, roles: Collection[str], activations: Collection[str]) -> None:

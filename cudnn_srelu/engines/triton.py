@@ -72,7 +72,7 @@ def _gemm_candidates(problem: Problem, device: Device, pinned: Knobs | None) -> 
 
 
 def _is_emulated(device: Device) -> bool:
-    """Whether Triton does without block-scaled tensor cores."""
+    """Says whether Triton does without block-scaled tensor cores."""
     return device.arch < 100 or (device.arch == 121 and triton_version() < _NATIVE_ON_SM121)
 
 

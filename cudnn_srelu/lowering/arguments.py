@@ -41,7 +41,7 @@ def scales_argument(base: Pointer, scales: described.Scales, batches: int, is_ou
 
 
 def is_in_words(matrix: described.Matrix, columns: int, batches: int, alignment: int = 4) -> bool:
-    """Whether FP4 or FP8 rows are whole 32-bit words, each row at a multiple of `alignment` bytes."""
+    """Says whether FP4 or FP8 rows are whole 32-bit words, each row at a multiple of `alignment` bytes."""
     rows, inner, batch = matrix.strides
     starts = (matrix.alignment, rows, batch if batches > 1 else 0)
     return (

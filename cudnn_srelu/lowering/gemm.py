@@ -63,7 +63,7 @@ class Lowering:
         return self.rows(operand) * self.arguments.batches(operand)
 
     def terms(self, operand: str) -> int:
-        """fp16 does not fit bf16, but is the sum of two numbers that do."""
+        """Counts the bf16 numbers that add up to one of an operand's values: two for fp16, which does not fit one."""
         return 2 if getattr(self.problem, operand).element == FP16 else 1
 
     def rewrite(
@@ -92,7 +92,7 @@ class Lowering:
         return operand == "a" and self.problem.grouping == "masked"
 
     def expand(self, operand: str, pitch: int, span: int | None = None, spare_rows: int = 0) -> Pointer:
-        """To k-major bf16, `pitch` columns for each term. `span` asks for the order of B decoded in registers."""
+        """Rewrites an operand as k-major bf16, `pitch` columns a term. `span` asks for the order of decoded B."""
         terms = self.terms(operand)
         target = self._place_staged(operand, 2 * (most(self.all_rows(operand)) + spare_rows) * terms * pitch, "bf16")
         order = () if span is None else (constexpr(span), self.problem.b.element.name)
@@ -100,7 +100,7 @@ class Lowering:
         return target
 
     def round_a(self, pitch: int, span: int, spare_rows: int) -> tuple[Pointer, Pointer]:
-        """To k-major E4M3 in the order of B rounded in registers. Returns the codes, and each row's unit."""
+        """Rewrites A as k-major E4M3 in the order of B rounded in registers. Returns its codes and its rows' units."""
         rows = most(self.all_rows("a"))
         codes, units = (
             self._place_staged("a", (rows + spare_rows) * pitch, "u8"),
@@ -124,7 +124,7 @@ class Lowering:
         self.rewrite(expand, operand, source, (jobs.ROWS, jobs.WIDTH), pitch, staged, reach, rows=reach, among=among)
 
     def repack(self, operand: str, pitch: int) -> Pointer:
-        """To k-major codes, `pitch` bytes a row."""
+        """Rewrites an operand's codes k-major, with `pitch` bytes a row."""
         target = self.workspace.reserve(self.all_rows(operand) * pitch, "i32")
         matrix: Matrix = getattr(self.problem, operand)
         source, columns = self.arguments.matrix(operand, words=True), pitch * matrix.element.packing
@@ -160,7 +160,7 @@ class Lowering:
         self.before.append(job(jobs.clear, ceil_div(count, int(jobs.CLEARED)), pointer, count, Multiple(stride, 1)))
 
     def tiling(self, tile_m: int, tile_n: int) -> tuple[Tiling, int]:
-        """With the most tiles that there can be."""
+        """Returns the kernel's description of its tiles, and the most tiles that there can be."""
         problem, contiguous = self.problem, self.problem.grouping == "contiguous"
         row_tiles = ceil_div(problem.m, tile_m) * problem.row_batches
         if contiguous:
@@ -180,7 +180,7 @@ class Lowering:
         return table
 
     def epilogue(self, tile_m: int, piece: tuple[int, int], a_units: Pointer | None = None) -> Epilogue:
-        """For a kernel that hands it tiles of `tile_m` rows, in pieces of that many rows and columns."""
+        """Describes the epilogue of a kernel whose tiles have `tile_m` rows, and come in pieces of this shape."""
         problem, arguments, (piece_rows, piece_columns) = self.problem, self.arguments, piece
         if problem.amax is not None:
             stride = problem.amax.batch_stride
@@ -220,7 +220,7 @@ class Lowering:
         )
 
     def _quantized_along_m(self, owner: str) -> memory.MatrixRef | None:
-        """An output that has column-wise scales, transposed."""
+        """Returns an output that has column-wise scales, transposed."""
         problem, role = self.problem, str(ROLES[owner].scales)
         if getattr(problem, role) is None:
             return None

@@ -30,7 +30,7 @@ def stack_weights(arguments: Arguments, workspace: Workspace, m: Any) -> list[Jo
 
 
 def stacking_plan(problem: Problem, device: Device) -> tuple[KernelPlan, dict[str, int]]:
-    """That copy alone, and where in the workspace it puts each role."""
+    """Returns a plan that only stacks the weights, and where in the workspace it puts each role."""
     arguments, workspace = Arguments(problem), Workspace()
     launch = run_together(stack_weights(arguments, workspace, count_over(problem.row_counts)))
     return KernelPlan([launch], workspace.size, device), {role: each.offset for role, each in arguments.places.items()}
@@ -39,7 +39,7 @@ def stacking_plan(problem: Problem, device: Device) -> tuple[KernelPlan, dict[st
 def sum_dbias(
     arguments: Arguments, workspace: Workspace, m: Any, tile_m: int, piece_rows: int
 ) -> tuple[groups.ColumnSums, Job]:
-    """Where the epilogue leaves the sums of its pieces, and the job that adds them up."""
+    """Returns where the epilogue leaves the sums of its pieces, and the job that adds them up."""
     problem, pieces = arguments.problem, ceil_div(tile_m, piece_rows)
     memory = workspace.reserve(4 * (problem.m // tile_m + problem.l) * pieces * problem.n, "fp32")
     parts = groups.ColumnSums(memory, hinted(problem.n), *map(constexpr, (tile_m, piece_rows, pieces)))

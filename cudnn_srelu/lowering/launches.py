@@ -28,7 +28,7 @@ def job(run: Any, programs: Count | int, *arguments: Any) -> Job:
 
 
 def row_pieces(columns: int) -> tuple[constexpr, constexpr, int]:
-    """For a job that holds a whole row in registers: its pieces, their width, and the warps that share them."""
+    """Returns the pieces, their width and the warps for a job that holds a whole row in registers."""
     warps = 4 if columns <= 8192 else 8 if columns <= 32768 else 16
     return constexpr(ceil_div(columns, 256 * warps)), constexpr(256 * warps), warps
 

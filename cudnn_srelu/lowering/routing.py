@@ -61,7 +61,7 @@ class Router:
         row_weights: Pointer,
         row_experts: Pointer | None = None,
     ) -> tuple[Job, int]:
-        """With the warps that it needs."""
+        """Returns the job that copies each token to its experts' rows, and the warps that it needs."""
         assert self._routes.weights is not None
         sources = named_matrix("x", x), hinted(k), self._by_slot("weights", self._routes.weights)
         *pieces, warps = row_pieces(pitch)
@@ -80,7 +80,7 @@ class Router:
         return job(routing.store_ends, 1, self._routing, ends)
 
     def combine(self, by_row: memory.MatrixRef, target: Matrix, n: int) -> Job:
-        """Into the tensor "y"."""
+        """Returns the job that adds up each token's rows in the tensor "y"."""
         needed: Any = self._routing._replace(below=None, counts=None, bins=None)  # one binary for all token counts
         if needed.rows.tensor == WORKSPACE:  # a layer's own rows tell the slots that have no expert
             needed = needed._replace(ids=None)

@@ -7,7 +7,7 @@ import torch
 
 
 def check_block_scales(scales: torch.Tensor, name: str) -> None:
-    """Refuse E4M3 or E8M0 scales from another library that are NaN or negative."""
+    """Refuses E4M3 or E8M0 scales from another library that are NaN or negative."""
     codes = scales.view(torch.uint8)
     bad = codes >= (0x7F if scales.dtype == torch.float8_e4m3fn else 0xFF)
     if bad.any():
@@ -22,7 +22,7 @@ def check_global_scale(scale: torch.Tensor, name: str) -> None:
 
 @contextmanager
 def naming(subject: str) -> Iterator[None]:
-    """Say what a refusal is about."""
+    """Says what a refusal is about."""
     try:
         yield
     except ValueError as error:

@@ -53,7 +53,7 @@ class SquaredReluExperts(FeedForward):
         master_weights: bool = False,
         tanh_clamp_scale: float | None = None,
     ) -> "SquaredReluExperts":
-        """As `SquaredReluMLP.from_weights`, with a leading axis of experts on every tensor."""
+        """Builds experts as `SquaredReluMLP.from_weights` builds an MLP, with a leading axis on every tensor."""
         modes = quantize_activations, master_weights, allow_fp8
         return cls._assemble(up, down, up_bias, down_bias, format, *modes, tanh_clamp_scale=tanh_clamp_scale)
 

@@ -88,7 +88,7 @@ class FeedForward(WithModes):
         allow_fp8: bool = False,
         tanh_clamp_scale: float | None = None,
     ) -> Module:
-        """Load a module's weights, without requantizing, from ModelOpt or compressed-tensors safetensors.
+        """Loads a module's weights, without requantizing, from ModelOpt or compressed-tensors safetensors.
 
         Args:
             path: a safetensors file, an index of shards, or the folder that holds either.
@@ -128,7 +128,7 @@ class FeedForward(WithModes):
         return run_layer(names, tensors, (up_format, down_format), up.shape, options, self._shard)
 
     def pack(self: Module) -> Module:
-        """Replace master weights by their packed form, in place: the same results, for inference."""
+        """Replaces master weights by their packed form, in place: the same results, for inference."""
         layers = [each for each in self.modules() if isinstance(each, Projection)]
         for each in layers:
             check_packable(each)
@@ -157,7 +157,7 @@ class FeedForward(WithModes):
 def random_layer(
     shape: tuple[int, ...], bias: bool, device: torch.device | str | None, dtype: torch.dtype
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """A weight and a bias, drawn as `torch.nn.Linear` draws them."""
+    """Returns a weight and a bias, drawn as `torch.nn.Linear` draws them."""
     if not all(isinstance(size, Integral) and size >= 1 for size in shape):
         raise ValueError(f"the sizes are {shape}; each must be a whole number, at least 1")
 

@@ -43,7 +43,7 @@ class BlockScaledLinear(Projection):
         allow_fp8: bool = False,
         master_weights: bool = False,
     ) -> "BlockScaledLinear":
-        """From an `(out_features, in_features)` weight.
+        """Builds a layer from an `(out_features, in_features)` weight.
 
         An ordinary tensor is quantized to `format`. A `BlockScaledTensor`, or torchao's `NVFP4Tensor` or `MXTensor`,
         keeps its own format and values.

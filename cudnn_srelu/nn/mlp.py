@@ -65,7 +65,7 @@ class SquaredReluMLP(FeedForward):
         allow_fp8: bool = False,
         tanh_clamp_scale: float | None = None,
     ) -> "SquaredReluMLP":
-        """From weights laid out as `torch.nn.Linear`'s: `up` is `(intermediate_size, hidden_size)`.
+        """Builds an MLP from weights laid out as `torch.nn.Linear`'s: `up` is `(intermediate_size, hidden_size)`.
 
         An ordinary tensor is quantized to `format`. A `BlockScaledTensor`, or torchao's `NVFP4Tensor` or `MXTensor`,
         keeps its own format and values.
@@ -91,7 +91,7 @@ class SquaredReluMLP(FeedForward):
         super().__setattr__(name, value)
 
     def shard(self, group: dist.ProcessGroup | None = None) -> "SquaredReluMLP":
-        """Keep only this rank's part of the intermediate axis, in place. Every rank must start from the same weights.
+        """Keeps only this rank's part of the intermediate axis, in place. Every rank must start from the same weights.
 
         From then on every rank of `group` calls the module with the same input, and gets the whole result.
         """

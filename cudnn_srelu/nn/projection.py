@@ -169,7 +169,7 @@ class Projection(WithModes, torch.nn.Linear):
         return Weights(matrix, self.bias, self.input_scale, self.pre_quant_scale)
 
     def pack(self) -> "Projection":
-        """Replace a master weight by its packed form, in place: the same results, for inference."""
+        """Replaces a master weight by its packed form, in place: the same results, for inference."""
         if self.master is not None:
             check_packable(self)
             self.weight_dtype = self.master.dtype
@@ -178,7 +178,7 @@ class Projection(WithModes, torch.nn.Linear):
         return self
 
     def make_master(self) -> None:
-        """Replace the packed weight by a master weight that gives the same results until it is trained."""
+        """Replaces the packed weight by a master weight that gives the same results until it is trained."""
         if self.master is None:
             matrix = self.weights().matrix
             self._parameters["weight"] = torch.nn.Parameter(matrix.dequantize(self.weight_dtype))
@@ -187,7 +187,7 @@ class Projection(WithModes, torch.nn.Linear):
             self._buffers.update(data=None, scales=None, global_scale=self.global_scale if keeps_scale else None)
 
     def cut(self, rows: slice, columns: slice, part: str) -> "Projection":
-        """A copy of some output rows and input columns, whose state is labelled as that `part`."""
+        """Returns a copy of some output rows and input columns, whose state is labelled as that `part`."""
         bias = None if self.bias is None else _copy_of(self.bias, rows)
         if self.master is not None:
             piece = Projection(_copy_of(self.master, rows, columns), bias, self.format, master=True)
@@ -228,7 +228,7 @@ class Projection(WithModes, torch.nn.Linear):
         return torch.tensor(list(json.dumps(header).encode()), dtype=torch.uint8, device="cpu")
 
     def set_extra_state(self, state: torch.Tensor) -> None:
-        """Nothing to set: `check_state` has found it equal to this module's."""
+        """There is nothing to set, since `check_state` has found it equal to this module's."""
 
     def _scale_shapes(self, state: State, prefix: str) -> dict[str, tuple[int, ...]]:
         """Returns the shapes of the tensors that vary with the checkpoint, in the forms that `state` has them."""
@@ -241,7 +241,7 @@ class Projection(WithModes, torch.nn.Linear):
         }
 
     def check_state(self, state: State, prefix: str) -> None:
-        """Refuse a state that `load_state_dict` would copy in part, or that this module would misread."""
+        """Refuses a state that `load_state_dict` would copy in part, or that this module would misread."""
         packed = [name for name in _PACKED if prefix + name in state]
         if packed == ["global_scale"] and f"{prefix}weight" in state:
             packed = []

@@ -38,7 +38,7 @@ def warm_up(
     routing_dtype: torch.dtype = torch.float32,
     prob_dtype: torch.dtype | None = None,
 ) -> None:
-    """Compile and plan, on all cores, whatever our modules in `model` need for inference on up to `max_tokens` tokens.
+    """Compiles and plans, on all cores, what our modules in `model` need for inference on up to `max_tokens` tokens.
 
     Call it once the model is on its GPU, under the engine config and autocast that it will run with.
 

@@ -35,7 +35,7 @@ def quantize_weight(weight: torch.Tensor, format: str, scales: str = "ceil") -> 
 
 
 def stack(experts: Iterable[Weights], count: int) -> Weights:
-    """Gather `count` like projections into one, holding no more than one of them beside the result."""
+    """Gathers `count` like projections into one, holding no more than one of them beside the result."""
     stacked: list[torch.Tensor | None] = []
     for index, expert in enumerate(experts):
         matrix = expert.matrix
@@ -54,7 +54,7 @@ def stack(experts: Iterable[Weights], count: int) -> Weights:
 
 
 def cut(matrix: BlockScaledTensor, rows: slice, columns: slice) -> BlockScaledTensor:
-    """A copy of part of a `(rows, K)` matrix, with the same values. `columns` must start on a block."""
+    """Returns a copy of part of a `(rows, K)` matrix, with the same values. `columns` must start on a block."""
     check_parts(matrix)
     blocks, k = block_format(matrix.format), matrix.shape[-1]
     start, stop, _ = columns.indices(k)

@@ -61,7 +61,7 @@ _last_read: tuple[Any, Config] = (None, _NO_CONFIG)  # the file's identity, its 
 
 
 def settings() -> Settings:
-    """Equal for two calls only if the same config and forced engine are in force."""
+    """Returns a value that is equal for two calls only if the same config and forced engine are in force."""
     forced = _environment.get(_ENGINE_KEY)
     if (blocks := _blocks.open or _main_blocks) and (innermost := blocks[-1:]):  # another thread may empty the list
         block = innermost[0]

@@ -76,7 +76,7 @@ class Explanation:
 
 
 def spell(values: Knobs) -> str:
-    """As a YAML mapping, ready to paste into a rule."""
+    """Writes values as a YAML mapping, ready to paste into a rule."""
     pairs = (f"{key}: {str(value).lower() if isinstance(value, bool) else value}" for key, value in values.items())
     return "{" + ", ".join(pairs) + "}"
 

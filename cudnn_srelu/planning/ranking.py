@@ -108,7 +108,7 @@ def heuristic_choice(engine: str) -> Choice:
 
 
 def engines_to_try(named: Sequence[str], device: Device) -> list[Choice]:
-    """The engines that the user named, or else those that the heuristics would ask."""
+    """Returns the engines that the user named, or else those that the heuristics would ask."""
     if named:
         return [Choice(Rule(engine), by_user=True) for engine in named]
     return [heuristic_choice(engine) for engine in ranked_engines(device)]

@@ -6,7 +6,7 @@ from typing import Any
 
 
 def row_range(m: int) -> range:
-    """The counts that share a plan with `m`: 16 ranges an octave, and fewer once a row of tiles costs little.
+    """Returns the counts that share a plan with `m`: 16 ranges an octave, and fewer once a row of tiles costs little.
 
     One row is alone, because the stride of an axis of size 1 says nothing about the next row.
     """
@@ -51,7 +51,7 @@ class Count:
 
 
 def count_over(counts: range) -> Any:
-    """`m` for a plan that serves `counts`: an int if there is only one."""
+    """Returns `m` for a plan that serves `counts`, which is an int if there is only one."""
     return Count("m", counts[-1]) if len(counts) > 1 else counts[0]
 
 

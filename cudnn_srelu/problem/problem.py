@@ -76,7 +76,7 @@ class Scales:
         return cls(format.scale, format.block, swizzled_strides(rows, ceil_div(columns, format.block)))
 
     def is_swizzled(self, rows: int, columns: int) -> bool:
-        """Whether each batch is in the usual memory order, which is what hardware reads."""
+        """Says whether each batch is in the usual memory order, which is what hardware reads."""
         return self.padded and self.strides[:5] == swizzled_strides(rows, ceil_div(columns, self.block))[:5]
 
 
@@ -143,14 +143,14 @@ class Problem:
         return [role for role in ROLES if getattr(self, role) is not None]
 
     def extent(self, role: str) -> tuple[int, int, int]:
-        """The `(batches, rows, columns)` that a tensor covers."""
+        """Returns the `(batches, rows, columns)` that a tensor covers."""
         sizes, axes = {"M": self.m, "N": self.n, "K": self.k, "1": 1}, ROLES[role]
         batches = self.row_batches if axes.by_row else self.l if axes.batched else 1
         return batches, sizes[axes.rows], sizes[axes.columns]
 
     @property
     def behind_pointers(self) -> dict[str, tuple[str, int]]:
-        """For each role that has no tensor: the role of its addresses, and the bytes at each."""
+        """This maps each role that has no tensor to the role of its addresses, and the bytes at each."""
         if self.b_ptrs is None or self.sfb is None:
             return {}
         return {"b": ("b_ptrs", self.n * self.k // self.b.element.packing), "sfb": ("sfb_ptrs", self.sfb.strides[5])}
@@ -170,7 +170,7 @@ class Problem:
         return row_range(self.m) if is_row_major and is_plain and not self.d_col else range(self.m, self.m + 1)
 
     def at_most_rows(self) -> "Problem":
-        """What an engine decides by, so that its plan is the same for whichever of `row_counts` comes first."""
+        """Returns what an engine decides by, so that its plan is the same for whichever of `row_counts` comes first."""
         return replace(self, m=self.row_counts[-1])
 
     @property

@@ -74,7 +74,7 @@ class _Evaluation:
             self._store("d", problem.d.element.encode(d), valid)
 
     def _owners(self) -> torch.Tensor:
-        """The batch of B that each row meets, `(row_batches, M)`; L for a row that belongs to none."""
+        """Returns the batch of B that each row meets, `(row_batches, M)`; L for a row that belongs to none."""
         m, l = self.problem.m, self.problem.l
         batches = torch.arange(l, device=self.device)[:, None]
         if self.problem.grouping == "dense":
@@ -86,7 +86,7 @@ class _Evaluation:
         return (rows >= limits.cummax(dim=0).values).sum(dim=0, keepdim=True)
 
     def _stacked(self, role: str, owners: torch.Tensor) -> torch.Tensor:
-        """The CPU memory behind each expert's pointer. An idle expert's is never followed."""
+        """Returns the CPU memory behind each expert's pointer. An idle expert's is never followed."""
         l, (pointers, size) = self.problem.l, self.problem.behind_pointers[role]
         addresses, stacked = self._vector(pointers, l, 1), torch.zeros(l, size, dtype=torch.uint8, device=self.device)
         for expert in owners[owners < l].unique().tolist():
@@ -223,7 +223,7 @@ class _Evaluation:
     def _scale_places(
         self, name: str, batches: int, rows: int, blocks: int, part: slice = slice(None)
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """The bytes from the tensor's address on, and where in them each `(batch, row, block)` is."""
+        """Returns the bytes from the tensor's address on, and where in them each `(batch, row, block)` is."""
         batch, row, block = (torch.arange(size, device=self.device) for size in (batches, rows, blocks))
         row = row[:, None]
         indices = (row % 32, row // 32 % 4, row // 128, block % 4, block // 4, batch[part, None, None])
@@ -235,7 +235,7 @@ class _Evaluation:
         return self._memory(name, dtype).as_strided(shape, strides)
 
     def _memory(self, name: str, dtype: torch.dtype) -> torch.Tensor:
-        """A tensor's storage from its address on, whatever its own shape and dtype."""
+        """Returns a tensor's storage from its address on, whatever its own shape and dtype."""
         tensor = self.tensors[name]
         storage = torch.empty(0, dtype=torch.uint8, device=self.device).view(dtype).set_(tensor.untyped_storage())
         return storage[tensor.storage_offset() * tensor.itemsize // dtype.itemsize :]

@@ -21,7 +21,7 @@ _MODELOPT_MXFP4 = replace(MODELOPT, format="mxfp4")
 
 
 def config_for(declared: dict[str, Any]) -> Any:
-    """From config.json's `quantization_config`, or from hf_quant_config.json."""
+    """Makes a config from config.json's `quantization_config`, or from hf_quant_config.json."""
     writer = declared.get("quant_method", "")
     algorithm = str(declared.get("quantization", declared).get("quant_algo", "")).upper()
     if writer == "compressed-tensors":
@@ -56,7 +56,7 @@ class _Serving:
         return self.vllms_method(layer, prefix)
 
     def scheme_of(self, layer: torch.nn.Module, prefix: str) -> Scheme | None:
-        """None unless the layer's weights are in one of our formats."""
+        """Returns the layer's scheme, or None unless its weights are in one of our formats."""
         raise NotImplementedError
 
     def vllms_method(self, layer: torch.nn.Module, prefix: str) -> Any:
@@ -84,7 +84,7 @@ class ModelOptNvfp4(_ModelOpt, modelopt.ModelOptNvFp4Config):
 
 
 class ModelOptMxfp4(_ModelOpt, modelopt.ModelOptNvFp4Config):
-    """Read as NVFP4, whose exclusions are written in the same way."""
+    """vLLM reads this config as NVFP4's, whose exclusions are written in the same way."""
 
     scheme = _MODELOPT_MXFP4
 

@@ -71,7 +71,7 @@ class CudnnSreluLinearMethod(LinearMethodBase):
 
 
 def _bias_added_here(layer: Any) -> torch.Tensor | None:
-    """The bias that the layer will pass to `apply`. An `lm_head` leaves that to its model."""
+    """Returns the bias that the layer will pass to `apply`. An `lm_head` leaves that to its model."""
     if not isinstance(layer, LinearBase) or layer.skip_bias_add:
         return None
     return None if isinstance(layer, RowParallelLinear) and layer.tp_rank > 0 else layer.bias
