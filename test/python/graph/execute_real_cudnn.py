@@ -21,7 +21,7 @@ from cudnn_srelu.dispatch import prepared
 from cudnn_srelu.engines.cudnn.plan import CudnnPlan, bucket
 from cudnn_srelu.formats import FORMATS
 from cudnn_srelu.planning import pinned
-from cudnn_srelu.problem import KNOWN_GPUS
+from cudnn_srelu.problem import CPU, KNOWN_GPUS
 
 N, K = 256, 256
 ARCH_IN_HANDLE = (104, 108)  # byte offsets, in cuDNN's builds for CUDA 13 and 12
@@ -92,6 +92,8 @@ class AbsentGpu:
         cudnn.create_handle = lambda: cudnn.Handle(ctypes.addressof(self._handle), 0, 0)
         cudnn._pygraph.execution_context_matches = lambda stream, device: True
         prepared.describe_device = lambda device: KNOWN_GPUS[arch]
+        select = prepared.select  # The operands are still quantized on the CPU.
+        prepared.select = lambda task, device: select(task, CPU if task.operation == "quantize" else device)
         torch.cuda.device = contextlib.nullcontext
         self._launches = ctypes.c_int.in_dll(ctypes.CDLL("libcuda.so.1"), "launches")
         self._writes = Writes()
