@@ -33,9 +33,9 @@ MODES = {
 
 
 class EmulatedFp8(torch.nn.Module):
-    def __init__(self, layer, format):
+    def __init__(self, weight, bias):
         super().__init__()
-        self.weight, self.bias = rounded_weights(quantize(layer.weight, format)), layer.bias
+        self.weight, self.bias = rounded_weights(weight), bias
 
     def forward(self, x):
         return linear(rounded_rows(x.bfloat16()).float(), self.weight, self.bias)
@@ -72,10 +72,11 @@ def measure(model, windows, formats, emulate):
     for format, (mode, options) in itertools.product(formats, MODES.items()):
         emulated = emulate and mode == "allow_fp8"
         for name, layer in layers.items():
+            weight = quantize(layer.weight, format, scales="best")  # as `convert` does
             if emulated:
-                quantized = EmulatedFp8(layer, format)
+                quantized = EmulatedFp8(weight, layer.bias)
             else:
-                quantized = BlockScaledLinear.from_weights(layer.weight, layer.bias, format=format, **options)
+                quantized = BlockScaledLinear.from_weights(weight, layer.bias, **options)
             model.set_submodule(name, quantized)
         # allow_fp8 is only a permission, which a small product might not take up.
         must_round = mode == "allow_fp8" and not emulated

@@ -11,7 +11,7 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 import torch
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, get_peft_model, prepare_model_for_kbit_training
 from transformers import NemotronHConfig, NemotronHForCausalLM
 
 from cudnn_srelu.files import user_path
@@ -25,7 +25,12 @@ def small_model(width):
     config = NemotronHConfig(
         vocab_size=256,
         hidden_size=width,
-        layers_block_type=["attention", "mlp", "attention", "moe"],
+        layers_block_type=["mamba", "mlp", "attention", "moe"],
+        mamba_num_heads=width // HEAD_SIZE,
+        mamba_head_dim=HEAD_SIZE,
+        n_groups=1,
+        ssm_state_size=16,
+        chunk_size=16,
         num_attention_heads=width // HEAD_SIZE,
         num_key_value_heads=width // HEAD_SIZE,
         head_dim=HEAD_SIZE,
@@ -81,8 +86,10 @@ def main(argv=None):
     train(model, windows_of(text[: len(text) // 2], args, device)[0])
 
     print(convert(model, args.format))
-    model.gradient_checkpointing_enable()
-    model = get_peft_model(model, LoraConfig(r=args.rank, lora_alpha=2 * args.rank, target_modules="all-linear"))
+    prepare_model_for_kbit_training(model)
+    # peft takes no adapter on a Mamba layer's out_proj.
+    lora = LoraConfig(r=args.rank, lora_alpha=2 * args.rank, target_modules="all-linear", exclude_modules=["out_proj"])
+    model = get_peft_model(model, lora)
     model.print_trainable_parameters()
 
     batches, held_out = windows_of(text[len(text) // 2 :].upper(), args, device)

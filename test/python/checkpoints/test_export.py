@@ -52,8 +52,8 @@ def test_a_folder_of_modelopts_comes_back_as_it_was(family, options, recipe, in_
     got, wanted = tensors_in(ours), tensors_in(theirs)
     assert got.keys() == wanted.keys()
     for name, tensor in wanted.items():
-        if ".gate." in name:  # transformers loads the router in fp32
-            tensor = tensor.float()
+        if ".gate." in name:  # Some versions of transformers load the router in fp32.
+            tensor, got[name] = tensor.float(), got[name].float()
         assert (name, got[name].dtype, got[name].shape) == (name, tensor.dtype, tensor.shape)
         assert torch.equal(got[name].double(), tensor.double()), name
 
