@@ -1,6 +1,7 @@
 """transformers' own loaders, and the tools that are built on them, once `cudnn_srelu.nn` is imported."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -8,10 +9,10 @@ from pathlib import Path
 import pytest
 import torch
 from exported_folders import tensors_in
-from exporters import export_with_modelopt, reference
+from exporters import reference
 from mlp_oracle import assert_close
 from releases import add_tokenizer, edit_json, edit_tensors, nemotron_h
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from tiny_models import TOKENS, tiny_model
 
 from cudnn_srelu.nn import BlockScaledLinear, SquaredReluExperts, SquaredReluMLP, convert, export, from_pretrained
@@ -74,9 +75,25 @@ def test_an_adapters_folder_brings_its_packed_base(folders, tmp_path):
     assert {"adapter_config.json", "adapter_model.safetensors"} < {each.name for each in (tmp_path / "again").iterdir()}
 
 
-def test_a_folder_that_modelopt_calibrated(tmp_path):
-    """As docs/quantizing.md makes one."""
-    export_with_modelopt(tmp_path, "NVFP4_DEFAULT_CFG", model=nemotron_h())
+def run_from_the_docs(page, marker, **names):
+    blocks = re.findall(r"^```py\n(.*?)^```", (ROOT / "docs" / page).read_text(encoding="utf-8"), re.DOTALL | re.M)
+    (block,) = (each for each in blocks if marker in each)
+    exec(block, names)
+
+
+def test_the_docs_lora_on_a_model_with_mamba_layers(tmp_path, monkeypatch):
+    pytest.importorskip("peft")
+    monkeypatch.chdir(tmp_path)
+    run_from_the_docs("training.md", "all-linear", model=nemotron_h())
+    assert any("in_proj.lora_A" in name for name in load_file("adapter/adapter_model.safetensors"))
+    assert kinds_in(transformers.AutoModelForCausalLM.from_pretrained("merged")) == {SquaredReluExperts}
+
+
+def test_a_folder_that_modelopt_calibrated_as_the_docs_say(tmp_path, monkeypatch):
+    pytest.importorskip("modelopt.torch.quantization")
+    monkeypatch.chdir(tmp_path)
+    run_from_the_docs("quantizing.md", "mtq.quantize", model=nemotron_h(), batches=TOKENS[:, None])
+    tmp_path /= "calibrated"
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
     assert len(kinds_in(model)) == 3 and model.config.to_dict()["quantization_config"]["quant_algo"] == "NVFP4"
     assert (
