@@ -2,13 +2,15 @@
 
 import functools
 import itertools
+import re
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 
+from cudnn_srelu.errors import either
 from cudnn_srelu.nn.projection import Projection
 
 
@@ -114,7 +116,22 @@ def _inject_if_possible(tuner: Any, model: torch.nn.Module, adapter_name: str, *
             is_listed = isinstance(getattr(config, "target_modules", None), set | list)
             if rewrites_weights and (not is_listed or targets("target_modules", name)):
                 raise ValueError(f"init_lora_weights={start!r} would rewrite {name}, whose weight is packed")
+    if isinstance(getattr(config, "target_modules", None), set):
+        config.target_modules |= _by_own_names(config.target_modules, model)
     type(tuner).inject_adapter(tuner, model, adapter_name, *args, **kwargs)
+
+
+def _by_own_names(targets: set[str], model: torch.nn.Module) -> set[str]:
+    """Returns what the targets of an adapter from release 0.2.0 are called now. It gave every MLP the default names."""
+    found = set()
+    for name, module in model.named_modules():
+        for old, new in zip(
+            getattr(type(module), "projection_names", ()), vars(module).get("projection_names", ()), strict=False
+        ):
+            parts = f"{name}.{old}".split(".")
+            endings = {".".join(parts[start:]) for start in range(len(parts))}
+            found |= {each.removesuffix(old) + new for each in endings & targets}
+    return found
 
 
 def _copies_of(original: Any) -> torch.nn.Module | None:
@@ -126,16 +143,24 @@ def _copies_of(original: Any) -> torch.nn.Module | None:
 torch.nn.modules.module.register_module_module_registration_hook(_on_submodule)  # type: ignore[arg-type]
 
 
-def check_adapter_keys(module: Any, state: Mapping[str, Any], prefix: str) -> None:
+def place_adapter_keys(module: Any, state: dict[str, Any], prefix: str) -> None:
     """Refuses an adapter's tensor that `module` has no place for. peft would load the rest without it."""
     names = [key.removeprefix(prefix) for key in state if key.startswith(prefix)]
     # An ordinary name is a projection and one of its tensors, perhaps after an expert's number.
     foreign = {name for name in names if "lora_" in name or name.count(".") > 1 + name[:1].isdigit()}
-    if foreign and (strays := foreign - module.state_dict().keys()):
-        up, down = module.projection_names
-        is_experts = len(base_of(module.projections[0]).weight.shape) == 3
-        hint = "packed experts take none" if is_experts else f"its target_modules and its keys must name {up} or {down}"
-        raise ValueError(f"{prefix}{min(strays)} belongs to an adapter that the model does not have: {hint}")
+    own = module.state_dict().keys() if foreign else set()
+    for name in sorted(foreign - own):
+        # peft puts the adapter's name into a key only if it knows the layer, and so not under release 0.2.0's names.
+        layer, _, rest = name.partition(".")
+        kind, dot, leaf = rest.partition(".")
+        places = [
+            each for each in own if re.fullmatch(rf"{re.escape(f'{layer}.{kind}')}\.[^.]+{re.escape(dot + leaf)}", each)
+        ]
+        if len(places) != 1 or prefix + places[0] in state:
+            is_experts = base_of(module.projections[0]).weight.ndim == 3
+            hint = "packed experts take none" if is_experts else f"it must name {either(module.projection_names)}"
+            raise ValueError(f"{prefix}{name} belongs to an adapter that the model does not have: {hint}")
+        state[prefix + places[0]] = state.pop(prefix + name)
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from cudnn_srelu.dispatch.arguments import activation_of
 from cudnn_srelu.layer.op import Shard
 from cudnn_srelu.layer.run import run_layer
 from cudnn_srelu.layer.weights import Weights
-from cudnn_srelu.nn.adapters import base_of, check_adapter_keys
+from cudnn_srelu.nn.adapters import base_of, place_adapter_keys
 from cudnn_srelu.nn.checks import naming
 from cudnn_srelu.nn.modes import MODES, WithModes
 from cudnn_srelu.nn.projection import Projection, State, Weight, check_packable
@@ -145,7 +145,7 @@ class FeedForward(WithModes):
             for old, new in zip(DEFAULT_NAMES, self.projection_names, strict=True):
                 for key in [key for key in state_dict if key.startswith(f"{prefix}{old}.")]:
                     state_dict[prefix + new + key.removeprefix(prefix + old)] = state_dict.pop(key)
-        check_adapter_keys(self, state_dict, prefix)
+        place_adapter_keys(self, state_dict, prefix)
         # Both are checked before either is written.
         for name in self.projection_names:
             for inner, layer in getattr(self, name).named_modules(prefix=prefix + name):  # an adapter may hold it

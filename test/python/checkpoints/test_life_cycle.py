@@ -177,7 +177,7 @@ class Walk:
 
     def save_the_adapter(self):
         self.model.save_pretrained(folder := next(self.folders), save_embedding_layers=False)
-        if self.is_unchanged_since_loading:
+        if self.is_unchanged_since_loading and packed_layers(self.model):
             base = transformers.AutoModelForCausalLM.from_pretrained(self.source)
         else:
             base = copy.deepcopy(self.model).unload()
@@ -233,5 +233,5 @@ def test_every_order_gives_the_twins_model_or_is_refused(family, seed, tmp_path,
         try:
             step()
             state.check()
-        except Exception as error:
+        except (Exception, pytest.fail.Exception) as error:
             raise AssertionError(f"after {', '.join(history)}") from error

@@ -164,7 +164,7 @@ def test_layers_keep_the_models_names_so_its_adapters_fit(family, layers, tmp_pa
     assert torch.equal(peft.PeftModel.from_pretrained(late, tmp_path)(TOKENS).logits, early(TOKENS).logits)
 
 
-def test_under_the_names_of_release_0_2_a_state_loads_and_an_adapter_is_refused(tmp_path):
+def test_a_state_and_an_adapter_load_under_the_names_of_release_0_2(tmp_path):
     def under_old_names(state):
         return {name.replace("fc1", "up_proj").replace("fc2", "down_proj"): each for name, each in state.items()}
 
@@ -181,8 +181,9 @@ def test_under_the_names_of_release_0_2_a_state_loads_and_an_adapter_is_refused(
     weights, config = tmp_path / "adapter_model.safetensors", tmp_path / "adapter_config.json"
     save_file(under_old_names(load_file(weights)), weights)
     config.write_text(config.read_text().replace("fc1", "up_proj"))
-    with pytest.raises(ValueError, match="its target_modules and its keys must name fc1 or fc2"):
-        peft.PeftModel.from_pretrained(converted(), tmp_path)
+    assert torch.equal(peft.PeftModel.from_pretrained(converted(), tmp_path)(TOKENS).logits, tuned(TOKENS).logits)
+    with pytest.raises(ValueError, match=r"fc1\.lora_A\.weight belongs to an adapter .* must name fc1 or fc2"):
+        mlp.load_state_dict({"up_proj.lora_A.weight": torch.ones(4, 64)}, strict=False)
 
 
 @pytest.mark.parametrize(
