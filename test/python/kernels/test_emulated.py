@@ -1,6 +1,8 @@
 """The Hopper GEMM and whole layers, executed from their PTX on the CPU and judged by the oracle."""
 
 import contextlib
+import itertools
+import json
 from dataclasses import replace
 
 import mlp_oracle as judge
@@ -13,6 +15,7 @@ from oracle import BF16, E4M3, FP16
 from rounding_support import allowed, layer_intervals, plain, thinned
 from stream_k_cases import TWO_TILE_CASES, takes_two_tile_stream_k, widened
 
+from cudnn_srelu import engine_config
 from cudnn_srelu.dispatch.observers import record
 from cudnn_srelu.errors import Unsupported
 from cudnn_srelu.nn import BlockScaledLinear, SquaredReluExperts, SquaredReluMLP
@@ -38,6 +41,19 @@ def checked(case, **options):
     return call, ran
 
 
+class AllocatingIn(torch.overrides.TorchFunctionMode):
+    """Gives a call's output the address that the last one's had, as torch's caching allocator does on a GPU."""
+
+    def __init__(self, memory):
+        super().__init__()
+        self.memory = memory
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        is_output = func is torch.empty_strided and not result.is_meta and result.numel() <= len(self.memory)
+        return self.memory.as_strided(result.shape, result.stride()) if is_output else result
+
+
 def multiplies_only(ran, element):
     return ran.count("wgmma", "mma_async", element) == ran.count("wgmma", "mma_async") > 0
 
@@ -57,7 +73,8 @@ def heads_asked_for(ran):
         (Case("nvfp4", (13, 200, 1824, 2)), 8, 64, 256),
         (Case("mxfp8", RAGGED, d_dtype=E4M3), 72, 256, 128),
         (Case("mxfp4", RAGGED, backward=True, majors="kkm"), 136, 192, 128),
-        (Case("nvfp4", (300, 136, 416, 4), offsets=(7, 7, 250, 291), bias_dtype=BF16), 208, 128, 64),
+        # A short tile has 128 rows. These groups have one more, none, just so many, and a tile and a little.
+        (Case("nvfp4", (480, 136, 416, 4), offsets=(129, 129, 257, 471), bias_dtype=BF16), 208, 128, 64),
     ],
     ids=label,
 )
@@ -174,13 +191,43 @@ def test_an_mlp_is_rounded_to_fp8_just_while_that_is_allowed():
 
 
 def test_experts():
+    """Both GEMMs have tiles left to claim, from one table."""
     experts = SquaredReluExperts.from_weights(**judge.mlp_weights(judge.EXPERTS))
     with torch.no_grad(), on_hopper(**SHORT_TILE, splits=1) as ran, oracle.PoisonedAllocations():
-        for tokens in (61, 50):
+        for tokens in (190, 170):
             x, (ids, weights) = judge.sample(tokens, judge.HIDDEN, seed=0), judge.routing(tokens)
             ids[::5, 1] = -1
             judge.assert_close(experts(x, ids, weights), judge.mixture(x, ids, weights, *judge.layers_of(experts)))
     assert "claim_tile" in ran and len(ran.kernels) <= 2 * 5
+
+
+def test_fp16_experts_whose_two_gemms_have_tiles_of_different_heights(tmp_path):
+    """fp16 rows are gathered as two bf16 terms, and there are more of them than the workspace has to spare."""
+    experts = SquaredReluExperts.from_weights(**judge.mlp_weights(judge.EXPERTS, hidden=256, intermediate=96))
+    x, (ids, weights) = judge.sample(160, 256, seed=0, dtype=FP16), judge.routing(160)
+    rules = [
+        {"match": {"n": n}, "engine": "hopper", "knobs": SHORT_TILE | {"tile_m": tile_m, "splits": 1}}
+        for n, tile_m in ((96, 8), (256, 16))
+    ]
+    (config := tmp_path / "pins.yaml").write_text(json.dumps({"version": 1, "rules": rules}))
+    with torch.no_grad(), record() as launches, engine_config(config), emulated(90), oracle.PoisonedAllocations():
+        judge.assert_close(experts(x, ids, weights), judge.mixture(x, ids, weights, *judge.layers_of(experts)))
+    assert [each.selection.knobs["tile_m"] for each in launches] == [8, 16]
+    assert launches[0].selection.plan is launches[1].selection.plan
+
+
+def test_rows_that_tma_reads_in_place_follow_the_count_at_addresses_seen_before():
+    """A tensor map holds the row count, and the launcher remembers maps by address."""
+    weight = judge.sample(64, 160, seed=1)
+    linear, buffers = BlockScaledLinear.from_weights(weight), [judge.sample(104, 160, seed=seed) for seed in (2, 3)]
+    memory = torch.empty(104 * 64, dtype=BF16)
+    with torch.no_grad(), on_hopper(method="direct", tile_m=112, tile_n=128, splits=1), record() as launches:
+        for tokens, buffer in itertools.product((97, 104), [*buffers, buffers[0]]):
+            with AllocatingIn(memory.fill_(torch.nan)):
+                y = linear(buffer[:tokens])
+            assert y.data_ptr() == memory.data_ptr()
+            judge.assert_close(y, buffer[:tokens].double() @ judge.stored_values(linear).T)
+    assert len({id(each.selection.plan) for each in launches}) == 1
 
 
 def test_a_linear_layer_on_the_planners_own_choice():

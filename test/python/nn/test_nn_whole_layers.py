@@ -246,3 +246,10 @@ def test_batches_of_sequences_give_the_bits_of_their_rows():
             assert torch.equal(y, wanted[: batch * sequence].unflatten(0, (batch, sequence)))
         crosswise = mlp(*(each.unflatten(0, (2, 3)).transpose(0, 1) for each in (x, prob)))
     assert torch.equal(crosswise.transpose(0, 1).flatten(0, 1), wanted)
+
+
+def test_a_transposed_batch_is_not_taken_for_the_contiguous_one_before_it():
+    mlp, x = SquaredReluMLP.from_weights(**judge.mlp_weights()), judge.sample(2, 2, judge.HIDDEN, seed=0)
+    with on("emulator"):
+        wanted = mlp(x)
+        assert torch.equal(mlp(x.transpose(0, 1)), wanted.transpose(0, 1))
