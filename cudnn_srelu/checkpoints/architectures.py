@@ -1,14 +1,25 @@
-"""The transformers class that a config names."""
+"""A folder's config, and the transformers class that it names."""
 
 import copy
 from typing import Any
 
 import torch
 
-from cudnn_srelu.checkpoints.json_files import mapping
+from cudnn_srelu.checkpoints.json_files import CONFIG, mapping
 
 # For a config that names no class of transformers', in the order of preference.
 _AUTO_CLASSES = ("AutoModelForCausalLM", "AutoModelForImageTextToText", "AutoModelForSeq2SeqLM", "AutoModel")
+
+
+def load_config(source: Any, **options: Any) -> Any:
+    """`AutoConfig.from_pretrained`, with an error that names the file if a value has the wrong type."""
+    from huggingface_hub.errors import StrictDataclassError
+    from transformers import AutoConfig
+
+    try:
+        return AutoConfig.from_pretrained(source, **options)
+    except StrictDataclassError as error:
+        raise ValueError(f"the {CONFIG} of {source} is not valid: {error.__cause__ or error}") from error
 
 
 def model_class(config: Any, trust_remote_code: bool | None) -> Any:

@@ -14,7 +14,6 @@ OWN_METHOD = "cudnn_srelu_packed"  # what `save_pretrained` writes
 # transformers passes over a quant_method that it does not know, and would leave packed layers random, or read FP8 with
 # no scales. It does stop at a `transformers_weights` that names no file, and quotes it. Our quantizer takes that away.
 STOP = "this model has packed layers, so import cudnn_srelu.nn before loading it"
-STOPS = (STOP, "this model has packed layers, so load it with cudnn_srelu.nn.from_pretrained")  # and release 0.2.0's
 
 _WRITERS = (modelopt.METHOD, compressed_tensors.METHOD)
 

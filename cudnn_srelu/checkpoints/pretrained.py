@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from cudnn_srelu.checkpoints import modelopt
-from cudnn_srelu.checkpoints.architectures import model_class
+from cudnn_srelu.checkpoints.architectures import load_config, model_class
 from cudnn_srelu.checkpoints.conversion import Keep, check_keep, scale_rule
 from cudnn_srelu.checkpoints.declaration import Declaration
 from cudnn_srelu.checkpoints.json_files import CONFIG, Json, mapping, read_config
@@ -67,9 +67,7 @@ def from_pretrained(
     config = copy.deepcopy(kwargs.pop("config", None))
     if not isinstance(config, transformers.PreTrainedConfig):
         code = {name: passed[name] for name in _CODE_ARGUMENTS if name in passed}
-        config, kwargs = transformers.AutoConfig.from_pretrained(
-            config or source, return_unused_kwargs=True, **hub, **code, **kwargs
-        )
+        config, kwargs = load_config(config or source, return_unused_kwargs=True, **hub, **code, **kwargs)
     declared = _take_quantization_config(config)
     declaration = Declaration(declared, sidecar)
     declaration.check_every_layer()

@@ -13,7 +13,7 @@ import torch
 
 from cudnn_srelu.api.quantize import quantize
 from cudnn_srelu.checkpoints import model_files
-from cudnn_srelu.checkpoints.architectures import model_class, without_weights
+from cudnn_srelu.checkpoints.architectures import load_config, model_class, without_weights
 from cudnn_srelu.checkpoints.checkpoint import Checkpoint
 from cudnn_srelu.checkpoints.conversion import survey
 from cudnn_srelu.checkpoints.declaration import declared_in
@@ -94,6 +94,7 @@ def quantize_checkpoint(
         for name in copied:
             (draft / name).parent.mkdir(exist_ok=True)
             shutil.copyfile(source / name, draft / name)
+        config.pop("transformers_weights", None)  # The new files have the usual names.
         writer.finish(config, {})
 
     errors = {name: error / (norm or 1.0) for name, (error, norm) in norms.items()}
@@ -145,9 +146,7 @@ def _local_folder(model: str) -> Path:
 
 def _model_of(source: Path) -> Any:
     """No code that the folder holds is run."""
-    import transformers
-
-    config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
+    config = load_config(source, trust_remote_code=False)
     vars(config).pop("auto_map", None)
     return without_weights(model_class(config, trust_remote_code=False), config)
 

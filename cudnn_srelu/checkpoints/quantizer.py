@@ -10,7 +10,7 @@ from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from cudnn_srelu.checkpoints import modelopt
-from cudnn_srelu.checkpoints.declaration import OWN_METHOD, STOPS
+from cudnn_srelu.checkpoints.declaration import OWN_METHOD
 from cudnn_srelu.checkpoints.dequantizing import dequantize
 from cudnn_srelu.checkpoints.folders import METADATA
 from cudnn_srelu.checkpoints.json_files import CONFIG, Json, check_counts
@@ -61,8 +61,8 @@ class PackedQuantizer(HfQuantizer):
         """The one hook that sees the config before the files are found."""
         if getattr(config, "distributed_config", None) is not None:
             raise ValueError("tensor parallelism was asked for, but it cannot be combined with packed layers")
-        if getattr(config, "transformers_weights", None) in STOPS:
-            del config.transformers_weights
+        if ".safetensors" not in str(getattr(config, "transformers_weights", None)):
+            vars(config).pop("transformers_weights", None)  # It is the sentence that stops a loader without us.
         check_counts(config.to_dict(), Path(config.name_or_path) / CONFIG)
         return config
 

@@ -105,6 +105,11 @@ def with_nan(folder):
         (None, ["-o", "model/config.json"], "it is not a folder"),
         (lambda folder: (folder / "hf_quant_config.json").write_text("{}"), [], "is quantized already"),
         (lambda folder: (folder / "config.json").unlink(), [], "config.json: No such file"),
+        (
+            lambda folder: edit_json(folder / "config.json", lambda it: it.update(vocab_size="64")),
+            [],
+            "'vocab_size' expected int",
+        ),
         (lambda folder: max(folder.glob("model-*")).unlink(), [], "is missing"),
         (with_nan, [], "model.layers.1.self_attn.v_proj.weight holds NaN"),
     ],
