@@ -62,6 +62,7 @@ def export(model: torch.nn.Module, folder: str | os.PathLike[str], *, overwrite:
     destination = user_path(folder).resolve()
     with replacing_model(destination) as draft, torch.no_grad():
         check_destination(destination, release.sources, overwrite)
+        release.check_draft()
         writer = FolderWriter(draft)
         for name in _on_disk(original, tied):
             writer.exclude(name)

@@ -28,11 +28,15 @@ _LOCK = ".cudnn-srelu.lock"
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
+def identity(file: Path) -> Identity:
+    """Tells a file by something that no link, rename or spelling of a path changes."""
+    stat = file.stat()
+    return stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns  # A deleted file's inode is soon used again.
+
+
 def identities(folder: Path) -> frozenset[Identity]:
-    """Tells a model's files by something that no link, rename or spelling of a path changes."""
-    stats = (each.stat() for each in folder.iterdir() if each.is_file() and is_one_of(each.name, (CONFIG, *WEIGHTS)))
-    # With the size and the time, since a deleted file's inode is soon used again.
-    return frozenset((each.st_dev, each.st_ino, each.st_size, each.st_mtime_ns) for each in stats)
+    files = (each for each in folder.iterdir() if each.is_file() and is_one_of(each.name, (CONFIG, *WEIGHTS)))
+    return frozenset(map(identity, files))
 
 
 def is_ours(folder: Path) -> bool:

@@ -15,7 +15,7 @@ import torch
 from cudnn_srelu.checkpoints import compressed_tensors, modelopt
 from cudnn_srelu.checkpoints.checkpoint import Checkpoint
 from cudnn_srelu.checkpoints.declaration import Declaration
-from cudnn_srelu.checkpoints.folders import Identity, identities
+from cudnn_srelu.checkpoints.folders import Identity, identities, identity
 from cudnn_srelu.checkpoints.json_files import CONFIG, Json, mapping, read_config, write_json
 from cudnn_srelu.checkpoints.model_files import code_of, module_of
 from cudnn_srelu.checkpoints.names import DRAFT_HEAD, Names
@@ -47,6 +47,7 @@ class Release:
     draft: Tensors = field(default_factory=dict)  # a draft head's tensors, by their stored names
     scales: Tensors = field(default_factory=dict)  # of the KV cache and of inputs, by the model's names
     kv_cache: Json = field(default_factory=dict)
+    mapped: dict[Path, Identity] = field(default_factory=dict)  # the files in which the draft head still lies
     is_saved: bool = False  # whether `save_pretrained` wrote it packed, and so may write it again
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Release":
@@ -63,6 +64,7 @@ class Release:
             config = None  # It is that of a larger model, or of a part.
         is_cached = folder.parent.name == "snapshots" and folder.parents[1].name.startswith("models--")
         draft, scales = _carried_tensors(model, checkpoint.files.reopened(), names, held)
+        large = {checkpoint.files.files[name] for name, each in draft.items() if each.nbytes > _LARGEST_COPIED}
         return cls(
             config,
             code_of(config or model.config.to_dict(), lambda name: folder / name),
@@ -71,7 +73,14 @@ class Release:
             draft,
             scales,
             checkpoint.declaration.kv_cache,
+            {file.absolute(): identity(file) for file in large},
         )
+
+    def check_draft(self) -> None:
+        """A mapping outlives the deletion or replacement of its file, but shows whatever is written into it."""
+        for file, before in self.mapped.items():
+            if file.is_file() and (now := identity(file))[:2] == before[:2] and now != before:
+                raise ValueError(f"{file} has been rewritten since the model was loaded, and it held the draft head")
 
     def draft_head(self) -> Checkpoint:
         return Checkpoint(HeldTensors(self.draft), Declaration(None))

@@ -103,6 +103,7 @@ def save_pretrained(model: Any, save_directory: str | os.PathLike[str], *args: A
             _write_tensors(model, draft, {}, kwargs)
             return
         check_destination(folder, () if release.is_saved else release.sources, overwrite)
+        release.check_draft()
         config = release.config_for(model, model.config)
         if packed_modules(model):
             saved = SavedConfig.of(model, release.kv_cache)

@@ -220,6 +220,20 @@ def test_the_users_changes_reach_the_releases_config(write, tmp_path):
     assert torch.equal(from_pretrained(ours)(TOKENS).logits, model(TOKENS).logits)
 
 
+@WRITERS
+def test_a_large_draft_head_outlives_its_file_but_is_not_taken_from_a_rewritten_one(write, folders):
+    edit_tensors(folders / "a", head := {"mtp.fc.weight": torch.randn(1024, 512)})
+    shutil.copytree("a", "copy")
+    first, second = (from_pretrained(each, format="nvfp4") for each in ("a", "copy"))
+    shutil.rmtree("a")
+    write(first, "ours")
+    assert_same_tensors(draft_in(folders / "ours"), head)
+    with open("copy/model.safetensors", "ab") as file:
+        file.write(b"more")
+    with pytest.raises(ValueError, match=r"model\.safetensors has been rewritten"):
+        write(second, "ours")
+
+
 def test_auto_map_names_no_absent_file(tmp_path):
     snapshot = tmp_path / "cache" / "models--someone--model" / "snapshots" / ("a" * 40)
     nemotron_h().save_pretrained(snapshot)
