@@ -42,7 +42,8 @@ def print_quantization(report: Report) -> None:
     for reason in dict.fromkeys(report["kept"].values()):
         names = [name for name, each in report["kept"].items() if each == reason]
         print(f"kept    {', '.join(_by_layer(names))}: {reason}")
-    print(f"kept    {len(report['kept_vectors'])} vectors, such as norms and biases")
+    if vectors := report["kept_vectors"]:
+        print(f"kept    {len(vectors)} vectors, such as norms and biases")
     for label, names in (("copied ", report["copied"]), ("left   ", report["not_copied"])):
         if names:
             print(label, ", ".join(names))
