@@ -38,7 +38,7 @@ class Driver:
         kernel, blocks, threads = decoded(binary), config.grid[0], config.block[0]
         assert blocks > 0, f"{kernel.name} is launched with no blocks"
         assert threads == int(re.search(r"\.reqntid (\d+)", binary.asm["ptx"])[1]), f"{threads} threads are wrong"
-        arguments = (ctypes.c_uint64 * len(kernel.parameters)).from_buffer(table._obj)
+        arguments = (ctypes.c_uint64 * len(kernel.parameter_sizes)).from_buffer(table._obj)
         order, uses_pdl = list(self.order(range(blocks))), config.attribute_count > 0
         self.trace.add(kernel, kernel.run(arguments, order, blocks, threads, config.shared_memory, uses_pdl))
         return 0

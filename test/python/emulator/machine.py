@@ -15,7 +15,6 @@ from emulator import ptx
 
 SOURCES = Path(__file__).with_name("gpu")
 _COMMAND = ["c++", "-std=c++20", "-O2", "-shared", "-fPIC", "-fno-semantic-interposition", "-fno-math-errno"]
-_PARAMETER_SLOT = 128  # the size of the largest, a tensor map
 
 
 class KernelFault(RuntimeError):
@@ -34,7 +33,7 @@ def _library():
     library = ctypes.PyDLL(path)
     library.new_kernel.argtypes, library.new_kernel.restype = (c_char_p, c_int), c_void_p
     library.add_step.argtypes = c_void_p, c_char_p, c_char_p, c_int, c_int, c_bool
-    library.launch.argtypes = c_void_p, c_char_p, c_int, c_int, c_int, c_int, c_bool, c_void_p, c_void_p
+    library.launch.argtypes = c_void_p, c_char_p, c_char_p, c_int, c_int, c_int, c_int, c_bool, c_void_p, c_void_p
     library.add_step.restype = library.launch.restype = c_char_p
     return library
 
@@ -58,12 +57,8 @@ class Kernel:
     """A kernel's PTX, decoded and ready to run."""
 
     def __init__(self, name, text):
-        self.name, sizes = name, ptx.parameter_sizes(text)
-        self._memory = ctypes.create_string_buffer(_PARAMETER_SLOT * len(sizes))
-        addresses = {each: ctypes.addressof(self._memory) + _PARAMETER_SLOT * index for index, each in enumerate(sizes)}
-        self.parameters = list(zip(addresses.values(), sizes.values(), strict=True))
-        program = ptx.Program(text, addresses)
-        self.instructions = program.instructions
+        program = ptx.Program(text)
+        self.name, self.instructions, self.parameter_sizes = name, program.instructions, program.parameter_sizes
         self._handle = _library().new_kernel(*_packed("Q", program.initial_values))
         for each in self.instructions:
             numbers = _packed("i", [number for operand in each.operands for number in (*operand, -1)])
@@ -72,11 +67,11 @@ class Kernel:
 
     def run(self, arguments, order, grid_width, threads, shared_bytes, overlaps):
         """Takes the address of each argument, as the driver does. Returns how many warps executed each instruction."""
-        for (target, size), source in zip(self.parameters, arguments, strict=True):
-            ctypes.memmove(target, source, size)
+        values = (ctypes.string_at(*each) for each in zip(arguments, self.parameter_sizes, strict=True))
+        parameters = b"".join(value.ljust(ptx.PARAMETER_SLOT, b"\0") for value in values)
         executions, failed = (ctypes.c_uint64 * len(self.instructions))(), c_uint32()
         grid = *_packed("i", order), grid_width, threads, shared_bytes
-        if error := _library().launch(self._handle, *grid, overlaps, executions, ctypes.byref(failed)):
+        if error := _library().launch(self._handle, parameters, *grid, overlaps, executions, ctypes.byref(failed)):
             raise KernelFault(self._explained(error, self.instructions[failed.value]))
         return executions
 

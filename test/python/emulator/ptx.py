@@ -7,6 +7,7 @@ from emulator.sources import Locations
 
 SPECIAL_REGISTERS = ("%tid.x", "%laneid", "%ctaid.x", "%ctaid.y", "%nctaid.x")  # as gpu/scheduler.h numbers them
 SHARED_START = 1024
+PARAMETER_SLOT = 128  # bytes for each parameter: the largest is a tensor map
 UNDEFINED = 0xFFFF_FFFF_FFFF_FFFF  # what a register holds before it is written: NaN in every format
 
 _PARAMETER = re.compile(r"\.param\s[^,]*?\.[bufs](\d+)\s[^,]*?(\w+_param_\d+)(?:\[(\d+)\])?")
@@ -35,27 +36,23 @@ class Instruction(NamedTuple):
     stack: tuple[tuple[str, int], ...]  # the file and the line that it was compiled from, and then its callers'
 
 
-def parameter_sizes(ptx):
-    """Returns the bytes of each of the kernel's parameters, by name and in order."""
-    start = ptx.index(".entry")
-    found = _PARAMETER.findall(ptx[start : ptx.index(")", start)])
-    return {name: int(bits) // 8 * int(count or 1) for bits, name, count in found}
-
-
 class Program:
-    """A kernel's `instructions`, and the `initial_values` of its registers.
+    """A kernel's `instructions`, the `initial_values` of its registers, and its `parameter_sizes` in bytes.
 
     Constants, labels and symbols get registers too, so the machine knows only one kind of operand.
     """
 
-    def __init__(self, ptx, parameter_addresses):
+    def __init__(self, ptx):
+        header, body = ptx[ptx.index(".entry") : ptx.index("$L__func_end")].split("{", 1)
+        parameters = _PARAMETER.findall(header)
+        self.parameter_sizes = [int(bits) // 8 * int(count or 1) for bits, _, count in parameters]
         self.initial_values = []
         self._constants = {}
         self._outermost = {name: [self._register()] for name in SPECIAL_REGISTERS}
-        symbols = {"global_smem": SHARED_START, **parameter_addresses}
+        symbols = {name: PARAMETER_SLOT * index for index, (_, name, _) in enumerate(parameters)}
+        symbols["global_smem"] = SHARED_START
         self._outermost |= {name: [self._constant(value)] for name, value in symbols.items()}
         self._outermost["_"] = [self._register()]
-        body = ptx[ptx.index("{", ptx.index(".entry")) : ptx.index("$L__func_end")]
         # A label may be used before it is defined, so the names are looked up only when all have been seen.
         statements = list(self._statements(_COMMENT.sub("", body), Locations(ptx)))
         self.instructions = [self._instruction(*each) for each in statements]

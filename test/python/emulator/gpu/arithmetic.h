@@ -42,18 +42,25 @@ INSTRUCTION(rem) { return ON_INTEGERS(b == 0 ? -1 : type.is_signed() ? u64(i64(a
 // Skips NaN, and takes -0 to be less than +0.
 inline double larger(double a, double b) { return a == b && std::signbit(a) ? b : std::fmax(a, b); }
 
+// `sign` is 1 for the largest of two or three floats, and -1 for the smallest.
+inline Action extreme(Instruction& it, double sign) {
+  Type type = it.type();
+  bool keeps_nan = it.take("NaN"), has_three = it.operands.size() == 4;
+  return valuewise(it, [=](u64 a, u64 b, u64 c) {
+    double x = sign * type.decode(a), y = sign * type.decode(b), z = has_three ? sign * type.decode(c) : y;
+    bool has_nan = std::isnan(x) || std::isnan(y) || std::isnan(z);
+    return type.encode(keeps_nan && has_nan ? NAN : sign * larger(larger(x, y), z));
+  });
+}
+
 INSTRUCTION(max) {
   if (it.take("relu")) return ON_INTEGERS(std::max({i64(a), i64(b), i64{0}}));
-  if (!it.type().is_float()) return ON_INTEGERS(type.less(a, b) ? b : a);
-  require(it.operands.size() == 3, "it has three inputs");
-  return it.take("NaN") ? ON_FLOATS(std::isunordered(a, b) ? NAN : larger(a, b)) : ON_FLOATS(larger(a, b));
+  return it.type().is_float() ? extreme(it, 1) : ON_INTEGERS(type.less(a, b) ? b : a);
 }
 
 INSTRUCTION(min) {
   if (it.take("relu")) return ON_INTEGERS(std::max(std::min(i64(a), i64(b)), i64{0}));
-  if (!it.type().is_float()) return ON_INTEGERS(type.less(a, b) ? a : b);
-  require(it.operands.size() == 3, "it has three inputs");
-  return it.take("NaN") ? ON_FLOATS(std::isunordered(a, b) ? NAN : -larger(-a, -b)) : ON_FLOATS(-larger(-a, -b));
+  return it.type().is_float() ? extreme(it, -1) : ON_INTEGERS(type.less(a, b) ? a : b);
 }
 
 inline Action integer_product(Instruction& it, bool adds) {

@@ -71,14 +71,15 @@ const char* add_step(Kernel* kernel, const char* opcode, const int* numbers, int
 }
 
 // Runs the blocks one after another, in `order`. `overlaps` says that they may start before the last launch has ended.
-const char* launch(Kernel* kernel, const int* order, int blocks, int grid_width, int threads, int shared_bytes,
-                   bool overlaps, u64* executions, u32* failed_step) {
+const char* launch(Kernel* kernel, const u8* parameters, const int* order, int blocks, int grid_width, int threads,
+                   int shared_bytes, bool overlaps, u64* executions, u32* failed_step) {
   static Footprint previous;
   Footprint written;
   Scheduler scheduler(*kernel, executions);
   const char* error = error_of([&] {
     for (int turn = 0; turn < blocks; turn++) {
-      Block block{std::vector<u8>(shared_bytes, POISON), threads, overlaps ? &previous : nullptr, &written};
+      std::vector<u8> shared_memory(shared_bytes, POISON);
+      Block block{parameters, std::move(shared_memory), threads, overlaps ? &previous : nullptr, &written};
       scheduler.run(block, order[turn], grid_width);
     }
   });

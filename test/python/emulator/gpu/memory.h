@@ -1,4 +1,4 @@
-// Loads, stores and atomics. Global memory is this process's own, and a kernel's parameters lie in it too.
+// Loads, stores and atomics. Global memory is this process's own.
 #pragma once
 
 #include "instruction.h"
@@ -19,7 +19,7 @@ struct Access {
   void read(Block& block, u64 address, void* target) const {
     require(address % size == 0, "the address is misaligned");
     if (is_shared) std::memcpy(target, block.shared(address, size, size), size);
-    else if (is_parameter) std::memcpy(target, reinterpret_cast<void*>(address), size);
+    else if (is_parameter) std::memcpy(target, block.parameters + address, size);
     else block.read_global(target, address, size);
   }
 
@@ -31,8 +31,13 @@ struct Access {
 };
 
 INSTRUCTION(cvta) {
-  it.take_any({"to", "global", "param"});
-  return lanewise(it, [](u64 address, u64, u64, u64) { return address; });
+  if (!it.take("param")) {
+    it.take_any({"to", "global"});
+    return lanewise(it, [](u64 address, u64, u64, u64) { return address; });
+  }
+  return [target = it[0], offset = it[1]](Warp& warp) {
+    warp.each_lane([&](int lane) { warp[target][lane] = u64(warp.block.parameters) + warp[offset][lane]; });
+  };
 }
 
 INSTRUCTION(ld) {
@@ -82,8 +87,7 @@ inline std::function<u64(u64, u64)> take_combination(Instruction& it) {
   return [](u64, u64 b) { return b; };
 }
 
-INSTRUCTION(atom) {
-  Operand results = it.operands.at(0), place = it.operands.at(1), values = it.operands.at(2);
+inline Action atomic(Instruction& it, Operand results, Operand place, Operand values) {
   Access access(it, it.type().bytes());
   return [=, combine = take_combination(it)](Warp& warp) {
     warp.each_lane([&](int lane) {
@@ -92,11 +96,14 @@ INSTRUCTION(atom) {
         access.read(warp.block, address, &before);
         u64 after = combine(before, warp[values[index]][lane]);
         access.write(warp.block, address, &after);
-        warp[results[index]][lane] = before;
+        if (!results.empty()) warp[results[index]][lane] = before;
       }
     });
   };
 }
+
+INSTRUCTION(atom) { return atomic(it, it.operands.at(0), it.operands.at(1), it.operands.at(2)); }
+INSTRUCTION(red) { return atomic(it, {}, it.operands.at(0), it.operands.at(1)); }
 
 // Lanes 8i to 8i + 7 point at the rows of the i-th 8 x 8 matrix, and each lane holds two of its 16-bit elements.
 inline Action move_matrices(Instruction& it, Operand matrices, Operand rows, bool loads) {

@@ -51,6 +51,7 @@ struct Mbarrier {
 };
 
 struct Block {
+  const u8* parameters;
   std::vector<u8> shared_memory;
   int live_threads;
   const Footprint* unsettled;  // what the previous kernel may still be writing; null once this block has waited
