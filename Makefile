@@ -1,6 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
-PYTEST_FLAGS ?= -n auto --maxprocesses 8
+PYTEST_FLAGS ?= -n auto --maxprocesses 8 --dist worksteal
 
 .PHONY: demo test lint
 

@@ -1,5 +1,6 @@
 """Markers, options, and the `engine` fixture, which forces each engine in turn and proves that it ran."""
 
+import gc
 import os
 
 import pytest
@@ -29,6 +30,16 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "soak: long or memory-hungry, and run only with --soak")
+
+
+def pytest_collection_finish():
+    """Triton's compiler makes many small objects, and each collection would walk all that has been imported."""
+    gc.freeze()
+    gc.set_threshold(100_000)
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton reports what was frozen as leaked
 
 
 def pytest_collection_modifyitems(config, items):
