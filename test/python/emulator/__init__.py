@@ -51,6 +51,7 @@ def emulated(arch=80, engine=None, *, sm_count=2, order=reversed, **knobs):
         patch.setattr(real_driver, "load_kernel", _DRIVER.load_kernel)
         patch.setattr(real_driver, "encode_tensor_map", _DRIVER.encode_tensor_map)
         patch.setattr(real_driver, "ensure_context", lambda index: None)
+        patch.setattr(real_driver, "version", lambda: 13000)
         patch.setattr(compat, "allocator", lambda device, index: allocator(device, None))
         with standing_for(emulated_gpu(arch, sm_count)), pinned(engine, knobs) if engine else contextlib.nullcontext():
             yield _DRIVER.trace
