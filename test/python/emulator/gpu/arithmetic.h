@@ -28,6 +28,7 @@ INSTRUCTION(neg) { return it.type().is_float() ? ON_FLOATS(-a) : ON_INTEGERS(-a)
 INSTRUCTION(abs) { return it.type().is_float() ? ON_FLOATS(std::abs(a)) : ON_INTEGERS(i64(a) < 0 ? -a : a); }
 INSTRUCTION(fma) { return ON_FLOATS(a * b + c); }
 INSTRUCTION(rcp) { return ON_FLOATS(1 / a); }
+INSTRUCTION(sqrt) { return ON_FLOATS(std::sqrt(a)); }
 INSTRUCTION(ex2) { return ON_FLOATS(std::exp2(a)); }
 INSTRUCTION(tanh) { return ON_FLOATS(std::tanh(a)); }
 INSTRUCTION(copysign) { return ON_FLOATS(std::copysign(b, a)); }
