@@ -18,7 +18,7 @@ from cudnn_srelu.formats.elements import (
     INT64,
     Element,
 )
-from cudnn_srelu.formats.scale_layout import empty_scales, swizzle, swizzled_shape, swizzled_strides, unswizzle
+from cudnn_srelu.formats.scale_layout import swizzle, swizzled_shape, swizzled_strides, unswizzle
 from cudnn_srelu.formats.tensor import BlockScaledTensor
 
 __all__ = [
@@ -42,7 +42,6 @@ __all__ = [
     "Element",
     "block_format",
     "ceil_div",
-    "empty_scales",
     "round_up",
     "swizzle",
     "swizzled_shape",

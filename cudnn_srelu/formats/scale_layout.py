@@ -43,11 +43,6 @@ def scale_shapes(rows: int, blocks: int, batches: int) -> list[tuple[int, ...]]:
     return [six_axes, unpermuted, (rows, blocks, batches), (rows, round_up(blocks, _ROW_MAJOR_PADDING), batches)]
 
 
-def empty_scales(rows: int, blocks: int, batch: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    shape, strides = swizzled_shape(rows, blocks, batch), swizzled_strides(rows, blocks)
-    return torch.empty_strided(shape, strides, dtype=dtype, device=device)
-
-
 def swizzle(scales: torch.Tensor) -> torch.Tensor:
     """Turns row-major `(L, rows, blocks)` scales into the six-axis tensor, padded with zero bytes."""
     batch, rows, blocks = scales.shape

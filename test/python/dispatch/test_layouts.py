@@ -14,7 +14,7 @@ from cudnn_srelu.dispatch import cache
 from cudnn_srelu.dispatch.geometry import Layout
 from cudnn_srelu.dispatch.observers import record
 from cudnn_srelu.dispatch.overlap import overlap_check
-from cudnn_srelu.formats import E2M1, FORMATS, ceil_div, empty_scales
+from cudnn_srelu.formats import E2M1, FORMATS, ceil_div, swizzle
 from cudnn_srelu.problem import Matrix, Scales
 
 
@@ -27,7 +27,7 @@ def packed(rows, k, column_major, unit_stride):
 
 
 def scales(rows, k, unit_stride):
-    usual = empty_scales(rows, ceil_div(k, 32), 1, torch.uint8, "cpu").zero_().view(torch.float8_e8m0fnu)
+    usual = swizzle(torch.zeros(1, rows, ceil_div(k, 32), dtype=torch.uint8)).view(torch.float8_e8m0fnu)
     strides = [unit_stride if size == 1 else stride for size, stride in zip(usual.shape, usual.stride(), strict=True)]
     return usual.as_strided(usual.shape, strides)
 
