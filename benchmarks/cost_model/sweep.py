@@ -10,7 +10,6 @@ import itertools
 import json
 import math
 import os
-import random
 import statistics
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -33,7 +32,7 @@ Tactics = tuple[Tactic, ...]  # one for each GEMM of a case
 
 _MICROSECONDS_IN_A_GRAPH = 600
 _ROUNDS = 4
-_LEADING, _OTHERS = 12, 4  # tactics for each GEMM: the model's best, and a random few of the rest
+_LEADING, _MOST_OTHERS = 3, 11  # tactics for each GEMM
 _TOLERANCE = 0.15  # of the result's norm. It takes in rounding to FP8, so it finds only gross faults.
 
 
@@ -100,21 +99,38 @@ def time_trials(case: Case, trials: Sequence[Tactics], guess: float, device: tor
     return [failures.get(index) or [next(times) / len(calls) for calls in repeated] for index in range(len(trials))]
 
 
-def list_trials(case: Case, device: Device) -> list[Tactics]:
-    """Returns the model's choice first, and then that choice with one GEMM's tactic changed."""
-    rankings = []
-    for problem in case.problems():
-        # Values of `splits` that cut the tiles alike are one trial.
-        distinct: dict[object, Tactic] = {}
-        for tactic in ranked_tactics(problem, device):
-            distinct.setdefault((tactic._replace(splits=1), microseconds(problem, device, tactic)), tactic)
-        ranked = list(distinct.values())
-        rest = ranked[_LEADING:]
-        rankings.append(ranked[:_LEADING] + random.Random(0).sample(rest, min(_OTHERS, len(rest))))
-    chosen = tuple(ranking[0] for ranking in rankings)
-    return [chosen] + [
-        (*chosen[:gemm], tactic, *chosen[gemm + 1 :]) for gemm, ranking in enumerate(rankings) for tactic in ranking[1:]
-    ]
+def distinct_tactics(problem: Problem, device: Device) -> list[Tactic]:
+    """Returns the model's ranking, in which values of `splits` that cut the tiles alike are one tactic."""
+    distinct: dict[object, Tactic] = {}
+    for tactic in ranked_tactics(problem, device):
+        distinct.setdefault((tactic._replace(splits=1), microseconds(problem, device, tactic)), tactic)
+    return list(distinct.values())
+
+
+def kernel_of(problem: Problem, tactic: Tactic) -> tuple[object, ...]:
+    """Returns what mostly decides which binary a GEMM needs."""
+    formats = problem.a.element, problem.b.element, problem.sfb and problem.sfb.element, problem.d.element
+    epilogue = problem.activation, problem.backward, problem.chained, problem.n % 64 != 0
+    return *formats, *epilogue, problem.grouping, problem.k % tactic.chunk != 0, *tactic[:-1], tactic.splits > 1
+
+
+def list_trials(cases: Sequence[Case], device: Device) -> dict[Case, list[Tactics]]:
+    """Returns, for each case, the model's choice first, and then that choice with one GEMM's tactic changed.
+
+    Compiling takes far longer than timing. So past the leading tactics, only those are timed that need no new binary.
+    """
+    rankings = {problem: distinct_tactics(problem, device) for case in cases for problem in case.problems()}
+    compiled = {kernel_of(problem, tactic) for problem, ranked in rankings.items() for tactic in ranked[:_LEADING]}
+
+    def trials_of(problems: Sequence[Problem]) -> list[Tactics]:
+        chosen = tuple(rankings[problem][0] for problem in problems)
+        trials = [chosen]
+        for gemm, problem in enumerate(problems):
+            others = [tactic for tactic in rankings[problem][1:] if kernel_of(problem, tactic) in compiled]
+            trials += [(*chosen[:gemm], tactic, *chosen[gemm + 1 :]) for tactic in others[:_MOST_OTHERS]]
+        return trials
+
+    return {case: trials_of(case.problems()) for case in cases}
 
 
 @torch.no_grad()
@@ -150,7 +166,7 @@ def main() -> None:
     if (device := describe_device(local_device())).arch != 90:
         raise SystemExit("error: this needs a Hopper GPU")
 
-    trials = {case: list_trials(case, device) for case in FITTED + HELD_OUT if args.only in str(case)}
+    trials = list_trials([case for case in FITTED + HELD_OUT if args.only in str(case)], device)
     sweep = timings.Sweep(device, versions(), {})
     with ProgressBars() as progress, torch.cuda.stream(torch.cuda.Stream()):  # the default stream cannot be captured
         warm_caches([functools.partial(compile_trials, *each) for each in trials.items()], args.jobs, progress)

@@ -14,7 +14,7 @@ EXPERTS = LayerCase(MODELS["nemotron_3_nano"], "nvfp4", 512, allow_fp8=False)
 
 def made_up_sweep(up, down):
     """Takes the ratios of the model's choice and of one rival, for each GEMM. A choice's may be None: not timed."""
-    chosen, *others = list_trials(EXPERTS, H100)
+    chosen, *others = list_trials([EXPERTS], H100)[EXPERTS]
     rivals = [next(each[gemm] for each in others if each[gemm][:-1] != chosen[gemm][:-1]) for gemm in (0, 1)]
     ratios = [
         {tactic: values for tactic, values in zip(tactics, given, strict=True) if values}
