@@ -17,9 +17,12 @@ _guards: Any = torch._C._dynamo.guards
 _has_function_mode = torch._C._is_torch_function_mode_enabled
 _is_deterministic = torch._C._get_deterministic_algorithms
 
-# A build of torch for the CPU has neither of these, and no GPU to ask them about.
+# A build of torch for the CPU has none of these, and no GPU to ask them about.
+raw_alloc: Any = getattr(torch._C, "_cuda_cudaCachingAllocator_raw_alloc", None)
+raw_delete: Any = getattr(torch._C, "_cuda_cudaCachingAllocator_raw_delete", None)
 current_device: Any = getattr(torch._C, "_cuda_getDevice", None)
 current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+empty_on_gpu: Allocator = _guards._empty_strided_cuda
 is_autocasting: Callable[[], bool] = torch._C._is_any_autocast_enabled
 # It breaks a compiled graph around a function. The public form imports the compiler at once.
 uncompiled: Callable[[Any], Any] = torch._disable_dynamo
@@ -46,7 +49,7 @@ def allocator(device: torch.device, index: int | None) -> Allocator:
     """Returns one for the current device. Inductor's takes half the time, but skips torch's modes and its filling."""
     if index is None or _has_function_mode() or _is_deterministic():
         return functools.partial(_allocate, device)
-    return _guards._empty_strided_cuda
+    return empty_on_gpu
 
 
 def _allocate(device: torch.device, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:

@@ -35,7 +35,7 @@ def launcher(prepared: Prepared, shape: Shape) -> Launcher:
     device, flattens, check_overlap = validated.device, validated.flattened, validated.check_overlap
     index = planned.device.index if planned else None
     plan: Any = planned and planned.selection.plan
-    scratch = (plan.workspace_size,) if pick and plan.workspace_size else None
+    scratch = plan.workspace_size if pick else 0
 
     def launch(tensors: tuple[Any, ...], call: Call | None) -> Made | None:
         if not matches(*tensors) or (flattens and not tensors[0].is_contiguous()):
@@ -73,9 +73,16 @@ def launcher(prepared: Prepared, shape: Shape) -> Launcher:
         if pick is None:
             planned.launch(dict(zip(validated.given, tensors, strict=True)) | made, scalars, allocate, handle)
             return made
-        workspace = allocate(scratch, (1,), uint8) if scratch else None
-        addresses.append(0 if workspace is None else _address_of(workspace))
-        plan.launch_at(pick(addresses), scalars, handle)
+        if scratch and allocate is compat.empty_on_gpu:  # Nothing watches, so the workspace need not be a tensor.
+            addresses.append(compat.raw_alloc(scratch, handle))
+            try:
+                plan.launch_at(pick(addresses), scalars, handle)
+            finally:
+                compat.raw_delete(addresses[-1])
+        else:
+            workspace = allocate((scratch,), (1,), uint8) if scratch else None
+            addresses.append(0 if workspace is None else _address_of(workspace))
+            plan.launch_at(pick(addresses), scalars, handle)
         if recorders:
             planned.report(m)
         return made
