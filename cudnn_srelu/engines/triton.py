@@ -63,7 +63,9 @@ def _gemm_candidates(problem: Problem, device: Device, pinned: Knobs | None) -> 
     expanded = [Tactic("expanded", *tile) for tile in sorted(tiles, key=waves_by_bytes)]
     streamed = [Tactic("streamed", rows, 64) for rows in ((32, 64) if m <= 32 else (64, 32))]
     tactics = streamed + expanded if m <= 64 else expanded + streamed
-    if _multiplies_natively(problem, device):
+    # A Hopper GPU in Blackwell's place cannot run these, which `build` tells whoever pins them.
+    may_be_native = not device.host_arch or (pinned or {}).get("operands") == "native"
+    if may_be_native and _multiplies_natively(problem, device):
         native = [Tactic("native", 128, 128)]
         # The emulation is slow, but goes through the same indexing. NVFP4 has none, and `build` says what it lacks.
         is_slow = _is_emulated(device) and problem.format_name != "nvfp4"

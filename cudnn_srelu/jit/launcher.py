@@ -27,6 +27,7 @@ from cudnn_srelu.jit.compiler import (
     parameter_count,
     passed_arguments,
 )
+from cudnn_srelu.jit.reassembly import hopper_cubin
 from cudnn_srelu.jit.tensor_maps import REMEMBERED, EncodedMap
 from cudnn_srelu.problem import Device, Scalars, Tensors
 from cudnn_srelu.problem.counts import Count, as_function, most
@@ -68,7 +69,8 @@ class LoadedKernel:
         expected = len(self.arguments) + 4 * maps + _SCRATCH_POINTERS
         if parameter_count(binary) != expected or binary.metadata.global_scratch_size:
             raise Unsupported(f"this version of Triton gives {name} parameters that the launcher does not know")
-        self.function = 0 if device.index is None else driver.load_kernel(binary.kernel, name, shared, device.index)
+        cubin = hopper_cubin(binary) if device.host_arch else binary.kernel
+        self.function = 0 if device.index is None else driver.load_kernel(cubin, name, shared, device.index)
 
 
 class KernelPlan:
@@ -135,7 +137,7 @@ class _Frame:
 
     def __init__(self, plan: KernelPlan) -> None:
         assert plan.device.index is not None
-        self._device_index, self._arch = plan.device.index, plan.device.arch
+        self._device_index, self._device = plan.device.index, plan.device
         self.launch = driver.library().cuLaunchKernelEx
         # As last set.
         self.m: int | None = None
@@ -243,7 +245,7 @@ class _Frame:
                 parameters.append(self._integer(value))
         parameters += [self._integer(0)] * _SCRATCH_POINTERS
         table = (ctypes.c_uint64 * len(parameters))(*parameters)
-        uses_pdl = self._arch >= 90
+        uses_pdl = self._device.arch >= 90
         config = driver.launch_config(most(kernel.blocks), 32 * metadata.num_warps, metadata.shared, uses_pdl)
         self._configs.append(config)
         return ctypes.byref(config), ctypes.c_void_p(kernel.function), ctypes.byref(table)  # The quickest to pass.
@@ -254,7 +256,9 @@ class _Frame:
         if matrix.declared_rows:
             layout = layout | {"block_size": matrix.box}
         memory = self._bound[driver.TENSOR_MAP_SIZE * len(self._maps) :][: driver.TENSOR_MAP_SIZE]
-        self._maps.append(EncodedMap(memory, layout, self._pointers.places[place], cells[:3], self._arch))
+        self._maps.append(
+            EncodedMap(memory, layout, self._pointers.places[place], cells[:3], self._device.hardware_arch)
+        )
         return self._maps[-1].address, *cells
 
 

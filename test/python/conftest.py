@@ -6,6 +6,9 @@ import os
 import pytest
 import torch
 from declining import was_declined
+from local_gpu import local_gpu
+
+from cudnn_srelu.problem.device import RUN_AS_ARCHS, RUN_AS_VARIABLE, describe_hardware, running_as
 
 pytest.register_assert_rewrite("oracle")
 
@@ -22,6 +25,9 @@ def pytest_addoption(parser):
         "--soak", action="store_true", help="also run the long tests, each of which needs up to 10 GB of GPU memory"
     )
     parser.addoption(
+        "--run-as", metavar="ARCH", help=f"on a Hopper GPU, run the code for one of {', '.join(RUN_AS_ARCHS)}"
+    )
+    parser.addoption(
         "--activations",
         metavar="FILE",
         help="a safetensors file with a trained layer's `x` and `weight`, for offline use",
@@ -30,6 +36,15 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "soak: long or memory-hungry, and run only with --soak")
+    if (arch := config.getoption("run_as")) is not None:
+        try:
+            os.environ[RUN_AS_VARIABLE] = running_as(describe_hardware(), arch, "--run-as").arch_name
+        except ValueError as error:
+            raise pytest.UsageError(str(error)) from None
+
+
+def pytest_report_header():
+    return f"GPU: {local_gpu().name}" if torch.cuda.is_available() else []
 
 
 def pytest_collection_finish():
@@ -66,9 +81,9 @@ def engine(request):
     else:
         forced = pinned(name)
     if request.param in GPU_ENGINES:
-        major, minor = torch.cuda.get_device_capability()
-        if not {"hopper": major == 9, "cudnn": major >= 10}.get(name, major >= 8):
-            pytest.skip(f"sm{major}{minor} cannot host the {name} engine")
+        gpu = local_gpu()
+        if not {"hopper": gpu.arch == 90, "cudnn": gpu.hardware_arch >= 100}.get(name, gpu.arch >= 80):
+            pytest.skip(f"{gpu.name} cannot host the {name} engine")
     with forced, record() as launches:
         request.node.stash[LAUNCHES] = name, launches
         yield name

@@ -14,7 +14,7 @@ def candidates(problem: Problem, device: Device, pinned: Knobs | None = None) ->
         raise Unsupported(f"it needs sm80 or later, and this is {device.arch_name}")
     if problem.a.element == FP16:
         raise Unsupported("bf16 cannot hold an fp16 A")
-    if problem.sfd and device.arch < 100:
+    if problem.sfd and device.hardware_arch < 100:
         raise Unsupported("cuDNN cannot block-quantize D before sm100")
     if problem.grouping == "contiguous":
         raise Unsupported("cuDNN's grouped graph would write the rows that follow the last expert")

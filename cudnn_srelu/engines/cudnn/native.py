@@ -12,8 +12,9 @@ KNOBS = plan.KnobTypes()
 
 
 def candidates(problem: Problem, device: Device, pinned: Knobs | None = None) -> list[Knobs]:
-    if device.arch < 100:
-        raise Unsupported(f"cuDNN has no block-scale engine before sm100, and this is {device.arch_name}")
+    if device.hardware_arch < 100:
+        found = f"sm{device.host_arch}" if device.host_arch else device.arch_name
+        raise Unsupported(f"cuDNN has no block-scale engine before sm100, and this is {found}")
     if problem.sfb and not problem.sfa:
         raise Unsupported("cuDNN's block-scale engines need scales for both operands")
     if device.arch >= 120 and problem.format_name == "mxfp4_16":

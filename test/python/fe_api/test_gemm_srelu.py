@@ -46,7 +46,8 @@ def test_the_engine_that_runs_when_none_is_named(place, monkeypatch):
     with record() as launches:
         call = Call(Case(), place).wrap()
     [(_, device, selection)] = launches
-    assert selection.engine == {0: "reference", 8: "triton", 9: "hopper"}.get(device.arch // 10, "cudnn")
+    own = {0: "reference", 90: "hopper"}.get(device.arch, "triton")
+    assert selection.engine == ("cudnn" if device.hardware_arch >= 100 else own)
     call.check(selection.engine)
 
 

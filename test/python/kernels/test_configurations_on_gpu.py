@@ -6,6 +6,7 @@ import pytest
 import test_gemm_srelu_numerics as numerics
 import torch
 from gemm_calls import Call, Case, PlainCall, PlainCase, label
+from local_gpu import local_gpu
 from oracle import BF16, E4M3, E5M2, FP16, FP32
 from stream_k_cases import TWO_TILE_CASES, takes_two_tile_stream_k, widened
 
@@ -22,7 +23,7 @@ MANY_TILES = (70, 9000, 1568, 1)  # more than one wave, so that shares straddle 
 
 @contextmanager
 def only(engine, **knobs):
-    if engine == "hopper" and torch.cuda.get_device_capability()[0] != 9:
+    if engine == "hopper" and local_gpu().arch != 90:
         pytest.skip("needs SM90")
     with pinned(engine, knobs), record() as launches:
         yield
@@ -167,8 +168,8 @@ def test_folding_at_the_edges_of_its_range(test, arguments, method, tile_n, spli
 @pytest.mark.parametrize("format", ["mxfp4", "mxfp8", "mxfp8_e5m2"])
 @pytest.mark.parametrize("case", [{"size": RAGGED}, {"size": (150, 424, 1170, 1), "scale_layout": "rows"}], ids=label)
 def test_native_block_scaling(format, case):
-    if torch.cuda.get_device_capability()[0] < 9:
-        pytest.skip("Triton emulates it from SM90 on")
+    if local_gpu().arch < 90 or local_gpu().host_arch:
+        pytest.skip("needs block-scaled tensor cores, or Triton's emulation of them for SM90")
     run("triton", Case(format, **case), operands="native")
 
 

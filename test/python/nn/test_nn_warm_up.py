@@ -9,6 +9,7 @@ import torch
 import triton
 from emulator import standing_for
 from idle_gpu import absent_gpu, idle_gpu, plans_made
+from local_gpu import local_gpu
 from tiny_models import tiny_model
 
 from cudnn_srelu.jit import compile_queue, compiler, launcher
@@ -157,4 +158,4 @@ def test_on_a_gpu():
             (x, y), (_, mixed), _ = (serve(each, tokens, "cuda") for each in (mlp, experts, linear))
             judge.assert_close(y, judge.mlp(x.cpu().double(), *judge.layers_of(mlp)))
             judge.assert_close(mixed[0], judge.mixture(x[0], *judge.routing(tokens, 3), *judge.layers_of(experts)))
-    assert torch.cuda.get_device_capability()[0] > 9 or (not made and compiler.compilations() == compiled)
+    assert local_gpu().hardware_arch >= 100 or (not made and compiler.compilations() == compiled)

@@ -8,6 +8,7 @@ import oracle
 import pytest
 import torch
 from emulator import emulated
+from local_gpu import local_gpu
 from torch.nn.utils import prune
 
 from cudnn_srelu.dispatch.observers import record
@@ -20,7 +21,7 @@ from cudnn_srelu.planning import pinned
 @contextlib.contextmanager
 def on(engine, **knobs):
     """Yields the device, and then proves that the GEMMs ran on `engine`, each pair as one plan."""
-    if engine == "hopper" and torch.cuda.get_device_capability()[0] != 9:
+    if engine == "hopper" and local_gpu().arch != 90:
         pytest.skip("needs SM90")
     place = emulated(80, "triton", **knobs) if engine == "emulator" else pinned(engine, knobs)
     with torch.no_grad(), record() as launches, place, oracle.PoisonedAllocations():

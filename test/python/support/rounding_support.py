@@ -7,13 +7,14 @@ import oracle
 import pytest
 import torch
 from gemm_calls import Routing
+from local_gpu import local_gpu
 
 from cudnn_srelu.dispatch.observers import record
 from cudnn_srelu.planning import pinned
 
 
 def hopper():
-    if torch.cuda.get_device_capability()[0] != 9:
+    if local_gpu().arch != 90:
         pytest.skip("needs SM90")
     return torch.device("cuda", torch.cuda.current_device())
 
