@@ -15,6 +15,7 @@ from typing import Any
 from cudnn_srelu.cli.reports import Report, describe_limits, grouped, remarks, tabulate
 from cudnn_srelu.files import user_path
 from cudnn_srelu.measure.bench.layer_shapes import LayerShape
+from cudnn_srelu.measure.bench.run import VERSION
 
 Curves = dict[str, dict[int, float]]  # by label, the speed-up at each token count
 
@@ -34,8 +35,8 @@ def read(path: Path) -> Report:
         report = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
         raise SystemExit(f"error: {path}: {error}") from error
-    if not isinstance(report, dict) or report.get("version") != 1 or "rows" not in report:
-        raise SystemExit(f"error: {path}: not version 1 of the JSON that `cudnn-srelu bench` writes")
+    if not isinstance(report, dict) or report.get("version") not in range(1, VERSION + 1) or "rows" not in report:
+        raise SystemExit(f"error: {path}: not version 1 to {VERSION} of the JSON that `cudnn-srelu bench` writes")
     return report
 
 

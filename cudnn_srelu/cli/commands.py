@@ -212,20 +212,25 @@ def bench(
     config: options.Config = None,
     as_json: options.Json = False,
     layers: options.Layers = None,
+    linears: options.Linears = None,
     tokens: options.Tokens = None,
     quantize_activations: Annotated[bool, typer.Option("--quantize-activations", help="In whole layers.")] = False,
     allow_fp8: options.AllowFp8 = False,
+    run_as: options.RunAs = None,
 ) -> int:
     """Time whole calls against their peers and this machine's limits, and check every result."""
-    about_layers = layers or tokens or quantize_activations
+    arch = options.run_as(run_as)
+    shaped = [*map(options.layer, layers or ()), *map(options.linear, linears or ())]
+    about_layers = shaped or tokens or quantize_activations
     names = options.words(suites, "--suite", [*SUITES, "all"]) or ["layers" if about_layers else "table"]
     names = list(SUITES) if "all" in names else names
     if about_layers and not LAYER_SUITES.keys() >= set(names):
         raise ValueError(
-            f"--layer, --tokens and --quantize-activations go only with the suites {' and '.join(LAYER_SUITES)}"
+            "--layer, --linear, --tokens and --quantize-activations "
+            f"go only with the suites {' and '.join(LAYER_SUITES)}"
         )
     wanted = options.words(formats, "--format", FORMAT_NAMES), [options.shape(each) for each in shapes or ()]
-    sizes = [options.layer(each) for each in layers or ()], options.token_counts(tokens)
+    sizes = shaped, options.token_counts(tokens)
     cases = [
         (name, varied(case, allow_fp8, quantize_activations))
         for name in names
@@ -233,7 +238,7 @@ def bench(
     ]
     if not cases:
         raise ValueError("these suites have no row in these formats")
-    if local_device().type == "cpu" and not shapes and not layers:
+    if local_device().type == "cpu" and not shapes and not shaped:
         raise ValueError("there is no GPU, and the suites' shapes are too large for a CPU; give a small --shape")
     if output:
         check_replaceable(output)
@@ -243,7 +248,7 @@ def bench(
             replace_file(output, to_json(report).encode())
 
     forced = engine and options.word(engine, "--engine", ENGINE_NAMES)
-    with options.planning_by(config, forced), ProgressBars() as progress:
+    with options.planning_by(config, forced, arch), ProgressBars() as progress:
         report = benchmark.run_cases(cases, seconds, jobs, progress, save)
     _show(report, as_json, reports.print_bench)
     if failed := sum(bool(row["failed"]) for row in report["rows"]):

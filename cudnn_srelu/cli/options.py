@@ -18,6 +18,7 @@ from cudnn_srelu.planning.active import CONFIG_VARIABLE, ENGINE_VARIABLE
 from cudnn_srelu.planning.config.document import unknown
 from cudnn_srelu.planning.config.schema import FORMAT_NAMES, parse_arch
 from cudnn_srelu.problem import CPU, KNOWN_GPUS, Device, Grouping, describe_device
+from cudnn_srelu.problem.device import RUN_AS_ARCHS, RUN_AS_VARIABLE, describe_hardware, running_as
 
 _LARGEST_SIZE = 2**31 - 1
 _FORMATS = ", ".join(FORMAT_NAMES)
@@ -55,6 +56,13 @@ Layers = Annotated[
         "--layer", metavar="HIDDEN,INTERMEDIATE[,EXPERTS,TOP_K]", help=f"Or {', '.join(MODELS)}. May be repeated."
     ),
 ]
+Linears = Annotated[
+    list[str] | None, typer.Option("--linear", metavar="IN,OUT", help="A linear layer's features. May be repeated.")
+]
+RunAs = Annotated[
+    str | None,
+    typer.Option("--run-as", metavar="ARCH", help=f"On Hopper, run the code for one of {', '.join(RUN_AS_ARCHS)}."),
+]
 Tokens = Annotated[list[str] | None, typer.Option("--tokens", metavar="COUNT,...", help="For whole layers.")]
 
 
@@ -87,6 +95,18 @@ def layer(written: str) -> LayerShape:
     if written.strip()[:1].isalpha():
         return MODELS[word(written, "--layer", MODELS)]
     return LayerShape(*_sizes(written, "--layer", "HIDDEN,INTERMEDIATE or HIDDEN,INTERMEDIATE,EXPERTS,TOP_K", (2, 4)))
+
+
+def linear(written: str) -> LayerShape:
+    inputs, outputs = _sizes(written, "--linear", "IN,OUT", (2,))
+    return LayerShape(inputs, outputs, linear=True)
+
+
+def run_as(written: str | None) -> str | None:
+    """Returns the architecture's name, once it is sure that this machine can run its code."""
+    if written is None:
+        return None
+    return running_as(describe_hardware(), word(written, "--run-as", RUN_AS_ARCHS), "--run-as").arch_name
 
 
 def token_counts(written: Sequence[str] | None) -> list[int]:
@@ -132,9 +152,9 @@ def device_of(arch: str | None) -> Device:
 
 
 @contextmanager
-def planning_by(config: Path | None, engine: str | None = None) -> Iterator[None]:
-    """Puts a config and an engine in force for the block, also in the environment, which child processes inherit."""
-    wanted = {CONFIG_VARIABLE: config and str(config.absolute()), ENGINE_VARIABLE: engine}
+def planning_by(config: Path | None, engine: str | None = None, arch: str | None = None) -> Iterator[None]:
+    """Puts a config, an engine and an architecture to run as in force for the block, and for child processes."""
+    wanted = {CONFIG_VARIABLE: config and str(config.absolute()), ENGINE_VARIABLE: engine, RUN_AS_VARIABLE: arch}
     before = {name: os.environ.get(name) for name, value in wanted.items() if value}
     os.environ.update({name: str(wanted[name]) for name in before})
     try:

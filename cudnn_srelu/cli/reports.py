@@ -144,7 +144,9 @@ def describe_limits(report: Report) -> str:
     limits = report["limits"]
     fp8 = f", FP8 matmul {limits['fp8_tflops']:.4g} TFLOP/s" if limits["fp8_tflops"] else ""
     where = "CPU" if report["machine"]["gpu"] == "none" else report["machine"]["gpu"]
-    return f"{where}: copy {limits['copy_tb_per_s']:.3g} TB/s, bf16 matmul {limits['bf16_tflops']:.4g} TFLOP/s{fp8}."
+    rates = f"copy {limits['copy_tb_per_s']:.3g} TB/s, bf16 matmul {limits['bf16_tflops']:.4g} TFLOP/s{fp8}"
+    caveat = f" {report['run_as']['note']}" if report.get("run_as") else ""
+    return f"{where}: {rates}.{caveat}"
 
 
 def print_bench(report: Report) -> None:

@@ -19,8 +19,9 @@ def local_device() -> torch.device:
 
 def versions() -> dict[str, str]:
     device = describe_device(local_device())
+    gpu = device.name if device.host_arch else f"{device.name} ({device.arch_name})"
     return {
-        "gpu": f"{device.name} ({device.arch_name})" if device.is_gpu else _ABSENT,
+        "gpu": gpu if device.is_gpu else _ABSENT,
         "driver": _driver_version() if device.is_gpu else _ABSENT,
         "cuda": torch.version.cuda or _ABSENT,
         "cudnn": _cudnn_version(),

@@ -90,3 +90,5 @@ def test_a_wrappers_result():
 def test_benchmark_results():
     report = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "report.py"))
     assert "| mxfp4 8×32×64 | reference | 973" in report["markdown"](report["read"](SAMPLES / "bench.json"))
+    second_version = report["read"](SAMPLES.with_name("version_4") / "bench.json")
+    assert "## layers: Linear 64 → 96" in report["markdown"](second_version)

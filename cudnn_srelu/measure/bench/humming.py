@@ -1,5 +1,6 @@
-"""Humming, vLLM's default for these formats on SM90, set up as vLLM does and with PDL on."""
+"""Humming, vLLM's default for these formats on SM90, set up as vLLM does and with PDL where the GPU has it."""
 
+import functools
 import importlib.util
 import json
 from collections.abc import Iterable
@@ -11,6 +12,7 @@ import torch
 from cudnn_srelu.formats import FORMATS, BlockScaledTensor
 from cudnn_srelu.formats.tensor import row_major_scales
 from cudnn_srelu.measure.bench.row import Skipped
+from cudnn_srelu.problem import describe_device
 
 # An expert's rows are either read through a sorted list of indices, or copied together first.
 EXPERT_LAYOUTS = ("indexed", "grouped_contiguous")
@@ -33,14 +35,32 @@ def require(format: str, device: torch.device, *lengths_of_k: int) -> None:
         raise Skipped(f"it takes whole {', '.join(_SCHEMES)} blocks")
 
 
+@functools.cache
+def _choose_kernels_as(arch: int) -> None:
+    """Has Humming, in this process, take its mma.sync kernels with the tiles that it would choose on `arch`."""
+    from humming import tune
+    from humming.config import MmaType
+    from humming.tune import sm120
+
+    tune.get_heuristics_class = lambda device=None: tune.heuristics_map[arch]
+    for module in (tune, sm120):
+        module.get_default_mma_type = lambda layer_config: MmaType.MMA
+    tune._get_heuristics_config.cache_clear()
+
+
 class RepackedWeights:
     """Repacks one matrix, or one for each expert. With `fp8_input` each token is quantized under its own scale."""
 
     def __init__(self, matrix: BlockScaledTensor, fp8_input: bool = False) -> None:
+        device = describe_device(matrix.device)
+        if device.host_arch:
+            if fp8_input:
+                raise Skipped("Hopper reaches its FP8 tensor cores only through wgmma, which is its own code")
+            _choose_kernels_as(device.arch)
         from humming.layer import HummingLayer
 
         *experts, n, k = matrix.shape
-        self._fp8_input = fp8_input
+        self._fp8_input, self._uses_pdl = fp8_input, device.arch >= 90
         self._layer = layer = HummingLayer(
             shape_n=n,
             shape_k=k,
@@ -65,7 +85,8 @@ class RepackedWeights:
         """Returns the kernel that Humming would choose. Left alone, it compiles those for all other row counts too."""
         from humming.tune import get_heuristics_config
 
-        return {**get_heuristics_config(self._layer.humming_config, shape_m=rows, gemm_type=layout), "use_pdl": True}
+        chosen = get_heuristics_config(self._layer.humming_config, shape_m=rows, gemm_type=layout)
+        return {**chosen, "use_pdl": self._uses_pdl}
 
     def configs(self, rows: int, layout: str) -> tuple[str, str]:
         compute = {"gemm_type": layout, "use_m_major_input_scale": False}
@@ -84,7 +105,7 @@ class RepackedWeights:
         from humming.forward import may_process_input
 
         activation = _SQUARED_RELU if activate else {}
-        x, _, scales = may_process_input(self._layer.humming_config, x, use_pdl=True, **activation, **scatter)
+        x, _, scales = may_process_input(self._layer.humming_config, x, use_pdl=self._uses_pdl, **activation, **scatter)
         return x, scales if self._fp8_input else None
 
     def multiply(
@@ -105,9 +126,12 @@ def compile_together(kernels: Iterable[tuple[RepackedWeights, int, str]], device
             threads.submit(RepackedWeights.compile, *kernel, device)
 
 
+def linear(weights: RepackedWeights, x: torch.Tensor) -> torch.Tensor:
+    return weights.multiply(*weights.feed(x), len(x))
+
+
 def mlp(up: RepackedWeights, down: RepackedWeights, x: torch.Tensor) -> torch.Tensor:
-    hidden = up.multiply(*up.feed(x), len(x))
-    return down.multiply(*down.feed(hidden, activate=True), len(x))
+    return down.multiply(*down.feed(linear(up, x), activate=True), len(x))
 
 
 def experts(

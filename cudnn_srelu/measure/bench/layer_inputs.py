@@ -14,10 +14,10 @@ from cudnn_srelu.measure.bench.layer_shapes import LayerShape
 from cudnn_srelu.measure.bench.peers import compiled
 from cudnn_srelu.measure.bench.row import Skipped
 from cudnn_srelu.measure.rounding import rounded_rows, rounded_weights
-from cudnn_srelu.nn import SquaredReluExperts, SquaredReluMLP
+from cudnn_srelu.nn import BlockScaledLinear, SquaredReluExperts, SquaredReluMLP
 
 Routing = tuple[torch.Tensor, ...]  # ids and weights, both (tokens, top_k); nothing for a dense MLP
-Rounds = tuple[bool, bool]  # whether the up and the down projection round their operands to FP8
+Rounds = tuple[bool, ...]  # whether each projection rounds its operands to FP8
 
 _ELEMENTS_AT_ONCE = 1 << 27  # that are dequantized, which bounds the temporaries
 
@@ -40,7 +40,7 @@ def gaussian_weights(layer: LayerShape, device: torch.device) -> Iterator[tuple[
 
 
 def packed_weights(layer: LayerShape, format: str, device: torch.device) -> list[BlockScaledTensor]:
-    """Quantizes both weights. Their global scales are powers of two, so that bf16 holds every weight exactly."""
+    """Quantizes the weights. Their global scales are powers of two, so that bf16 holds every weight exactly."""
     return [
         quantize(values, format, global_scale=deviation / 256 if format == "nvfp4" else None)
         for values, deviation in gaussian_weights(layer, device)
@@ -59,6 +59,8 @@ def blank_weights(layer: LayerShape, device: torch.device) -> list[torch.Tensor]
 def blank_module(layer: LayerShape, device: torch.device, **options: Any) -> torch.nn.Module:
     """Returns a module for compiling. Its weights are never written, so nothing is quantized."""
     sizes = layer.hidden, layer.intermediate
+    if layer.linear:
+        return BlockScaledLinear(*sizes, bias=False, device="meta", **options).to_empty(device=device)
     if layer.experts:
         return SquaredReluExperts(layer.experts, *sizes, device="meta", **options).to_empty(device=device)
     return SquaredReluMLP(*sizes, device="meta", **options).to_empty(device=device)
@@ -109,6 +111,8 @@ def expected_output(
     def mlp(rows: torch.Tensor, up: BlockScaledTensor, down: BlockScaledTensor) -> torch.Tensor:
         return project(project(rows, up, rounds[0]).relu().square().bfloat16(), down, rounds[1])
 
+    if len(matrices) == 1:
+        return project(x, matrices[0], rounds[0])
     if not routing:
         return mlp(x, *matrices)
     return torch.stack(
@@ -120,14 +124,18 @@ def expected_output(
 
 
 def bf16_layer(layer: LayerShape, device: torch.device) -> Callable[..., torch.Tensor]:
-    """Returns the layer as a function of up, down, x and the routing.
+    """Returns the layer as a function of its weights, x and the routing.
 
     On a GPU it is compiled, for each token count anew.
     """
     if layer.experts and (layer.hidden % 8 or layer.intermediate % 8):
         raise Skipped("torch's grouped_mm needs N and K to be multiples of 8")
-    function: Any = _bf16_experts if layer.experts else plain_mlp
+    function: Any = _bf16_experts if layer.experts else _plain_linear if layer.linear else plain_mlp
     return compiled(function) if device.type == "cuda" else function
+
+
+def _plain_linear(weight: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    return x @ weight.T
 
 
 def plain_mlp(up: torch.Tensor, down: torch.Tensor, x: torch.Tensor) -> torch.Tensor:

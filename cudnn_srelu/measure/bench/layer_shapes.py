@@ -1,6 +1,6 @@
 """Whole layers by their sizes, and those of published squared-ReLU models by name."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -9,6 +9,7 @@ class LayerShape:
     intermediate: int
     experts: int = 0  # none in a dense MLP
     top_k: int = 1
+    linear: bool = field(default=False, kw_only=True)  # the up projection alone, with no activation
 
     def __post_init__(self) -> None:
         if self.top_k > max(self.experts, 1):
@@ -16,13 +17,16 @@ class LayerShape:
 
     def __str__(self) -> str:
         sizes = f"{self.hidden} → {self.intermediate}"
+        if self.linear:
+            return f"Linear {sizes}"
         return f"{self.experts} experts {sizes}, top {self.top_k}" if self.experts else f"MLP {sizes}"
 
     @property
-    def weight_shapes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        """Returns the shapes of the up and the down weights."""
+    def weight_shapes(self) -> tuple[tuple[int, ...], ...]:
+        """Returns the shapes of the up weights and, unless the layer is linear, the down weights."""
         experts = (self.experts,) if self.experts else ()
-        return (*experts, self.intermediate, self.hidden), (*experts, self.hidden, self.intermediate)
+        up, down = (*experts, self.intermediate, self.hidden), (*experts, self.hidden, self.intermediate)
+        return (up,) if self.linear else (up, down)
 
 
 MODELS = {

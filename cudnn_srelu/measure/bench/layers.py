@@ -20,7 +20,7 @@ from cudnn_srelu.measure.bench.limits import Limits
 from cudnn_srelu.measure.bench.row import Compilations, Row
 from cudnn_srelu.measure.machine import local_device
 from cudnn_srelu.measure.timing import BURST, Recording, cold_copies, time_eagerly, time_in_turn, yardstick
-from cudnn_srelu.nn import SquaredReluExperts, SquaredReluMLP
+from cudnn_srelu.nn import BlockScaledLinear, SquaredReluExperts, SquaredReluMLP
 from cudnn_srelu.planning.explanation import rounds_to_fp8
 
 Forward = Callable[..., torch.Tensor]  # of x and the routing
@@ -60,7 +60,8 @@ class _Weights:
 
     def ours(self, format: str, quantized: bool, allow_fp8: bool) -> list[Any]:
         def make() -> list[Any]:
-            kind = SquaredReluExperts if self.layer.experts else SquaredReluMLP
+            layer = self.layer
+            kind: Any = SquaredReluExperts if layer.experts else BlockScaledLinear if layer.linear else SquaredReluMLP
             module = kind.from_weights(*self.packed(format), quantize_activations=quantized, allow_fp8=allow_fp8)
             return [copy.deepcopy(module) if index else module for index in self._copies(self.nbytes(format))]
 
@@ -69,14 +70,14 @@ class _Weights:
     def bf16(self, format: str) -> list[Forward]:
         def make() -> list[Forward]:
             function, matrices = bf16_layer(self.layer, self.device), self.packed(format)
-            copies = self._copies(4 * matrices[0].shape.numel())
+            copies = self._copies(2 * sum(each.shape.numel() for each in matrices))
             return [functools.partial(function, *map(layer_inputs.in_bf16, matrices)) for _ in copies]
 
         return self._once(("bf16", format), make)
 
     def repacked(self, format: str, fp8_input: bool) -> list[list[humming.RepackedWeights]]:
         def make() -> list[list[humming.RepackedWeights]]:
-            humming.require(format, self.device, self.layer.hidden, self.layer.intermediate)
+            humming.require(format, self.device, *(shape[-1] for shape in self.layer.weight_shapes))
             copies = self._copies(self.nbytes(format))
             return [[humming.RepackedWeights(each, fp8_input) for each in self.packed(format)] for _ in copies]
 
@@ -84,6 +85,8 @@ class _Weights:
 
     def humming(self, format: str, fp8_input: bool, layout: str) -> list[Forward]:
         pairs = self.repacked(format, fp8_input)
+        if self.layer.linear:
+            return [functools.partial(humming.linear, only) for (only,) in pairs]
         if layout == "dense":
             return [functools.partial(humming.mlp, up, down) for up, down in pairs]
         return [functools.partial(humming.experts, up, down, self.layer.experts, layout) for up, down in pairs]
@@ -145,7 +148,7 @@ class LayerCase:
             row.attempt(name, race.time_eager_calls, name)
         row.note("host_microseconds", "torch.mm", yardstick(device))
         if "ours" in fastest:
-            flops = 4 * self.tokens * self.layer.top_k * self.layer.hidden * self.layer.intermediate
+            flops = 2 * self.tokens * self.layer.top_k * sum(n * k for *_, n, k in self.layer.weight_shapes)
             row.limit = limits.share(fastest["ours"], race.traffic(), flops)
 
 
@@ -168,14 +171,15 @@ class _Race:
         modules = self._weights.ours(self._format, quantized, allow_fp8)
         with record() as launches:
             modules[0](self._x, *self._routings[0])
-        up, down = (launched.selection for launched in launches)
-        self._row.engine = self._row.engine or up.engine
-        self._row.note("knobs", name, {"up": dict(up.knobs), "down": dict(down.knobs)})
-        rounds = rounds_to_fp8(up.knobs), rounds_to_fp8(down.knobs)
+        engine, knobs = launches[0].selection.engine, [dict(launched.selection.knobs) for launched in launches]
+        self._row.engine = self._row.engine or engine
+        stages = ("up",) if self._weights.layer.linear else ("up", "down")
+        self._row.note("knobs", name, dict(zip(stages, knobs, strict=True)))
+        rounds = tuple(map(rounds_to_fp8, knobs))
         tolerance = _ROUNDED_TOLERANCE if any(rounds) else _OUR_TOLERANCE
         if quantized:
             rounds, tolerance = (False, False), layer_inputs.quantized_tolerance(self._format)
-        self._enter(name, modules, self._format, tolerance, rounds, capture=up.engine != "reference")
+        self._enter(name, modules, self._format, tolerance, rounds, capture=engine != "reference")
 
     def enter_bf16(self) -> None:
         self._enter("bf16", self._weights.bf16(self._format), self._format, _PEER_TOLERANCE)
@@ -223,7 +227,8 @@ class _Race:
         """Counts the bytes that any layer must move: its input, its output, and the weights of the experts it uses."""
         experts = self._weights.layer.experts
         used = statistics.mean(len(ids.unique()) for ids, _ in self._routings) / experts if experts else 1
-        return round(used * self._weights.nbytes(self._format)) + 2 * self._x.nbytes
+        output = len(self._x) * self._weights.layer.weight_shapes[-1][-2] * self._x.itemsize
+        return round(used * self._weights.nbytes(self._format)) + self._x.nbytes + output
 
 
 def _humming_layouts(layer: LayerShape) -> tuple[str, ...]:

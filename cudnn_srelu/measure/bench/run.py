@@ -14,15 +14,19 @@ from cudnn_srelu.measure.bench.row import WHOLE_ROW, Case, Row
 from cudnn_srelu.measure.machine import local_device, package_version, versions
 from cudnn_srelu.measure.progress import Progress
 from cudnn_srelu.measure.workers import Isolated, warm_caches
+from cudnn_srelu.problem import describe_device
+from cudnn_srelu.problem.device import describe_hardware
 
 Report = dict[str, Any]
+
+VERSION = 2  # adds `run_as` and linear layers, which a reader of version 1 would mistake for other things
 
 
 def run_cases(
     cases: Sequence[tuple[str, Case]], seconds: float, jobs: int, progress: Progress, save: Callable[[Report], None]
 ) -> Report:
     """Measures each suite's cases, and calls `save` after each. Workers take their settings from the environment."""
-    report: Report = {"version": 1, "complete": False, "rows": []}
+    report: Report = {"version": VERSION, "run_as": _run_as(), "complete": False, "rows": []}
     # Each case names its longest compilations first, and those start first.
     by_rank = itertools.zip_longest(*(case.compilations().items() for _, case in cases))
     compilations = dict(filter(None, itertools.chain.from_iterable(by_rank)))
@@ -40,6 +44,19 @@ def run_cases(
             save(report)
             progress.log(f"[{done}/{len(cases)}] {suite}: {case}: {_summary(row)}")
     return report
+
+
+def _run_as() -> dict[str, str] | None:
+    """Says whose code the figures are of, if it is not this GPU's own."""
+    device = describe_device(local_device())
+    if not device.host_arch:
+        return None
+    arch = device.arch_name.upper()
+    note = (
+        f"Our figures and Humming's are of {arch}'s code on {describe_hardware().name}, and are not the speed of "
+        f"an {arch} GPU. The other peers and the limits use this GPU's own code."
+    )
+    return {"arch": device.arch_name, "note": note}
 
 
 def _measure_in(worker: Isolated, case: Case, limits: Limits, seconds: float) -> Row:

@@ -30,7 +30,7 @@ def cli(capsys, monkeypatch, tmp_path):
 def test_every_suite_is_timed_checked_saved_and_reported(cli, capsys, monkeypatch):
     outcome = cli(f"bench --suite all {SMALL} -o results.json")
     report = json.loads(Path("results.json").read_text())
-    assert outcome.status == 0 and (report["version"], report["complete"]) == (1, True)
+    assert outcome.status == 0 and (report["version"], report["complete"]) == (2, True)
     assert {row["suite"] for row in report["rows"]} == set(suites.SUITES)
     assert "Skipped humming: " in outcome.out
     row = report["rows"][0]

@@ -84,6 +84,16 @@ def test_a_peer_is_given_the_faster_of_its_layouts(cli, torch_for_humming, monke
     assert uniform["limit"]["flops"] == 4 * 2 * 64 * 96
 
 
+def test_a_linear_layer_is_raced(cli, torch_for_humming):
+    outcome = cli("bench --linear 64,96 --tokens 3 --seconds 0 --json")
+    (row,) = outcome.json["rows"]
+    assert (outcome.status, row["name"]) == (0, "nvfp4 Linear 64 → 96, 3 tokens")
+    assert row["speedup"].keys() == {"ours_fp8", "bf16", "humming", "humming_w4a8"} and 0 < row["error"]["ours"] < 2**-7
+    codes, padded_scales, x_and_y = 96 * 64 // 2, 128 * 4, 2 * 3 * (64 + 96)
+    assert (row["limit"]["flops"], row["limit"]["bytes"]) == (2 * 3 * 64 * 96, codes + padded_scales + x_and_y)
+    assert layer_inputs.blank_module(LayerShape(**row["layer"]), CPU).shape == (96, 64)
+
+
 def test_a_wrong_layer_gets_no_time(cli, torch_for_humming, monkeypatch):
     forward = SquaredReluMLP.forward
     monkeypatch.setattr(SquaredReluMLP, "forward", lambda self, x: forward(self, x) * (1 + 0.02 * self.allow_fp8))
@@ -157,6 +167,8 @@ def test_a_peer_that_kills_its_process_costs_only_its_own_cell(monkeypatch):
         ("--layer 64,128,4", 2, "is not HIDDEN,INTERMEDIATE or"),
         ("--layer 64,128,4,5", 1, "cannot choose 5 of 4 experts"),
         ("--layer 64,128 --tokens 1,0", 2, "must be from 1"),
+        ("--linear 64,128,4", 2, "is not IN,OUT"),
+        ("--linear 64,128 --suite training", 1, "takes MLPs and experts"),
         ("--layer 64,128 --suite sweep", 1, "go only with the suites layers"),
     ],
 )
