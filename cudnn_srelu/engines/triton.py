@@ -9,12 +9,14 @@ from cudnn_srelu.engines.layers import chained_candidate, gemm_or_layer_plan
 from cudnn_srelu.engines.protocol import Knobs, Plan, check_known
 from cudnn_srelu.errors import Unsupported
 from cudnn_srelu.formats import BF16, E2M1, E8M0, ceil_div, round_up
-from cudnn_srelu.jit.compiler import Launch, TensorMap, hinted
+from cudnn_srelu.jit.compiler import Launch, Pointer, TensorMap, hinted
 from cudnn_srelu.jit.failures import decline, triton_version
 from cudnn_srelu.kernels.portable import PIECE, OperandRef, portable_gemm
+from cudnn_srelu.kernels.slabs import WeightSlab
 from cudnn_srelu.lowering.arguments import matrix_argument
 from cudnn_srelu.lowering.auxiliary import PLANS
 from cudnn_srelu.lowering.gemm import KNOWN_ACTIVATIONS, KNOWN_ROLES, Gemm, Lowering
+from cudnn_srelu.lowering.slabs import Slabs, needs_slabs
 from cudnn_srelu.problem import Auxiliary, Device, LayerProblem, Matrix, Problem, Task
 from cudnn_srelu.problem.counts import most
 
@@ -31,7 +33,7 @@ _NATIVE_ON_SM121 = (3, 8)
 
 
 class Tactic(NamedTuple):
-    # expanded: both are first written out in bf16. streamed: only A is, and B is decoded in the main loop.
+    # expanded: both are first written out in bf16, B in slabs. streamed: only A is, and the main loop decodes B.
     # native: the block-scaled tensor cores take both as they are.
     operands: str
     tile_m: int
@@ -104,22 +106,22 @@ def lower(knobs: Knobs, lowering: Lowering) -> Gemm:
     tile_k = 64 if tactic.operands == "expanded" else 128
     pitch = round_up(problem.k, 8 if terms == 1 else tile_k)
 
+    def staged(base: Pointer, batches: int, rows: int, columns: int, tile_rows: int) -> OperandRef:
+        if device.arch >= 90 and columns:
+            return OperandRef(None, TensorMap(base, (batches * rows, columns), columns, (tile_rows, tile_k)))
+        return OperandRef(matrix_argument(base, Matrix.compact(BF16, rows, columns), batches), None)
+
     def operand(name: str, tile_rows: int, expanded: bool) -> OperandRef:
         if not expanded:
             return OperandRef(lowering.arguments.matrix(name, words=not native), None)
-        base, columns = lowering.expand(name, pitch), lowering.terms(name) * pitch
-        if device.arch >= 90 and columns:
-            return OperandRef(
-                None, TensorMap(base, (most(lowering.all_rows(name)), columns), columns, (tile_rows, tile_k))
-            )
-        layout = Matrix.compact(BF16, most(lowering.rows(name)), columns)
-        return OperandRef(matrix_argument(base, layout, lowering.arguments.batches(name)), None)
+        sizes = lowering.arguments.batches(name), most(lowering.rows(name)), lowering.terms(name) * pitch
+        return staged(lowering.expand(name, pitch), *sizes, tile_rows)
 
     tiling, tiles = lowering.tiling(tactic.tile_m, tactic.tile_n)
     epilogue = lowering.epilogue(tactic.tile_m, (tactic.tile_m, int(PIECE)))
     if not tiles:
         return None
-    a, b = operand("a", tactic.tile_m, not native), operand("b", tactic.tile_n, tactic.operands == "expanded")
+    a, expands_b = operand("a", tactic.tile_m, not native), tactic.operands == "expanded"
     area = tactic.tile_m * tactic.tile_n
     stage_bytes = (tactic.tile_m + tactic.tile_n) * tile_k * (problem.b.element.bits if native else 16) // 8
     buffers = (device.shared_memory - (32 << 10)) // stage_bytes  # the rest is the epilogue's
@@ -128,6 +130,14 @@ def lower(knobs: Knobs, lowering: Lowering) -> Gemm:
         "num_stages": min(4, buffers if device.arch in _ASYNCHRONOUS_MMA else buffers + 1),
     }
     blocks = min(tiles, device.sm_count * (1 if area >= 64 * 128 else 2))
-    k = hinted(pitch) if tactic.operands == "expanded" else hinted(problem.k, up_to=32)
-    arguments = a, b, tiling, epilogue, k, hinted(pitch), constexpr(tile_k), constexpr(terms), native
-    return Launch(portable_gemm, blocks, arguments, options)
+    k = hinted(pitch) if expands_b else hinted(problem.k, up_to=32)
+
+    def gemm(b: OperandRef, slab: WeightSlab | None = None) -> Launch:
+        arguments = a, b, tiling, epilogue, k, hinted(pitch), constexpr(tile_k), constexpr(terms), native, slab
+        return Launch(portable_gemm, blocks, arguments, options)
+
+    if not (expands_b and needs_slabs(lowering)):
+        return gemm(operand("b", tactic.tile_n, expands_b))
+    slabs = Slabs(lowering, tiling, pitch, tiles, blocks)
+    b = staged(slabs.base, slabs.batches, slabs.rows, pitch, tactic.tile_n)
+    return [launch for slab in slabs.all for launch in (slabs.expansion(slab), gemm(b, slab))]

@@ -9,6 +9,7 @@ from cudnn_srelu.kernels.decode import load_values, ready_for_dot
 from cudnn_srelu.kernels.epilogue import Epilogue, finish_piece, load_factors, load_gradient, record_amax
 from cudnn_srelu.kernels.memory import MatrixRef, element_pointers, load_scale_codes
 from cudnn_srelu.kernels.schedule import Tiling, count_tiles, locate
+from cudnn_srelu.kernels.slabs import WeightSlab, count_slab_tiles, locate_in_slab
 from cudnn_srelu.kernels.tiles import given, let_next_kernel_start, split_columns, wait_for_previous_kernel
 
 PIECE = tl.constexpr(64)  # columns that the epilogue takes at a time
@@ -75,15 +76,28 @@ def portable_gemm(
     TILE_K: tl.constexpr,
     TERMS: tl.constexpr,
     NATIVE: tl.constexpr,
+    slab: WeightSlab | None,
 ) -> None:
-    """Multiplies B by the sum of A's `TERMS` matrices, `pitch` columns apart. `NATIVE` multiplies undecoded codes."""
+    """Multiplies B by the sum of A's `TERMS` matrices, `pitch` columns apart. `NATIVE` multiplies undecoded codes.
+
+    Given a `slab`, `b` holds only that part of B, and only its tiles are computed.
+    """
     TILE_M: tl.constexpr = tiling.tile_m
     TILE_N: tl.constexpr = tiling.tile_n
     wait_for_previous_kernel()
     let_next_kernel_start()
-    row_tiles, column_tiles = count_tiles(tiling)
+    if given(slab):
+        first_row_tile, row_tiles, column_tiles = count_slab_tiles(tiling, slab)
+    else:
+        row_tiles, column_tiles = count_tiles(tiling)
     for index in tl.range(tl.program_id(0), row_tiles * column_tiles, tl.num_programs(0), flatten=given(a.descriptor)):
-        tile = locate(tiling, index, row_tiles, column_tiles)
+        if given(slab):
+            tile = locate_in_slab(tiling, slab, index, first_row_tile, row_tiles, column_tiles)
+            b_batch, b_row = tile.batch - slab.first_batch, tile.first_column - slab.first_column
+            b_batch_rows, b_end = slab.batch_rows, slab.columns
+        else:
+            tile = locate(tiling, index, row_tiles, column_tiles)
+            b_batch, b_row, b_batch_rows, b_end = tile.batch, tile.first_column, tiling.n, tiling.n
         product = tl.zeros((TILE_M, TILE_N), tl.float32)
         for step in range(tl.cdiv(k, TILE_K) * TERMS):
             first_k = step // TERMS * TILE_K
@@ -96,7 +110,7 @@ def portable_gemm(
             else:
                 a_k = first_k + step % TERMS * pitch
                 x = _load(a, tile.row_batch, tiling.m, tile.first_row, tile.row_end, a_k, TERMS * pitch, TILE_M, TILE_K)
-                w = _load(b, tile.batch, tiling.n, tile.first_column, tiling.n, first_k, k, TILE_N, TILE_K)
+                w = _load(b, b_batch, b_batch_rows, b_row, b_end, first_k, k, TILE_N, TILE_K)
                 product = tl.dot(x, w.T, product)
 
         pieces = split_columns(product, PIECE)

@@ -60,10 +60,12 @@ def claim_tile(tiling: Tiling) -> tl.tensor:
 
 
 @triton.jit
-def locate(tiling: Tiling, index: tl.tensor, row_tiles: tl.tensor, column_tiles: tl.tensor) -> Tile:
+def locate(
+    tiling: Tiling, index: tl.tensor, row_tiles: tl.tensor, column_tiles: tl.tensor, first_row_tile: tl.tensor = 0
+) -> Tile:
     band, within = index // (BAND * column_tiles), index % (BAND * column_tiles)
     height = tl.minimum(row_tiles - band * BAND, BAND)
-    row_tile = band * BAND + within % height
+    row_tile = band * BAND + within % height + first_row_tile
     if not given(tiling.table):
         per_batch = ceil_div(tiling.m, tiling.tile_m)
         batch, first_row, row_end = row_tile // per_batch, row_tile % per_batch * tiling.tile_m, tiling.m

@@ -1,5 +1,6 @@
 """What both GEMM kernels need around them: workspace, jobs that run before, and the sums that run after."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import triton
@@ -26,7 +27,11 @@ KNOWN_ROLES = (
 )
 KNOWN_ACTIVATIONS = [name for name, each in ACTIVATIONS.items() if hasattr(activations, each.device_function)]
 
-Gemm = Launch | Fitting | None  # None if there is no tile
+Gemm = Launch | Fitting | list[Launch] | None  # a list if it goes slab by slab, and None if there is no tile
+
+
+def launches_of(gemm: Gemm) -> Sequence[Launch | Fitting | None]:
+    return gemm if isinstance(gemm, list) else [gemm]
 
 
 class Lowering:
@@ -50,10 +55,12 @@ class Lowering:
         self.staging: list[jobs.Job] = []  # likewise before the GEMM, but they read A's values
         self.warps = 4  # for those
         self.after: list[jobs.Job] = []
+        self.stages: Sequence[Problem] = (problem,)  # all the GEMMs of its plan
 
     def plan(self, gemm: Gemm) -> KernelPlan:
         before = run_together(self.before + self.staging, self.warps)
-        launches = [run_together(self.stacking), run_together(self.first), before, gemm, run_together(self.after)]
+        launches = [run_together(self.stacking), run_together(self.first), before, *launches_of(gemm)]
+        launches.append(run_together(self.after))
         return KernelPlan(launches, self.workspace.size, self.device, self.row_counts)
 
     def rows(self, operand: str) -> Any:

@@ -15,12 +15,19 @@ from cudnn_srelu.problem.counts import Count, most
 class Workspace:
     def __init__(self) -> None:
         self.size = 0
+        self._named: dict[str, Pointer] = {}
 
     def reserve(self, size: Count | int, dtype: str) -> Pointer:
         """Bytes enough for the largest row count."""
         offset = round_up(self.size, 256)
         self.size = offset + max(most(size), 1)
         return Pointer(WORKSPACE, dtype, offset=offset)
+
+    def reserve_once(self, name: str, size: int, dtype: str) -> Pointer:
+        """Gives all who ask under one name the same memory, to use in turn. They must ask for the same size."""
+        if name not in self._named:
+            self._named[name] = self.reserve(size, dtype)
+        return self._named[name]
 
 
 def job(run: Any, programs: Count | int, *arguments: Any) -> Job:

@@ -16,7 +16,7 @@ from cudnn_srelu.jit.launcher import KernelPlan
 from cudnn_srelu.kernels import jobs
 from cudnn_srelu.kernels.staging import StagedOperand, clear_tail
 from cudnn_srelu.lowering.arguments import Arguments, matrix_argument, pointee
-from cudnn_srelu.lowering.gemm import Gemm, Lowering
+from cudnn_srelu.lowering.gemm import Gemm, Lowering, launches_of
 from cudnn_srelu.lowering.launches import Workspace, job, run_together
 from cudnn_srelu.lowering.routing import Router
 from cudnn_srelu.problem import Device, LayerProblem, Problem
@@ -36,6 +36,7 @@ class _Projection(Lowering):
         self.arguments = Arguments(problem, prefix=f"{name}.")
         self.m = self.m * layer.routes.top_k if layer.routes else self.m
         self.router: Router | None = None
+        self.stages = layer.gemms
 
     def _tile_table(self, row_tiles: int, tile_m: int) -> Pointer:
         assert self.router is not None
@@ -115,9 +116,9 @@ def _two_stages(layer: LayerProblem, device: Device, lower_up: Lower, lower_down
     launches = [
         run_together(earliest),
         run_together(up.before + down.before + staging, warps),
-        up_gemm,
+        *launches_of(up_gemm),
         run_together(down.staging, down.warps),
-        down_gemm,
+        *launches_of(down_gemm),
         run_together(last),
     ]
     return KernelPlan(launches, workspace.size, device, layer.row_counts)

@@ -23,7 +23,7 @@ from emulator.machine import KernelFault
 from emulator.plain_triton import EmulatedKernel
 from emulator.trace import Trace
 
-__all__ = ["EmulatedKernel", "KernelFault", "emulated", "emulated_gpu", "standing_for"]
+__all__ = ["EmulatedKernel", "KernelFault", "emulated", "emulated_gpu", "forget_calls", "standing_for"]
 
 _DRIVER = Driver()
 _CALL_CACHES = tuple(f"cudnn_srelu.{package}" for package in ("api", "dispatch", "layer", "nn"))
@@ -65,18 +65,18 @@ def standing_for(device):
         patch.setattr(torch.cuda, "device", _NoDevice)
         patch.setattr(compat, "current_device", lambda: 0)
         patch.setattr(compat, "current_stream", lambda index: 0)
-        _forget_calls()
+        forget_calls()
         try:
             yield
         finally:
-            _forget_calls()
+            forget_calls()
 
 
 class _NoDevice(contextlib.nullcontext):
     """It is a class, as `torch.cuda.device` is."""
 
 
-def _forget_calls():
+def forget_calls():
     """The caches above planning know a call by its tensors, which do not say what the CPU stands for."""
     for name, module in list(sys.modules.items()):
         if name.startswith(_CALL_CACHES):

@@ -41,6 +41,12 @@ def test_it_fits_and_uses_the_tensor_cores(name, arch):
     assert ("mma.sync" if name == "few_rows" else TENSOR_CORES[arch]) in gemm_ptx(build(WORKLOADS[name], arch))
 
 
+def test_slabs_of_nanos_experts_reach_sm100s_tensor_cores_through_two_binaries():
+    plan = build(Workload("nvfp4", 24576, 1856, 2688, 128, grouping="contiguous", a_dtype="bf16"), 100)
+    _, *turns = (each.binary for each in plan.launches)
+    assert (len(turns), len(set(turns))) == (2 * 10, 2) and TENSOR_CORES[100] in turns[-1].asm["ptx"]
+
+
 @pytest.mark.parametrize(("format", "arch"), [("nvfp4", 90), ("mxfp8", 100)])
 def test_weights_whose_rows_are_not_whole_words_reach_the_asynchronous_instructions(format, arch):
     assert TENSOR_CORES[arch] in gemm_ptx(build(Workload(format, 60, 384, 82, a_dtype="bf16"), arch))

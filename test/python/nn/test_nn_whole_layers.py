@@ -31,7 +31,9 @@ def on(engine, **knobs):
         assert up.plan is down.plan
         assert {up.engine, down.engine} == {engine.replace("emulator", "triton")}
         assert knobs.items() <= up.knobs.items() and knobs.items() <= down.knobs.items()
-        assert len(up.plan.launches) <= (3 if problem.grouping == "dense" else 5)
+        # Experts are expanded only once it is known which have rows, so that takes launches of its own.
+        expansions = sum(each.knobs.get("operands") == "expanded" for each in (up, down))
+        assert len(up.plan.launches) <= (3 if problem.grouping == "dense" else 5 + expansions)
 
 
 def repeated(module, *inputs):
