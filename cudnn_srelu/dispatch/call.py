@@ -60,14 +60,16 @@ def run(call: Call, signature: Hashable = None) -> Made:
         call.validate()  # This names the argument at fault.
         raise
     for prepared in alike:  # The shape is new, but its count may lie in a range that is not.
-        if (made := (each := launcher(prepared, shape))(tensors, call)) is not None:
+        if (each := launcher(prepared, tensors)) and (made := each(tensors, call)) is not None:
             keep(each, known)
             return made
     if substitutes := _substitutes(call):
         return run(call._replace(tensors={**given, **substitutes}), signature)
-    keep(each := launcher(prepare_with_other_counts(call, key), shape), known)
+    each = launcher(prepare_with_other_counts(call, key), tensors)
+    assert each is not None, "a call must match what was prepared for it"
+    keep(each, known)
     made = each(tensors, call)
-    assert made is not None, "a call must match what was prepared for it"
+    assert made is not None, "a call must be aligned as it was when it was prepared"
     return made
 
 

@@ -4,21 +4,27 @@ import contextlib
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from math import gcd
 from typing import Any, Literal, NamedTuple
 
 import torch
 
 from cudnn_srelu import compat, planning
 from cudnn_srelu.dispatch import observers
+from cudnn_srelu.dispatch.arguments import FREED_BELOW
 from cudnn_srelu.dispatch.entry import Call, Shape, Validated
 from cudnn_srelu.engines import load_engine
 from cudnn_srelu.errors import RefusedAtLaunch, Unsupported
 from cudnn_srelu.formats import ceil_div
+from cudnn_srelu.formats.memory import check_memory
 from cudnn_srelu.planning import Selection
 from cudnn_srelu.planning.selection import parts_of
 from cudnn_srelu.problem import ROLES, Auxiliary, Device, Problem, Scalars, Task, Tensors, describe_device
 
 _NO_ENGINE = "none"
+_MOST_PICKED = 512  # This is more than a model has layers of one shape.
+
+Addresses = tuple[int, ...]
 
 
 def select(task: Task, device: Device) -> Selection:
@@ -73,7 +79,55 @@ class Prepared(NamedTuple):
     misalignments: list[int] | Literal[False]  # Each address modulo 16, unless they are all aligned.
     planned: Planned | None  # None if the caller must run it in steps.
     # For an `AddressPlan`: its addresses, from those of the given tensors, the outputs and the workspace.
-    pick: Callable[[Sequence[int]], tuple[int, ...]] | None
+    pick: Callable[[Addresses], Addresses] | None
+    picked: dict[Addresses, Addresses]  # What `admit` has returned for addresses that are sure to pass again.
+
+    def row_count(self, shape: Shape) -> int:
+        return self.rows(shape) if len(self.row_counts) > 1 else self.row_counts[0]
+
+    def matcher_for(self, tensors: Sequence[Any]) -> Callable[..., bool] | None:
+        """Returns a test of layouts that leaves no rows open, or None if it does not serve these tensors.
+
+        The test holds for calls whose first tensor has the same shape as here.
+        """
+        first, flattens = tensors[0], self.validated.flattened
+        if not self.matches(*tensors) or (flattens and not first.is_contiguous()):
+            return None
+        m = self.row_count(first.shape)
+        if any(tensors[position].shape[axis] != ceil_div(m, step) for position, axis, step in self.row_axes):
+            return None
+        if not (flattens or self.row_axes):
+            return self.matches
+        layouts = list(self.validated.given.values())
+        strides = [layout.used_strides for layout in layouts]
+        if flattens:
+            strides[0] = layouts[0]._replace(shape=first.shape, strides=first.stride()).used_strides
+        return compat.layout_matcher(tensors, [each.shape for each in tensors], strides)
+
+    def admit(self, tensors: Sequence[torch.Tensor], addresses: Addresses) -> Addresses | None:
+        """Returns those of a call's addresses that its plan takes, or None unless the tensors are aligned as planned.
+
+        The tensors' own addresses come first. It raises if the plan would meet freed or shared memory.
+        """
+        validated, pick, picked = self.validated, self.pick, self.picked
+        given = addresses[: len(tensors)]
+        if (gcd(16, *given) < 16 and [each % 16 for each in given]) != self.misalignments:
+            return None
+        if self.planned is None:
+            return ()
+        if may_be_freed := min(given) < FREED_BELOW:
+            for layout, tensor in zip(validated.given.values(), tensors, strict=True):
+                check_memory(layout.name, tensor)
+        if validated.check_overlap is not None:
+            validated.check_overlap(given)
+        if pick is None:
+            return ()
+        wanted = pick(addresses)
+        if not may_be_freed:
+            if len(picked) >= _MOST_PICKED:
+                picked.clear()
+            picked[addresses] = wanted
+        return wanted
 
 
 def prepare(call: Call, validated: Validated) -> Prepared:
@@ -100,7 +154,7 @@ def prepare(call: Call, validated: Validated) -> Prepared:
     matches = _matcher(call, validated, {name: axis for name, (axis, _) in free.items()})
     offsets = [layout.misalignment for layout in given.values()]
     return Prepared(
-        validated, counts, call.entry.rows, matches, others, offsets if any(offsets) else False, planned, pick
+        validated, counts, call.entry.rows, matches, others, offsets if any(offsets) else False, planned, pick, {}
     )
 
 

@@ -120,12 +120,15 @@ class KernelPlan:
         if scalars is not frame.scalars:
             frame.set_scalars(scalars)
         if addresses != frame.addresses:
-            frame.bind(addresses)
+            if binding := frame.bindings.get(addresses):
+                frame.bound[:], frame.addresses = binding, addresses
+            else:
+                frame.bind(addresses)
         if stream != frame.stream:
             frame.switch_to(stream)
         launch = frame.launch
-        for name, config, function, parameters in frame.launches:
-            if status := launch(config, function, parameters, None):
+        for name, arguments in frame.launches:
+            if status := launch(*arguments):
                 driver.check(status, f"launch {name}")
 
 
@@ -150,9 +153,9 @@ class _Frame:
         self._index_of = [*plan.tensor_names, WORKSPACE].index
         pointers = [each for each in arguments if isinstance(each, Pointer)] + [each.base for each in matrices]
         # All that follows the addresses lies together, so that one copy restores it: a model's layers take turns here.
-        self._bound = _aligned(driver.TENSOR_MAP_SIZE * len(matrices) + 8 * len(pointers))
-        self._bindings: dict[Addresses, bytes] = {}
-        self._pointers = _Cells(map(self._place, pointers), self._bound[driver.TENSOR_MAP_SIZE * len(matrices) :])
+        self.bound = _aligned(driver.TENSOR_MAP_SIZE * len(matrices) + 8 * len(pointers))
+        self.bindings: dict[Addresses, bytes] = {}
+        self._pointers = _Cells(map(self._place, pointers), self.bound[driver.TENSOR_MAP_SIZE * len(matrices) :])
         self._pick = _picker([index for index, _ in self._pointers.places])
         self._offsets = [offset for _, offset in self._pointers.places]
 
@@ -165,7 +168,7 @@ class _Frame:
 
         self._maps: list[EncodedMap] = []
         self._configs: list[driver.LaunchConfig] = []
-        self.launches = [(each.binary.metadata.name, *self._add_launch(each)) for each in plan.launches]
+        self.launches = [(each.binary.metadata.name, self._add_launch(each)) for each in plan.launches]
         maps = list(zip(self._maps, matrices, strict=True))
         self._targets = [(self._index_of(matrix.base.tensor), each.bytes, each.known, each) for each, matrix in maps]
         self._growing_maps = [each for each, matrix in maps if isinstance(matrix.shape[0], Count)]
@@ -191,7 +194,7 @@ class _Frame:
         self._counts.write(*counts)
         for grid, value in zip(self._grids, blocks):  # noqa: B905  (a keyword takes longer than the loop)
             grid.value = value
-        self._bindings.clear()
+        self.bindings.clear()
         if self._growing_maps:
             bound, self.addresses = self.addresses, None  # after an error, `bind` encodes them all
             for each in self._growing_maps if bound else ():
@@ -200,12 +203,10 @@ class _Frame:
         self.m = m
 
     def bind(self, addresses: Addresses) -> None:
-        if binding := self._bindings.get(addresses):
-            self._bound[:], self.addresses = binding, addresses
-            return
+        """Writes addresses that are not among the `bindings`, and adds them."""
         before, self.addresses = self.addresses, None  # an error leaves nothing bound
-        if len(self._bindings) == REMEMBERED:
-            self._bindings.clear()
+        if len(self.bindings) == REMEMBERED:
+            self.bindings.clear()
         self._pointers.write(*map(add, self._pick(addresses), self._offsets))
         if before is None:
             driver.ensure_context(self._device_index)
@@ -215,7 +216,7 @@ class _Frame:
             for index, encoded, known, tensor_map in self._targets:
                 if (address := addresses[index]) != before[index]:
                     encoded[:] = known.get(address) or tensor_map.retarget(address)
-        self._bindings[addresses], self.addresses = self._bound.tobytes(), addresses
+        self.bindings[addresses], self.addresses = self.bound.tobytes(), addresses
 
     def switch_to(self, stream: int) -> None:
         for config in self._configs:
@@ -248,14 +249,15 @@ class _Frame:
         uses_pdl = self._device.arch >= 90
         config = driver.launch_config(most(kernel.blocks), 32 * metadata.num_warps, metadata.shared, uses_pdl)
         self._configs.append(config)
-        return ctypes.byref(config), ctypes.c_void_p(kernel.function), ctypes.byref(table)  # The quickest to pass.
+        function = ctypes.c_char.from_address(kernel.function)  # It is never read.
+        return *map(ctypes.byref, (config, function, table)), None  # ctypes passes these with no conversion.
 
     def _add_map(self, matrix: TensorMap, layout: dict[str, Any]) -> Iterable[int]:
         """Returns the addresses of a descriptor's parameters: Triton passes the map, its shape and its strides."""
         place, cells = self._place(matrix.base), [*map(self._integer, (*matrix.shape, matrix.pitch, 1))]
         if matrix.declared_rows:
             layout = layout | {"block_size": matrix.box}
-        memory = self._bound[driver.TENSOR_MAP_SIZE * len(self._maps) :][: driver.TENSOR_MAP_SIZE]
+        memory = self.bound[driver.TENSOR_MAP_SIZE * len(self._maps) :][: driver.TENSOR_MAP_SIZE]
         self._maps.append(
             EncodedMap(memory, layout, self._pointers.places[place], cells[:3], self._device.hardware_arch)
         )

@@ -75,4 +75,4 @@ class SquaredReluExperts(FeedForward):
 
         An index outside `[0, num_experts)` adds nothing: expert parallelism marks another rank's experts that way.
         """
-        return self._run_fused(("x", "ids", "weights"), (hidden_states, top_k_index, top_k_weights))  # type: ignore[return-value]
+        return self._run_fused("x ids weights", (hidden_states, top_k_index, top_k_weights))  # type: ignore[return-value]

@@ -6,6 +6,7 @@ from numbers import Integral
 from typing import Any, ClassVar, TypeVar
 
 import torch
+from torch import is_grad_enabled
 
 from cudnn_srelu.dispatch.arguments import activation_of
 from cudnn_srelu.layer.op import Shard
@@ -14,7 +15,7 @@ from cudnn_srelu.layer.weights import Weights
 from cudnn_srelu.nn.adapters import base_of, place_adapter_keys
 from cudnn_srelu.nn.checks import naming
 from cudnn_srelu.nn.modes import MODES, WithModes
-from cudnn_srelu.nn.projection import Projection, State, Weight, check_packable
+from cudnn_srelu.nn.projection import Projection, State, Weight, check_packable, operands
 
 Module = TypeVar("Module", bound="FeedForward")
 
@@ -112,20 +113,20 @@ class FeedForward(WithModes):
                 for mode in MODES if isinstance(layer, Projection) else ():
                     setattr(layer, mode, getattr(self, mode))
 
-    def _run_fused(self, names: tuple[str, ...], inputs: tuple[Any, ...]) -> torch.Tensor | None:
+    def _run_fused(self, names: str, inputs: tuple[Any, ...]) -> torch.Tensor | None:
         """Runs both projections as one layer. Returns None if an adapter, a merge or a hook needs them to be called."""
         modules, (first, second), options = self._modules, self.projection_names, self._options
-        up, down = modules[first], modules[second]
+        up, down, quantizes = modules[first], modules[second], options.quantize_activations
         if not (isinstance(up, Projection) and isinstance(down, Projection)):
             return None
-        up_names, up_tensors, up_format, up_hooks = up.operands("up", options.quantize_activations)
-        down_names, down_tensors, down_format, down_hooks = down.operands("down", options.quantize_activations)
+        up_names, up_tensors, up_format, up_hooks = operands(up, "up", quantizes)
+        down_names, down_tensors, down_format, down_hooks = operands(down, "down", quantizes)
         if up_hooks or down_hooks:
             if len(up.shape) == 2 and self._shard is None:
                 return None
             warnings.warn("experts and sharded MLPs never call a projection, so its hooks do not fire", stacklevel=2)
-        names, tensors = names + up_names + down_names, inputs + up_tensors + down_tensors
-        return run_layer(names, tensors, (up_format, down_format), up.shape, options, self._shard)
+        signature = options, up.shape, is_grad_enabled(), names, up_names, up_format, down_names, down_format
+        return run_layer(signature, inputs + up_tensors + down_tensors, self._shard)
 
     def pack(self: Module) -> Module:
         """Replaces master weights by their packed form, in place: the same results, for inference."""

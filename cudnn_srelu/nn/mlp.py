@@ -75,7 +75,7 @@ class SquaredReluMLP(FeedForward):
 
     def forward(self, x: torch.Tensor, prob: torch.Tensor | None = None) -> torch.Tensor:
         """`x` is `(..., hidden_size)`, and `prob` has a value for each of its rows: `(...)` or `(..., 1)`."""
-        y = self._run_fused(("x",), (x,)) if prob is None else self._run_fused(("x", "prob"), (x, prob))
+        y = self._run_fused("x", (x,)) if prob is None else self._run_fused("x prob", (x, prob))
         return self._run_unfused(x, prob) if y is None else y
 
     def _run_unfused(self, x: torch.Tensor, prob: torch.Tensor | None) -> torch.Tensor:

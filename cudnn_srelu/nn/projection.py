@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import is_grad_enabled
 
 from cudnn_srelu import compat
 from cudnn_srelu.dispatch.arguments import check_floats, check_shape
@@ -24,8 +25,7 @@ STATE_VERSIONS = (1, 2, 3)
 
 _PACKED = ("data", "scales", "global_scale")
 _CALIBRATION = ("input_scale", "pre_quant_scale")
-_PACKED_NAMES = {stage: tuple(f"{stage}.{role}" for role in PACKED_ROLES) for stage in STAGES}
-_BIAS_NAMES = {stage: (f"{stage}.bias",) for stage in STAGES}
+_PACKED_NAMES = {stage: " ".join(f"{stage}.{role}" for role in PACKED_ROLES) for stage in STAGES}
 
 Weight = torch.Tensor | BlockScaledTensor
 State = dict[str, torch.Tensor]
@@ -129,30 +129,8 @@ class Projection(WithModes, torch.nn.Linear):
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         options = self._options
-        names, tensors, format, _ = self.operands("up", options.quantize_activations)
-        return run_layer(("x", *names), (input, *tensors), (format,), self.shape, options)
-
-    def operands(self, stage: str, quantizes_input: bool) -> tuple[tuple[str, ...], tuple[Any, ...], str, bool]:
-        """Returns what it brings to a layer as this stage: names, tensors, its format, and whether it has hooks.
-
-        Every call waits for this, so it goes round `torch.nn.Module`'s slow attributes.
-        """
-        state = self.__dict__
-        buffers, parameters = state["_buffers"], state["_parameters"]
-        names: tuple[str, ...] = _PACKED_NAMES[stage]
-        tensors: tuple[Any, ...] = buffers["data"], buffers["scales"], buffers["global_scale"]
-        if tensors[0] is None:
-            kept = 2 if tensors[2] is not None else 3
-            names, tensors = (f"{stage}.master", *names[kept:]), (parameters["weight"], *tensors[kept:])
-        # Pruning and FSDP make the bias a plain attribute.
-        if (bias := parameters["bias"] if "bias" in parameters else self.bias) is not None:  # noqa: SIM401
-            names, tensors = names + _BIAS_NAMES[stage], (*tensors, bias)
-        if quantizes_input and buffers["input_scale"] is not None:
-            names, tensors = (*names, f"{stage}.input_scale"), (*tensors, buffers["input_scale"])
-        if buffers["pre_quant_scale"] is not None:
-            names, tensors = (*names, f"{stage}.pre_quant_scale"), (*tensors, buffers["pre_quant_scale"])
-        has_hooks = state["_forward_hooks"] or state["_forward_pre_hooks"] or state["_backward_hooks"]
-        return names, tensors, state["format"], bool(has_hooks or state["_backward_pre_hooks"])
+        names, tensors, format, _ = operands(self, "up", options.quantize_activations)
+        return run_layer((options, self.shape, is_grad_enabled(), "x", names, format), (input, *tensors))
 
     def dequantize(self, dtype: torch.dtype | None = None) -> torch.Tensor:
         """Returns the weight of an `nn.Linear` that computes the same from 16-bit activations."""
@@ -281,6 +259,31 @@ class Projection(WithModes, torch.nn.Linear):
                 elif getattr(self, name) is None or getattr(self, name).shape != shape:
                     setattr(self, name, torch.empty(shape, dtype=torch.float32, device=self.device))
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+
+def operands(layer: Projection, stage: str, quantizes_input: bool) -> tuple[str, tuple[Any, ...], str, Any]:
+    """Returns what a projection brings to a call as this stage: names, tensors, its format, and any hooks that it has.
+
+    Every call waits for this, so it goes round `torch.nn.Module`'s attributes and methods, which are slow to find.
+    """
+    state = layer.__dict__
+    buffers, parameters = state["_buffers"], state["_parameters"]
+    tensors: tuple[Any, ...]
+    if (data := buffers["data"]) is not None:
+        names, tensors = _PACKED_NAMES[stage], (data, buffers["scales"], buffers["global_scale"])
+    elif buffers["global_scale"] is None:
+        names, tensors = f"{stage}.master", (parameters["weight"],)
+    else:
+        names, tensors = f"{stage}.master {stage}.b_scale", (parameters["weight"], buffers["global_scale"])
+    # Pruning and FSDP make the bias a plain attribute.
+    if (bias := parameters["bias"] if "bias" in parameters else layer.bias) is not None:  # noqa: SIM401
+        names, tensors = f"{names} {stage}.bias", (*tensors, bias)
+    if quantizes_input and buffers["input_scale"] is not None:
+        names, tensors = f"{names} {stage}.input_scale", (*tensors, buffers["input_scale"])
+    if buffers["pre_quant_scale"] is not None:
+        names, tensors = f"{names} {stage}.pre_quant_scale", (*tensors, buffers["pre_quant_scale"])
+    hooks = state["_forward_hooks"] or state["_forward_pre_hooks"] or state["_backward_hooks"]
+    return names, tensors, state["format"], hooks or state["_backward_pre_hooks"]
 
 
 def check_packable(layer: Projection) -> None:

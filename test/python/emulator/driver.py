@@ -34,7 +34,7 @@ class Driver:
         return 0
 
     def cuLaunchKernelEx(self, config, function, table, extra):
-        config, binary = config._obj, self._loaded[function.value]
+        config, binary = config._obj, self._loaded[ctypes.addressof(function._obj)]
         kernel, blocks, threads = decoded(binary), config.grid[0], config.block[0]
         assert blocks > 0, f"{kernel.name} is launched with no blocks"
         assert threads == int(re.search(r"\.reqntid (\d+)", binary.asm["ptx"])[1]), f"{threads} threads are wrong"

@@ -15,6 +15,7 @@ from cudnn_srelu.dispatch.observers import record
 from cudnn_srelu.layer import run
 from cudnn_srelu.layer.routing import combine, route
 from cudnn_srelu.nn import SquaredReluExperts, SquaredReluMLP
+from cudnn_srelu.nn.projection import operands
 from cudnn_srelu.planning import pinned
 
 
@@ -141,10 +142,10 @@ def test_a_warm_layer_still_refuses_a_freed_weight_and_tensors_that_disagree():
     with on("emulator"):
         mlp(x, prob)
         (up, up_tensors, *_), (down, down_tensors, *_) = (
-            mlp.up_proj.operands("up", False),
-            mlp.down_proj.operands("down", False),
+            operands(mlp.up_proj, "up", False),
+            operands(mlp.down_proj, "down", False),
         )
-        tensors, names = [x, prob[:5], *up_tensors, *down_tensors], " ".join(("x", "prob", *up, *down))
+        tensors, names = [x, prob[:5], *up_tensors, *down_tensors], f"x prob {up} {down}"
         with pytest.raises(ValueError, match=r"prob is of shape \(5,\)"):  # as a compiled model could call it
             torch.ops.cudnn_srelu.layer(tensors, [], names, "y", "nvfp4 nvfp4", x.dtype, "srelu", False, False)
         repeated(mlp, x)
