@@ -6,16 +6,19 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
+from unittest import mock
 
 import torch
 
+from cudnn_srelu.dispatch.entry import Call
+from cudnn_srelu.dispatch.observers import dry_run
 from cudnn_srelu.measure.bench import layer_inputs
 from cudnn_srelu.measure.bench.layer_shapes import MODELS, LayerShape
 from cudnn_srelu.measure.inputs import Inputs, problem_of
 from cudnn_srelu.measure.timing import cold_copies
 from cudnn_srelu.measure.workload import Workload
 from cudnn_srelu.nn import BlockScaledLinear, SquaredReluExperts, SquaredReluMLP
-from cudnn_srelu.problem import Problem
+from cudnn_srelu.problem import Problem, Task
 from cudnn_srelu.problem.counts import row_range
 
 Calls = list[Callable[[], Any]]  # one for each copy of the weights, or for each routing
@@ -23,34 +26,50 @@ Calls = list[Callable[[], Any]]  # one for each copy of the weights, or for each
 _ROUTINGS = 8
 
 
+class _Intercepted(Exception):
+    """Carries a call out of the dispatcher."""
+
+
+def intercepted(function: Callable[[], Any]) -> Call:
+    """Returns the call that `function` hands to the dispatcher, which neither plans nor launches it."""
+
+    def stop(call: Call) -> None:
+        raise _Intercepted(call)
+
+    try:
+        with dry_run(), mock.patch("cudnn_srelu.dispatch.call.run_dry", stop):
+            function()
+    except _Intercepted as stopped:
+        return stopped.args[0]
+    raise RuntimeError(f"{function} made no call")
+
+
 @dataclass(frozen=True)
 class LayerCase:
-    """An MLP or experts on bf16 tokens, or with `linear` the up projection alone."""
+    """An MLP, experts or a linear layer on bf16 tokens."""
 
     shape: LayerShape
     format: str
     tokens: int
     allow_fp8: bool
-    linear: bool = False
 
     def __str__(self) -> str:
-        shape = str(self.shape).replace("MLP", "linear") if self.linear else self.shape
-        return f"{self.format} {shape}, {self.tokens} tokens" + ", allow_fp8" * self.allow_fp8
+        return f"{self.format} {self.shape}, {self.tokens} tokens" + ", allow_fp8" * self.allow_fp8
 
     def problems(self) -> list[Problem]:
-        """Returns each GEMM as the engine sees it."""
+        """Returns each GEMM as the cost model sees it."""
         shape, rows = self.shape, row_range(self.tokens)[-1] * self.shape.top_k
         up = Workload(self.format, rows, shape.intermediate, shape.hidden, a_dtype="bf16", allow_fp8=self.allow_fp8)
         if shape.experts:
             up = replace(up, l=shape.experts, grouping="contiguous")
         down = replace(up, n=up.k, k=up.n, activation="none")
-        if self.linear:
+        if shape.linear:
             return [_problem(replace(up, activation="none"))]
         return [_problem(up), replace(_problem(down), chained=True)]
 
     def calls(self, device: torch.device) -> list[Calls]:
         """Returns the calls to time. Experts have two lists: with uniform routing, and with skewed."""
-        modules = _modules(self.shape, self.format, self.linear, device)
+        modules = _modules(self.shape, self.format, device)
         for module in modules:
             module.allow_fp8 = self.allow_fp8
         x = layer_inputs.gaussian((self.tokens, self.shape.hidden), device, seed=2)
@@ -60,17 +79,15 @@ class LayerCase:
         routings = (layer_inputs.routings(self.shape, self.tokens, skewed, count, device) for skewed in (False, True))
         return [[functools.partial(modules[0], x, *routing) for routing in each] for each in routings]
 
-    def call_for_compiling(self, device: torch.device) -> Callable[[], Any]:
-        """Returns a call on weights that are never written, so that a worker quantizes and copies none."""
-        shape, options = self.shape, {"format": self.format, "allow_fp8": self.allow_fp8}
-        if self.linear:
-            module = BlockScaledLinear(shape.hidden, shape.intermediate, False, "meta", **options).to_empty(
-                device=device
-            )
-        else:
-            module = layer_inputs.blank_module(shape, device, **options)
-        (routing,) = layer_inputs.routings(shape, self.tokens, False, 1, device)
-        return functools.partial(module, layer_inputs.gaussian((self.tokens, shape.hidden), device, seed=2), *routing)
+    @torch.no_grad()
+    def task(self) -> Task | None:
+        """Returns what an engine builds a plan for. It needs no GPU, and its tensors are never written."""
+        module = layer_inputs.blank_module(
+            self.shape, torch.device("cpu"), format=self.format, allow_fp8=self.allow_fp8
+        )
+        x, choices = torch.empty(self.tokens, self.shape.hidden, dtype=torch.bfloat16), (self.tokens, self.shape.top_k)
+        routing = (torch.empty(choices, dtype=torch.int32), torch.empty(choices)) if self.shape.experts else ()
+        return intercepted(functools.partial(module, x, *routing)).validate().task
 
 
 @dataclass(frozen=True)
@@ -87,91 +104,75 @@ class GemmCase:
 
     def calls(self, device: torch.device) -> list[Calls]:
         inputs = Inputs(self.workload, device)
+        return [[inputs.call(b) for b in inputs.copies_of(inputs.b, inputs.b.nbytes)]]
 
-        def product(call: Callable[[], Any]) -> torch.Tensor:
-            outputs = call()
-            c = outputs.d if self.workload.backward else outputs.c
-            return c[:, :1] if self.workload.grouping == "masked" else c  # later rows may be left unwritten
-
-        return [[functools.partial(product, inputs.call(b)) for b in inputs.copies_of(inputs.b, inputs.b.nbytes)]]
-
-    def call_for_compiling(self, device: torch.device) -> Callable[[], Any]:
-        inputs = Inputs(self.workload, device)
-        return inputs.call(inputs.b)
+    def task(self) -> Task | None:
+        return problem_of(self.workload)
 
 
 Case = LayerCase | GemmCase
 
 
+@functools.cache
 def _problem(workload: Workload) -> Problem:
     """Returns the workload's GEMM as a layer has it, with no C."""
     return replace(problem_of(workload), c=None).at_most_rows()
 
 
 @functools.cache
-def _modules(shape: LayerShape, format: str, linear: bool, device: torch.device) -> list[Any]:
+def _modules(shape: LayerShape, format: str, device: torch.device) -> list[Any]:
     """Returns copies of one module, enough that no call finds its weights in L2."""
-    up, down = layer_inputs.packed_weights(shape, format, device)
+    weights = layer_inputs.packed_weights(shape, format, device)
     if shape.experts:
-        return [SquaredReluExperts.from_weights(up, down)]
-    module = BlockScaledLinear.from_weights(up) if linear else SquaredReluMLP.from_weights(up, down)
+        return [SquaredReluExperts.from_weights(*weights)]
+    module = BlockScaledLinear.from_weights(weights[0]) if shape.linear else SquaredReluMLP.from_weights(*weights)
     return [copy.deepcopy(module) for _ in range(cold_copies(sum(each.nbytes for each in module.buffers()), device))]
 
 
-def _layers(
-    shape: LayerShape, nvfp4: Sequence[int], mx: Sequence[int] = (), linear: bool = False
-) -> Iterator[LayerCase]:
-    """Yields the layer at those token counts, with and without `allow_fp8`."""
-    for format, counts in (("nvfp4", nvfp4), ("mxfp4", mx), ("mxfp8", mx)):
-        for allow_fp8, tokens in itertools.product((False, True), counts):
-            yield LayerCase(shape, format, tokens, allow_fp8, linear)
+def _layers(shape: LayerShape, **counts: Sequence[int]) -> Iterator[LayerCase]:
+    """Yields the layer at each format's token counts, with and without `allow_fp8`."""
+    for format, its in counts.items():
+        for allow_fp8, tokens in itertools.product((False, True), its):
+            yield LayerCase(shape, format, tokens, allow_fp8)
 
 
 def _gemms(formats: Sequence[str], shapes: Sequence[tuple[int, ...]], **variant: Any) -> Iterator[GemmCase]:
     return (GemmCase(Workload(format, *shape, **variant)) for format in formats for shape in shapes)
 
 
-_FORMATS = ("nvfp4", "mxfp4", "mxfp8")
-_CUBE, _WIDE, _DEEP = (4096, 4096, 4096), (256, 21504, 4096), (512, 4096, 7168)
-_AROUND_STEPS = (33, 65, 80, 112, 160, 193, 224, 320, 384, 385, 448, 513, 640)  # where a token adds a tile of rows
+_CUBE, _WIDE, _DEEP, _FLAT = (4096, 4096, 4096), (256, 21504, 4096), (512, 4096, 7168), (16, 21504, 4096)
 
 FITTED: list[Case] = [
     *_layers(
         MODELS["nemotron_h_8b"],
-        (1, 16, 32, 48, 64, 96, 128, 129, 192, 256, 257, 300, 321, 400, 512, 700, 1024, 1500, 2048, 4096, 8192),
-        (1, 16, 64, 128, 300, 512, 1024, 4096),
+        nvfp4=(1, 16, 32, 48, 64, 96, 128, 129, 192, 256, 257, 300, 384, 512, 700, 1024, 2048, 4096, 8192),
+        mxfp4=(64, 300, 512, 4096),
+        mxfp8=(16, 128, 1024),
     ),
-    *(LayerCase(MODELS["nemotron_h_8b"], "nvfp4", tokens, False) for tokens in _AROUND_STEPS),
-    *_layers(MODELS["nemotron_3_nano"], (1, 2, 8, 24, 64, 200, 512, 1024, 2048, 4096), (1, 8, 64, 512, 4096)),
-    *_layers(MODELS["nemotron_3_super"], (1, 8, 64, 256, 512, 1500, 4096), (1, 64, 512, 4096)),
-    *_layers(LayerShape(2048, 5120, 64, 22), (1, 16, 300)),
-    *_layers(MODELS["afm"], (1, 24, 100, 200, 700, 3000), (100, 3000)),
-    *_layers(MODELS["nemotron_3_nano_shared"], (1, 16, 64, 128, 300, 700, 3000), (1, 700)),
-    *_layers(MODELS["nanochat"], (4, 40, 160, 512, 2048)),
-    *_layers(LayerShape(2688, 10304), (1, 16, 64, 128, 512, 4096), (1, 512), linear=True),
-    *_layers(LayerShape(4096, 2688), (1, 16, 64, 128, 300, 1024, 4096), (16, 4096), linear=True),
-    *_layers(LayerShape(4096, 21504), (1, 32, 256, 2048), linear=True),
-    *_layers(LayerShape(2688, 256), (1, 64, 512, 4096), linear=True),
-    *_gemms(_FORMATS, [(16, 21504, 4096), _WIDE, _DEEP, _CUBE]),
-    *_gemms(["nvfp4"], [(1, 21504, 4096), (300, 1856, 2688), (300, 232, 2688), (8192, 8192, 8192)]),
+    *_layers(MODELS["nemotron_3_nano"], nvfp4=(1, 8, 24, 64, 200, 512, 1024, 2048, 4096), mxfp4=(64, 512, 4096)),
+    *_layers(MODELS["nemotron_3_super"], nvfp4=(1, 8, 64, 512, 1500, 4096), mxfp4=(64, 512, 4096)),
+    *_layers(LayerShape(2048, 5120, 64, 22), nvfp4=(1,)),
+    *_layers(MODELS["afm"], nvfp4=(1, 24, 100, 200, 700, 3000)),
+    *_layers(MODELS["nemotron_3_nano_shared"], nvfp4=(16, 64, 128, 300, 700, 3000)),
+    *_layers(MODELS["nanochat"], nvfp4=(32, 160, 512, 2048)),
+    *_layers(LayerShape(2688, 10304, linear=True), nvfp4=(16, 512, 4096)),
+    *_layers(LayerShape(4096, 2688, linear=True), nvfp4=(16, 64, 128, 1024, 4096)),
+    *_gemms(["nvfp4", "mxfp4", "mxfp8", "fp8"], [_FLAT, _WIDE, _DEEP, _CUBE]),
+    *_gemms(["nvfp4"], [(300, 1856, 2688), (8192, 8192, 8192)]),
     *_gemms(["mxfp4"], [(128, 21504, 4096), (1024, 21504, 4096), (2048, 2048, 2048)]),
-    *_gemms(_FORMATS, [_CUBE, (4096, 7168, 2048)], allow_fp8=True),
-    *_gemms(["fp8"], [(16, 21504, 4096), (64, 4096, 4096), _WIDE, _DEEP, _CUBE]),
+    *_gemms(["nvfp4", "mxfp4", "mxfp8"], [_CUBE, (4096, 7168, 2048)], allow_fp8=True),
     *_gemms(["nvfp4"], [_WIDE, _CUBE], backward=True),
-    *_gemms(["mxfp8"], [_WIDE, _CUBE], d_dtype="mxfp8"),
-    *_gemms(["nvfp4"], [(16, 21504, 4096), _WIDE, _CUBE], a_dtype="fp16"),
-    *_gemms(["nvfp4"], [(256, 1856, 2688, 128)], grouping="masked", expected_m=24, routing="random"),
-    *_gemms(["nvfp4"], [(24576, 1856, 2688, 128)], grouping="contiguous", routing="skewed", a_dtype="bf16"),
+    *_gemms(["nvfp4"], [_WIDE], a_dtype="fp16"),
 ]
 
 # No weight of these has the shape of one above.
 HELD_OUT: list[Case] = [
-    *_layers(MODELS["nemotron_nano_v2"], (1, 16, 64, 128, 256, 600, 4096)),
-    *_layers(MODELS["nemotron_3_super_shared"], (1, 32, 100, 384, 1024, 4096), (8, 128, 2048)),
-    *_layers(MODELS["jais_2"], (8, 80, 500, 2048)),
-    *_layers(LayerShape(768, 4096, 512, 10), (1, 16, 128, 1024, 4096), (16, 1024)),
-    *_layers(LayerShape(4096, 2048, 32, 4), (1, 8, 64, 512, 2048)),
-    *_layers(LayerShape(4096, 6144), (1, 48, 200, 1024, 4096), (48, 1024), linear=True),
-    *_layers(LayerShape(8192, 1024), (8, 128, 2048), linear=True),
+    *_layers(MODELS["nemotron_nano_v2"], nvfp4=(16, 600, 4096)),
+    *_layers(MODELS["nemotron_3_super_shared"], nvfp4=(32, 100, 384, 1024, 4096), mxfp4=(64, 2048), mxfp8=(128,)),
+    *_layers(MODELS["jais_2"], nvfp4=(8, 64, 250, 500, 2048)),
+    *_layers(LayerShape(1536, 3456, 256, 10), nvfp4=(16, 100, 600, 4096), mxfp4=(600,)),
+    *_layers(LayerShape(3456, 1344, 64, 4), nvfp4=(8, 50, 400, 1000, 3000)),
+    *_layers(LayerShape(4096, 6144, linear=True), nvfp4=(16, 200, 1024, 4096)),
+    *_layers(LayerShape(8192, 1024, linear=True), nvfp4=(128, 2048)),
     *_gemms(["nvfp4", "mxfp4", "fp8"], [(32, 14336, 5120), (384, 14336, 5120), (3072, 5120, 3072)]),
 ]

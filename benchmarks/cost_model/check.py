@@ -1,6 +1,6 @@
 """Judges the cost model's choices by a sweep's timings, with no GPU.
 
-python -m benchmarks.cost_model.check timings.json
+python -m benchmarks.cost_model.check
 """
 
 import argparse
@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from benchmarks.cost_model import timings
 from benchmarks.cost_model.cases import FITTED, HELD_OUT, Case
+from cudnn_srelu.engines.hopper.costs import COSTS, Costs
 from cudnn_srelu.engines.hopper.model import microseconds, ranked_tactics
 from cudnn_srelu.engines.hopper.tactics import Tactic
 from cudnn_srelu.problem import Device, Problem
@@ -36,10 +37,12 @@ def ratios_of(problem: Problem, device: Device, tactic: Tactic, timed: Ratios) -
     return next((timed[each] for each in alike if microseconds(problem, device, each) == time), None)
 
 
-def judge(case: Case, sweep: timings.Sweep) -> Verdict:
+def judge(case: Case, sweep: timings.Sweep, costs: Costs = COSTS) -> Verdict:
     chosen, best, is_timed = [], 1.0, True
     for problem, timed in zip(case.problems(), sweep.cases[str(case)].ratios, strict=True):
-        ranked = (ratios_of(problem, sweep.device, each, timed) for each in ranked_tactics(problem, sweep.device))
+        ranked = (
+            ratios_of(problem, sweep.device, each, timed) for each in ranked_tactics(problem, sweep.device, None, costs)
+        )
         rank, ratios = next((rank, ratios) for rank, ratios in enumerate(ranked) if ratios)
         chosen.append(ratios)
         best += min(map(statistics.fmean, timed.values())) - 1
@@ -48,28 +51,28 @@ def judge(case: Case, sweep: timings.Sweep) -> Verdict:
     return Verdict(case, (1 + statistics.fmean(changes)) / best - 1, max(changes), is_timed)
 
 
-def judge_all(cases: Sequence[Case], sweep: timings.Sweep) -> list[Verdict]:
-    return [judge(case, sweep) for case in cases if str(case) in sweep.cases]
+def judge_all(cases: Sequence[Case], sweep: timings.Sweep, costs: Costs = COSTS) -> list[Verdict]:
+    return [judge(case, sweep, costs) for case in cases if str(case) in sweep.cases]
 
 
-def summarize(sweep: timings.Sweep) -> None:
-    for name, cases in (("fitted", FITTED), ("held out", HELD_OUT)):
-        if not (verdicts := judge_all(cases, sweep)):
-            continue
-        for case, loss, change, is_timed in verdicts:
-            print(f"{loss:6.1%} {change:+6.1%}  {case}{'' if is_timed else ' (its first choice was not timed)'}")
-        _, losses, changes, timed = zip(*verdicts, strict=True)
-        print(
-            f"{len(verdicts)} cases {name}, {timed.count(False)} with a first choice that was not timed. "
-            f"Loss to the best: {statistics.fmean(losses):.1%} on average, {max(losses):.1%} at worst. "
-            f"Against the incumbent: {statistics.fmean(changes):+.1%} on average, {max(changes):+.1%} at worst."
-        )
+def summary(verdicts: Sequence[Verdict]) -> str:
+    _, losses, changes, timed = zip(*verdicts, strict=True)
+    return (
+        f"{len(verdicts)} cases, {timed.count(False)} with a first choice that was not timed. "
+        f"Loss to the best: {statistics.fmean(losses):.1%} on average, {max(losses):.1%} at worst. "
+        f"Against the incumbent: {statistics.fmean(changes):+.1%} on average, {max(changes):+.1%} at worst."
+    )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("timings", type=Path)
-    summarize(timings.read(parser.parse_args().timings))
+    parser.add_argument("timings", type=Path, nargs="?", default=timings.COMMITTED)
+    sweep = timings.read(parser.parse_args().timings)
+    for name, cases in (("Fitted", FITTED), ("Held out", HELD_OUT)):
+        if verdicts := judge_all(cases, sweep):
+            for case, loss, change, is_timed in verdicts:
+                print(f"{loss:6.1%} {change:+6.1%}  {case}{'' if is_timed else ' (its first choice was not timed)'}")
+            print(f"{name}: {summary(verdicts)}")
 
 
 if __name__ == "__main__":

@@ -1,60 +1,96 @@
-"""Times many tactics of the Hopper kernel in each case, for `check.py`. Needs a Hopper GPU.
+"""Times tactics of the Hopper kernel in each case, for `fit.py` and `check.py`. Needs a Hopper GPU.
 
 python -m benchmarks.cost_model.sweep -o timings.json
+
+It times the tactics of an earlier sweep again, against the same incumbents, and adds the model's leading ones.
 """
 
 import argparse
 import contextlib
 import functools
 import itertools
-import json
 import math
-import os
 import statistics
-import tempfile
-from collections.abc import Iterator, Sequence
+import sys
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from benchmarks.cost_model import timings
-from benchmarks.cost_model.cases import FITTED, HELD_OUT, Calls, Case
-from cudnn_srelu import engine_config
-from cudnn_srelu.cli.output import ProgressBars
+from benchmarks.cost_model.cases import FITTED, HELD_OUT, Case, intercepted
+from cudnn_srelu.dispatch.entry import Call
+from cudnn_srelu.engines import Plan, hopper
 from cudnn_srelu.engines.hopper.model import microseconds, ranked_tactics
 from cudnn_srelu.engines.hopper.tactics import Tactic
+from cudnn_srelu.engines.knobs import join_stages
+from cudnn_srelu.jit import compile_queue
 from cudnn_srelu.measure.machine import local_device, versions
-from cudnn_srelu.measure.progress import Progress, describe_failure
-from cudnn_srelu.measure.workers import warm_caches
-from cudnn_srelu.problem import Device, Problem, describe_device
+from cudnn_srelu.measure.progress import describe_failure
+from cudnn_srelu.measure.workers import device_is_sound
+from cudnn_srelu.problem import Device, LayerProblem, Problem, describe_device
 
 Tactics = tuple[Tactic, ...]  # one for each GEMM of a case
+Trials = dict[Case, list[Tactics]]  # the incumbents first, and then those with one GEMM's tactic changed
 
 _MICROSECONDS_IN_A_GRAPH = 600
 _ROUNDS = 4
-_LEADING, _MOST_OTHERS = 3, 11  # tactics for each GEMM
 _TOLERANCE = 0.15  # of the result's norm. It takes in rounding to FP8, so it finds only gross faults.
 
 
-@contextlib.contextmanager
-def pinning(problems: Sequence[Problem], tactics: Tactics) -> Iterator[None]:
-    rules = [
-        {"match": {"k": problem.k}, "engine": "hopper", "knobs": tactic._asdict()}
-        for problem, tactic in zip(problems, tactics, strict=True)
-    ]
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "pins.yaml")
-        path.write_text(json.dumps({"version": 1, "rules": rules}))
-        with engine_config(path):
-            yield
+def distinct_tactics(problem: Problem, device: Device) -> list[Tactic]:
+    """Returns the model's ranking, in which values of `splits` that cut the tiles alike are one tactic."""
+    distinct: dict[object, Tactic] = {}
+    for tactic in ranked_tactics(problem, device):
+        distinct.setdefault((tactic._replace(splits=1), microseconds(problem, device, tactic)), tactic)
+    return list(distinct.values())
 
 
-def capture(calls: Calls, pool: object) -> torch.cuda.CUDAGraph:
+def list_trials(cases: Sequence[Case], device: Device, earlier: dict[str, timings.Timing], leading: int) -> Trials:
+    """Lists the earlier sweep's trials in its order, and then new cases, whose incumbent is the model's choice."""
+
+    def trials_of(case: Case) -> list[Tactics]:
+        known = earlier.get(str(case))
+        rivals = [list(each) for each in known.ratios] if known else [[] for _ in case.problems()]
+        if leading or not known:
+            for tactics, problem in zip(rivals, case.problems(), strict=True):
+                tactics += distinct_tactics(problem, device)[: leading or 1]
+        first = known.incumbent if known else tuple(each[0] for each in rivals)
+        others = [(*first[:gemm], each, *first[gemm + 1 :]) for gemm, tactics in enumerate(rivals) for each in tactics]
+        return list(dict.fromkeys([first, *others]))
+
+    places = {name: place for place, name in enumerate(earlier)}
+    return {case: trials_of(case) for case in sorted(cases, key=lambda case: places.get(str(case), len(places)))}
+
+
+def build(task: Any, device: Device, tactics: Tactics) -> Plan:
+    """Builds a plan without the planner, which would take several times as long under a pin."""
+    knobs = [tactic._asdict() for tactic in tactics]
+    return hopper.build(task, device, join_stages(knobs) if isinstance(task, LayerProblem) else knobs[0])
+
+
+def compile_trials(trials: Trials, device: Device) -> None:
+    """Fills Triton's disk cache on all cores. A kernel that overflows shared memory is replaced in the second round."""
+    tasks = {case: case.task() for case in trials}
+    with compile_queue.postponing() as queue:
+        for _ in range(2):
+            for case, task in tasks.items():
+                for tactics in trials[case]:
+                    with contextlib.suppress(Exception):  # A real fault is reported when the trial is timed.
+                        build(task, replace(device, index=None), tactics)
+            print(f"compiling {len(queue.waiting)} kernels", file=sys.stderr)
+            list(queue.drain())
+
+
+def capture(launches: Sequence[Callable[[], None]], pool: Any) -> torch.cuda.CUDAGraph:
     graph = torch.cuda.CUDAGraph()
     graph.capture_begin(pool)
     try:
-        for call in calls:
-            call()
+        for launch in launches:
+            launch()
     finally:
         graph.capture_end()
     return graph
@@ -76,104 +112,100 @@ def replay_in_turn(graphs: Sequence[torch.cuda.CUDAGraph]) -> list[float]:
     return [statistics.median(each[1:]) for each in times]
 
 
-@torch.no_grad()
-def time_trials(case: Case, trials: Sequence[Tactics], guess: float, device: torch.device) -> list[list[float] | str]:
-    """Returns each trial's microseconds under each routing, or why it failed. `guess` is the rough time of a call.
+def time_plans(plans: dict[Tactics, Plan], calls: list[list[Call]], guess: float) -> dict[Tactics, list[float]]:
+    """Returns each plan's microseconds under each routing. `guess` is the rough time of a call.
 
-    Every trial makes as many calls, on the same memory. Its result must agree with the first trial's.
+    Every plan makes as many calls, on the same memory. One whose result differs from the first plan's is left out.
     """
-    problems, pool = case.problems(), torch.cuda.graph_pool_handle()
-    repeated = [calls * math.ceil(_MICROSECONDS_IN_A_GRAPH / guess / len(calls)) for calls in case.calls(device)]
-    graphs, failures, expected = [], {}, None
-    for index, tactics in enumerate(trials):
-        try:
-            with pinning(problems, tactics):
-                result = repeated[0][0]().float()
-                expected = result if expected is None else expected
-                if not (error := ((result - expected).norm() / expected.norm()).item()) < _TOLERANCE:
-                    raise ArithmeticError(f"the result is off by {error:.2f} of its norm")
-                graphs += [capture(calls, pool) for calls in repeated]
-        except Exception as failure:
-            failures[index] = describe_failure(failure)
-    times = iter(replay_in_turn(graphs))
-    return [failures.get(index) or [next(times) / len(calls) for calls in repeated] for index in range(len(trials))]
+    first, device = calls[0][0], local_device()
+    validated = first.validate()
+    shape = next(iter(validated.given.values())).shape
+    outputs = {
+        name: torch.empty_strided(sizes, strides, dtype=dtype, device=device)
+        for name, (sizes, strides, dtype) in validated.outputs(shape).items()
+    }
+    result = next(outputs[name] for name in ("y", "c", "d") if name in outputs)
+    rows = validated.task.m if isinstance(validated.task, Problem) else first.entry.rows(shape)
+    scalars = {"m": rows, **validated.scalars, **first.scalars}
+    workspace = torch.empty(max(plan.workspace_size for plan in plans.values()), dtype=torch.uint8, device=device)
+    stream, pool = torch.cuda.current_stream().cuda_stream, torch.cuda.graph_pool_handle()
+    repeated = [
+        [{**call.tensors, **outputs} for call in each] * math.ceil(_MICROSECONDS_IN_A_GRAPH / guess / len(each))
+        for each in calls
+    ]
 
-
-def distinct_tactics(problem: Problem, device: Device) -> list[Tactic]:
-    """Returns the model's ranking, in which values of `splits` that cut the tiles alike are one tactic."""
-    distinct: dict[object, Tactic] = {}
-    for tactic in ranked_tactics(problem, device):
-        distinct.setdefault((tactic._replace(splits=1), microseconds(problem, device, tactic)), tactic)
-    return list(distinct.values())
-
-
-def kernel_of(problem: Problem, tactic: Tactic) -> tuple[object, ...]:
-    """Returns what mostly decides which binary a GEMM needs."""
-    formats = problem.a.element, problem.b.element, problem.sfb and problem.sfb.element, problem.d.element
-    epilogue = problem.activation, problem.backward, problem.chained, problem.n % 64 != 0
-    return *formats, *epilogue, problem.grouping, problem.k % tactic.chunk != 0, *tactic[:-1], tactic.splits > 1
-
-
-def list_trials(cases: Sequence[Case], device: Device) -> dict[Case, list[Tactics]]:
-    """Returns, for each case, the model's choice first, and then that choice with one GEMM's tactic changed.
-
-    Compiling takes far longer than timing. So past the leading tactics, only those are timed that need no new binary.
-    """
-    rankings = {problem: distinct_tactics(problem, device) for case in cases for problem in case.problems()}
-    compiled = {kernel_of(problem, tactic) for problem, ranked in rankings.items() for tactic in ranked[:_LEADING]}
-
-    def trials_of(problems: Sequence[Problem]) -> list[Tactics]:
-        chosen = tuple(rankings[problem][0] for problem in problems)
-        trials = [chosen]
-        for gemm, problem in enumerate(problems):
-            others = [tactic for tactic in rankings[problem][1:] if kernel_of(problem, tactic) in compiled]
-            trials += [(*chosen[:gemm], tactic, *chosen[gemm + 1 :]) for tactic in others[:_MOST_OTHERS]]
-        return trials
-
-    return {case: trials_of(case.problems()) for case in cases}
-
-
-@torch.no_grad()
-def compile_trials(case: Case, trials: Sequence[Tactics]) -> None:
-    problems, call = case.problems(), case.call_for_compiling(local_device())
-    for tactics in trials:
-        with pinning(problems, tactics):
-            call()
-
-
-def time_case(case: Case, trials: Sequence[Tactics], progress: Progress) -> timings.Timing:
-    device, chosen = local_device(), trials[0]
-    guess = sum(map(microseconds, case.problems(), itertools.repeat(describe_device(device)), chosen))
-    times = time_trials(case, trials, guess, device)
-    if isinstance(baseline := times[0], str):
-        raise RuntimeError(f"the model's own choice for {case} failed: {baseline}")
-    ratios = [{tactic: [1.0] * len(baseline)} for tactic in chosen]
-    for tactics, time in zip(trials[1:], times[1:], strict=True):
-        (gemm,) = (index for index, tactic in enumerate(tactics) if tactic != chosen[index])
-        if isinstance(time, str):
-            progress.warn(f"{case}: {tactics[gemm]} failed: {time}")
+    graphs, expected = {}, None
+    for tactics, plan in plans.items():
+        launches = [
+            [functools.partial(plan.launch, each, scalars, workspace, stream) for each in its] for its in repeated
+        ]
+        result.zero_()  # Otherwise a plan that writes nothing would pass with its predecessor's result.
+        launches[0][0]()
+        expected = result.float().clone() if expected is None else expected
+        if (error := ((result - expected).norm() / expected.norm()).item()) < _TOLERANCE:
+            graphs[tactics] = [capture(each, pool) for each in launches]
         else:
-            ratios[gemm][tactics[gemm]] = [each / base for each, base in zip(time, baseline, strict=True)]
-    return timings.Timing(chosen, baseline, ratios)
+            print(f"  {tactics} is off by {error:.2f} of the result's norm", file=sys.stderr)
+    times = iter(replay_in_turn([graph for each in graphs.values() for graph in each]))
+    return {tactics: [next(times) / len(each) for each in repeated] for tactics in graphs}
+
+
+@torch.no_grad()
+def time_case(case: Case, trials: Sequence[Tactics], device: Device) -> timings.Timing:
+    """Times the trials whose kernels are in Triton's cache. It raises if the incumbent cannot be timed."""
+    calls = [[intercepted(call) for call in each] for each in case.calls(local_device())]
+    task, incumbent, plans = calls[0][0].validate().task, trials[0], {}
+    for tactics in trials:
+        try:
+            with contextlib.nullcontext() if tactics == incumbent else compile_queue.postponing():
+                plans[tactics] = build(task, device, tactics)
+        except compile_queue.Postponed:
+            pass
+        except Exception as failure:
+            print(f"  {tactics} failed: {describe_failure(failure)}", file=sys.stderr)
+
+    times = time_plans(plans, calls, sum(map(microseconds, case.problems(), itertools.repeat(device), incumbent)))
+    baseline = times[incumbent]
+    ratios = [
+        {
+            tactics[gemm]: [each / base for each, base in zip(its, baseline, strict=True)]
+            for tactics, its in times.items()
+            if tactics == incumbent or tactics[gemm] != incumbent[gemm]
+        }
+        for gemm in range(len(incumbent))
+    ]
+    print(f"  timed {len(times)} of {len(trials)} trials", file=sys.stderr)
+    return timings.Timing(incumbent, baseline, ratios)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("-o", "--output", type=Path, required=True, help="written anew after every case")
+    parser.add_argument("--earlier", type=Path, default=timings.COMMITTED, metavar="FILE", help="the sweep to repeat")
+    parser.add_argument("--leading", type=int, default=3, metavar="N", help="the model's tactics to add for each GEMM")
     parser.add_argument("--only", default="", metavar="TEXT", help="just the cases whose names hold this")
-    parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="processes that compile")
-    args = parser.parse_args()
+    parser.add_argument("--cached", action="store_true", help="skip a rival whose kernels are not in Triton's cache")
+    parser.add_argument("--seconds", type=float, default=math.inf, help="start no case after so long")
+    args, start = parser.parse_args(), time.monotonic()
     if (device := describe_device(local_device())).arch != 90:
         raise SystemExit("error: this needs a Hopper GPU")
 
-    trials = list_trials([case for case in FITTED + HELD_OUT if args.only in str(case)], device)
+    cases = [case for case in FITTED + HELD_OUT if args.only in str(case)]
+    trials = list_trials(cases, device, timings.read(args.earlier).cases, args.leading)
+    if not args.cached:
+        compile_trials(trials, device)
     sweep = timings.Sweep(device, versions(), {})
-    with ProgressBars() as progress, torch.cuda.stream(torch.cuda.Stream()):  # the default stream cannot be captured
-        warm_caches([functools.partial(compile_trials, *each) for each in trials.items()], args.jobs, progress)
-        for case in progress.over(list(trials), str):
-            sweep.cases[str(case)] = time_case(case, trials[case], progress)
+    with torch.cuda.stream(torch.cuda.Stream()):  # The default stream cannot be captured.
+        for case in itertools.takewhile(lambda _: time.monotonic() - start < args.seconds, trials):
+            print(f"{time.monotonic() - start:5.1f} s  {case}", file=sys.stderr)
+            try:
+                sweep.cases[str(case)] = time_case(case, trials[case], device)
+            except Exception as failure:
+                print(f"  the case failed: {describe_failure(failure)}", file=sys.stderr)
+                if not device_is_sound():
+                    raise
             timings.write(sweep, args.output)
-            torch.cuda.empty_cache()  # the graphs' pool
+    print(f"timed {len(sweep.cases)} of {len(trials)} cases")
 
 
 if __name__ == "__main__":

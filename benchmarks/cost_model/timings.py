@@ -9,12 +9,13 @@ from cudnn_srelu.engines.hopper.tactics import Tactic
 from cudnn_srelu.problem import Device
 
 VERSION = 1
+COMMITTED = Path(__file__).with_name("timings.json")
 
 
 class Timing(NamedTuple):
     """One case. Each list of numbers has one for uniform routing and, for experts, one for skewed."""
 
-    incumbent: tuple[Tactic, ...]  # the model's choice for each GEMM, at the time of the sweep
+    incumbent: tuple[Tactic, ...]  # for each GEMM, the tactic that the others are compared with
     microseconds: list[float]  # of the whole case on those
     ratios: list[dict[Tactic, list[float]]]  # for each GEMM: the case's time over that, if it alone changes tactic
 
@@ -44,10 +45,12 @@ def write(sweep: Sweep, path: Path) -> None:
 
     head = {"version": VERSION, "device": asdict(replace(sweep.device, index=None)), "versions": sweep.versions}
     cases = ",\n".join(f"{json.dumps(name, ensure_ascii=False)}: {line(each)}" for name, each in sweep.cases.items())
-    path.write_text(f'{json.dumps(head)[:-1]}, "cases": {{\n{cases}\n}}}}\n', encoding="utf-8")
+    partial = path.with_suffix(".partial")  # A sweep may be killed at any time.
+    partial.write_text(f'{json.dumps(head)[:-1]}, "cases": {{\n{cases}\n}}}}\n', encoding="utf-8")
+    partial.replace(path)
 
 
-def read(path: Path) -> Sweep:
+def read(path: Path = COMMITTED) -> Sweep:
     def tactic(spelt: str) -> Tactic:
         method, *sizes = spelt.split()
         return Tactic(method, *map(int, sizes))

@@ -1,26 +1,62 @@
-"""The tools that time the Hopper kernel's tactics and judge the cost model by them."""
+"""The Hopper cost model against the committed sweep, and the scripts that time, fit and judge it."""
+
+import statistics
 
 import pytest
 
-from benchmarks.cost_model import check, timings
+from benchmarks.cost_model import check, fit, timings
 from benchmarks.cost_model.cases import FITTED, HELD_OUT, LayerCase
 from benchmarks.cost_model.sweep import list_trials
+from cudnn_srelu.engines.hopper.costs import COSTS
 from cudnn_srelu.measure.bench.layer_shapes import MODELS
 from cudnn_srelu.problem import KNOWN_GPUS
 
 H100 = KNOWN_GPUS[90]
 EXPERTS = LayerCase(MODELS["nemotron_3_nano"], "nvfp4", 512, allow_fp8=False)
+# These lose more than the 8 % that is the aim, as docs/benchmarks.md says. The incumbent loses as much on each.
+KNOWN_MISSES = {
+    "nvfp4 MLP 4096 → 5376, 4096 tokens, allow_fp8",
+    "nvfp4 Linear 8192 → 1024, 128 tokens",
+    "nvfp4 Linear 8192 → 1024, 128 tokens, allow_fp8",
+}
+
+
+@pytest.fixture(scope="module")
+def sweep():
+    return timings.read()
 
 
 def made_up_sweep(up, down):
     """Takes the ratios of the model's choice and of one rival, for each GEMM. A choice's may be None: not timed."""
-    chosen, *others = list_trials([EXPERTS], H100)[EXPERTS]
+    chosen, *others = list_trials([EXPERTS], H100, earlier={}, leading=8)[EXPERTS]
     rivals = [next(each[gemm] for each in others if each[gemm][:-1] != chosen[gemm][:-1]) for gemm in (0, 1)]
     ratios = [
         {tactic: values for tactic, values in zip(tactics, given, strict=True) if values}
         for *tactics, given in zip(chosen, rivals, (up, down), strict=True)
     ]
     return timings.Sweep(H100, {"triton": "3.6.0"}, {str(EXPERTS): timings.Timing(tuple(rivals), [300, 350], ratios)})
+
+
+def test_the_choices_are_near_the_best_timed_tactics_and_never_far_behind_the_incumbents(sweep):
+    fitted, held_out = (check.judge_all(cases, sweep) for cases in (FITTED, HELD_OUT))
+    assert len(fitted) + len(held_out) == len(sweep.cases)
+    for verdicts in (fitted, held_out):
+        assert statistics.fmean(each.loss for each in verdicts) <= 0.02
+        assert [each for each in verdicts if each.change > 0.03] == []
+        assert statistics.fmean(each.is_timed for each in verdicts) >= 0.95
+    misses = [each for each in fitted + held_out if each.loss > 0.08]
+    assert {str(each.case) for each in misses} == KNOWN_MISSES
+    assert all(each.change <= 0 for each in misses)
+
+
+def test_the_fit_mends_constants_that_the_check_finds_wrong(sweep):
+    cases = [case for case in FITTED if str(case).startswith("nvfp4 MLP 2688 → 3712")]
+    wrong = COSTS._replace(hand_in=4 * COSTS.hand_in, part=4 * COSTS.part)
+
+    def mean_loss(costs):
+        return statistics.fmean(each.loss for each in check.judge_all(cases, sweep, costs))
+
+    assert mean_loss(wrong) > 0.02 >= mean_loss(fit.fit(cases, sweep, generations=40, inertia=0, start=wrong))
 
 
 def test_no_held_out_weight_has_the_shape_of_a_fitted_one():
