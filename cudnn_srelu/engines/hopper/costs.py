@@ -32,7 +32,7 @@ class Costs(NamedTuple):
     two_slabs: float = 0.0469  # A consumer waits for one slab before it decodes the other's next step.
     long_loops: float = 0.429  # A group's tall tile runs the second of two long unrolled loops.
     static_schedule: float = 0.0234  # Stream-K deals out groups' tiles in advance, so blocks end further apart.
-    out_of_step: float = 0.0886  # Shares that straddle tiles no longer read common rows at the same time.
+    out_of_step: float = 0.08  # Shares that straddle tiles no longer read common rows at the same time.
 
     # Microseconds. An area is 128 × 256 sums.
     job: float = 3.28  # for each launch that rewrites an operand
@@ -42,6 +42,7 @@ class Costs(NamedTuple):
     hand_in: float = 1.37  # for each split tile that a block works on
     part: float = 1.91  # to store and add an area of one part
     large_part: float = 2.13  # more, for the area's square, since a large part finds few free registers to pass through
+    second_part: float = 4.0  # more for an area, where a share ends on a second part and must store that too
 
 
 COSTS = Costs()

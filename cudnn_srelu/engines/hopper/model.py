@@ -156,7 +156,9 @@ def _adding_parts(shape: Tactic, cut: Cut, costs: Costs) -> float:
     if cut.parts == 1:
         return 0.0
     area = shape.tile_m * shape.tile_n / (128 * 256)
-    return costs.hand_in * (1 + cut.straddles) + area * (costs.part * cut.parts + costs.large_part * area)
+    ends_on_a_part = cut.straddles and not cut.takes_two_waves
+    moving = costs.part * cut.parts + costs.large_part * area + costs.second_part * ends_on_a_part
+    return costs.hand_in * (1 + cut.straddles) + area * moving
 
 
 def _has_few_registers(shape: Tactic) -> bool:
