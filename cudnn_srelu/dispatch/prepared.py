@@ -1,6 +1,7 @@
 """The cold path: from a validated call to its plan, and to all that a warm call like it needs."""
 
 import contextlib
+import functools
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -22,7 +23,6 @@ from cudnn_srelu.planning.selection import parts_of
 from cudnn_srelu.problem import ROLES, Auxiliary, Device, Problem, Scalars, Task, Tensors, describe_device
 
 _NO_ENGINE = "none"
-_MOST_PICKED = 512  # This is more than a model has layers of one shape.
 
 Addresses = tuple[int, ...]
 
@@ -78,9 +78,10 @@ class Prepared(NamedTuple):
     row_axes: list[tuple[int, int, int]]
     misalignments: list[int] | Literal[False]  # Each address modulo 16, unless they are all aligned.
     planned: Planned | None  # None if the caller must run it in steps.
-    # For an `AddressPlan`: its addresses, from those of the given tensors, the outputs and the workspace.
+    # For an `AddressPlan`: its addresses, from those of the given tensors, the outputs and the workspace. The second
+    # takes those as arguments, and returns None unless they are sure to be admitted.
     pick: Callable[[Addresses], Addresses] | None
-    picked: dict[Addresses, Addresses]  # What `admit` has returned for addresses that are sure to pass again.
+    pick_if_plain: Callable[..., Addresses | None] | None
 
     def row_count(self, shape: Shape) -> int:
         return self.rows(shape) if len(self.row_counts) > 1 else self.row_counts[0]
@@ -109,40 +110,35 @@ class Prepared(NamedTuple):
 
         The tensors' own addresses come first. It raises if the plan would meet freed or shared memory.
         """
-        validated, pick, picked = self.validated, self.pick, self.picked
-        given = addresses[: len(tensors)]
+        validated, given = self.validated, addresses[: len(tensors)]
         if (gcd(16, *given) < 16 and [each % 16 for each in given]) != self.misalignments:
             return None
         if self.planned is None:
             return ()
-        if may_be_freed := min(given) < FREED_BELOW:
+        if min(given) < FREED_BELOW:
             for layout, tensor in zip(validated.given.values(), tensors, strict=True):
                 check_memory(layout.name, tensor)
         if validated.check_overlap is not None:
             validated.check_overlap(given)
-        if pick is None:
-            return ()
-        wanted = pick(addresses)
-        if not may_be_freed:
-            if len(picked) >= _MOST_PICKED:
-                picked.clear()
-            picked[addresses] = wanted
-        return wanted
+        return self.pick(addresses) if self.pick else ()
 
 
 def prepare(call: Call, validated: Validated) -> Prepared:
     task, given, counts = validated[:3]
-    device, planned, pick = describe_device(validated.device), None, None
+    device, planned, pick, pick_if_plain = describe_device(validated.device), None, None, None
     try:
         planned = Planned(task, device, select(task, device)) if task else None
     except Unsupported:
         if not call.entry.has_steps:
             raise
-    first = next(iter(given.values()))
+    first, offsets = next(iter(given.values())), [layout.misalignment for layout in given.values()]
     if planned:
         counts = min(counts, planned.selection.row_counts, key=len)
         if wanted := planned.selection.plan.tensor_names:
-            pick = operator.itemgetter(*map([*given, *validated.outputs(first.shape)].index, wanted), -1)
+            names = [*given, *validated.outputs(first.shape)]
+            places = (*map(names.index, wanted), len(names))
+            pick = operator.itemgetter(*places)
+            pick_if_plain = _plain_picker(len(given), places, not any(offsets) and not validated.check_overlap)
 
     # Scales grow by whole panels, and most ranges lie within one.
     free = {
@@ -152,10 +148,18 @@ def prepare(call: Call, validated: Validated) -> Prepared:
     }
     others = [(position, *free[name]) for position, name in enumerate(given) if position and name in free]
     matches = _matcher(call, validated, {name: axis for name, (axis, _) in free.items()})
-    offsets = [layout.misalignment for layout in given.values()]
-    return Prepared(
-        validated, counts, call.entry.rows, matches, others, offsets if any(offsets) else False, planned, pick, {}
-    )
+    misalignments: list[int] | Literal[False] = offsets if any(offsets) else False
+    return Prepared(validated, counts, call.entry.rows, matches, others, misalignments, planned, pick, pick_if_plain)
+
+
+@functools.cache
+def _plain_picker(given: int, places: tuple[int, ...], may_be_plain: bool) -> Callable[..., Addresses | None]:
+    """Compiles the usual case of `admit`, aligned and alive, to one expression. That is several times as quick."""
+    names = [f"a{place}" for place in range(places[-1] + 1)]
+    tests = [str(may_be_plain), f"not ({' | '.join(names[:given])}) & 15"]
+    tests += [f"{name} >= {FREED_BELOW}" for name in names[:given]]
+    picked = ", ".join(names[place] for place in places)
+    return eval(f"lambda {', '.join(names)}: ({picked}) if {' and '.join(tests)} else None", {})
 
 
 def _matcher(call: Call, validated: Validated, free_axes: Mapping[str, int]) -> Callable[..., bool]:

@@ -30,7 +30,7 @@ def launcher(prepared: Prepared, sample: tuple[Any, ...]) -> Launcher | None:
     """
     if (matches := prepared.matcher_for(sample)) is None:
         return None
-    validated, planned, pick, picked = prepared.validated, prepared.planned, prepared.pick, prepared.picked
+    validated, planned, pick = prepared.validated, prepared.planned, prepared.pick_if_plain
     shape, device = sample[0].shape, validated.device
     outputs = [(name, *layout) for name, layout in validated.outputs(shape).items()]
     constants = {"m": prepared.row_count(shape), **validated.scalars}
@@ -74,8 +74,7 @@ def launcher(prepared: Prepared, sample: tuple[Any, ...]) -> Launcher | None:
             workspace = allocate((scratch,), (1,), uint8) if scratch else None
             addresses.append(0 if workspace is None else _address_of(workspace))
         try:
-            # A model's layers come back to the same addresses, which then need no second look.
-            if (wanted := picked.get(key := tuple(addresses)) or prepared.admit(tensors, key)) is None:
+            if (wanted := pick(*addresses) or prepared.admit(tensors, tuple(addresses))) is None:
                 return None
             plan.launch_at(wanted, scalars, handle)
         finally:

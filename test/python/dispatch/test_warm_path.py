@@ -51,24 +51,16 @@ def checked(monkeypatch):
     return seen
 
 
-@pytest.mark.parametrize(("freed_below", "checks"), [(0, 2), (1 << 63, 6)])
-def test_addresses_are_checked_once_unless_a_freed_tensor_could_have_them(
+@pytest.mark.parametrize(("freed_below", "checks"), [(0, 0), (1 << 63, 6)])
+def test_aligned_addresses_get_a_closer_look_only_if_a_freed_tensor_could_have_them(
     layers, launches, checked, monkeypatch, freed_below, checks
 ):
     monkeypatch.setattr(prepared, "FREED_BELOW", freed_below)
+    monkeypatch.setattr(prepared, "_plain_picker", prepared._plain_picker.__wrapped__)
     for layer in layers * 3:
-        layer(X)
-        assert layer.down_proj.data.data_ptr() in launches[-1][0]
+        layer(x := X.clone())
+        assert {x.data_ptr(), layer.down_proj.data.data_ptr()} <= set(launches[-1][0])
     assert len(checked) == checks
-
-
-def test_the_addresses_that_are_remembered_are_bounded(layers, launches, checked, monkeypatch):
-    monkeypatch.setattr(prepared, "FREED_BELOW", 0)
-    monkeypatch.setattr(prepared, "_MOST_PICKED", 2)
-    layer, inputs = layers[0], [X.clone() for _ in range(5)]
-    for x in inputs * 2:
-        layer(x)
-        assert x.data_ptr() in launches[-1][0] and 1 <= len(checked[-1].picked) <= 2
 
 
 def test_a_raw_workspace_is_given_back_if_the_call_is_misaligned_or_refused(layers, launches, monkeypatch):
