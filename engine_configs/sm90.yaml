@@ -1,6 +1,8 @@
 # Hopper: our tuned kernels, which docs/performance.md measures.
-# Their tiles are left to the engine's cost model.
+# `mma` takes a call only if it has few enough tokens to win. Tiles are left to the engines' cost models.
 version: 1
 rules:
+  - engine: mma
+    fallback: true
   - engine: hopper
     fallback: true

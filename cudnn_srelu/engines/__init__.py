@@ -20,6 +20,7 @@ class Listing(NamedTuple):
 # In order of preference.
 ENGINES = {
     "cudnn": Listing("cudnn.native", (Problem,)),
+    "mma": Listing("mma", (Problem, LayerProblem), plans_ahead=True),
     "hopper": Listing("hopper", (Problem, LayerProblem), plans_ahead=True),
     "triton": Listing("triton", (Problem, LayerProblem, Auxiliary), plans_ahead=True),
     "cudnn_expanded": Listing("cudnn.expanded", (Problem,)),

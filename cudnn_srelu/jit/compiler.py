@@ -67,6 +67,7 @@ class Launch:
     blocks: Count | int
     arguments: tuple[Any, ...]
     options: dict[str, Any] = field(default_factory=dict)
+    most_on_an_sm: int | None = None  # blocks; a limit spreads them evenly even where they start as SMs come free
 
     @functools.cached_property
     def _parts(self) -> tuple[tuple[Any, ...], list[Any]]:

@@ -29,7 +29,7 @@ from cudnn_srelu.jit.compiler import (
 )
 from cudnn_srelu.jit.reassembly import hopper_cubin
 from cudnn_srelu.jit.tensor_maps import REMEMBERED, EncodedMap
-from cudnn_srelu.problem import Device, Scalars, Tensors
+from cudnn_srelu.problem import KNOWN_GPUS, Device, Scalars, Tensors
 from cudnn_srelu.problem.counts import Count, as_function, most
 
 WORKSPACE = "workspace"  # the name that a Pointer gives it
@@ -69,8 +69,12 @@ class LoadedKernel:
         expected = len(self.arguments) + 4 * maps + _SCRATCH_POINTERS
         if parameter_count(binary) != expected or binary.metadata.global_scratch_size:
             raise Unsupported(f"this version of Triton gives {name} parameters that the launcher does not know")
-        cubin = hopper_cubin(binary) if device.host_arch else binary.kernel
-        self.function = 0 if device.index is None else driver.load_kernel(cubin, name, shared, device.index)
+        cubin, limit = hopper_cubin(binary) if device.host_arch else binary.kernel, shared
+        if launch.most_on_an_sm:  # Only a claim on shared memory can set that. The driver adds 1 KiB to each.
+            limit = (KNOWN_GPUS[device.host_arch] if device.host_arch else device).shared_memory
+            shared = max(shared, (limit + 1024) // (launch.most_on_an_sm + 1) - 1024 + 1)
+        self.shared_memory = shared
+        self.function = 0 if device.index is None else driver.load_kernel(cubin, name, limit, device.index)
 
 
 class KernelPlan:
@@ -247,7 +251,7 @@ class _Frame:
         parameters += [self._integer(0)] * _SCRATCH_POINTERS
         table = (ctypes.c_uint64 * len(parameters))(*parameters)
         uses_pdl = self._device.arch >= 90
-        config = driver.launch_config(most(kernel.blocks), 32 * metadata.num_warps, metadata.shared, uses_pdl)
+        config = driver.launch_config(most(kernel.blocks), 32 * metadata.num_warps, kernel.shared_memory, uses_pdl)
         self._configs.append(config)
         function = ctypes.c_char.from_address(kernel.function)  # It is never read.
         return *map(ctypes.byref, (config, function, table)), None  # ctypes passes these with no conversion.

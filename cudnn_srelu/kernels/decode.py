@@ -1,4 +1,4 @@
-"""Decodes FP4 and FP8 to bf16. A code times its scale has at most 8 significant bits, so nothing is rounded."""
+"""Decodes FP4 and FP8 to bf16, and NVFP4 to fp16 too. A code times its scale has at most 8 bits, so none is rounded."""
 
 import triton
 import triton.language as tl
@@ -9,6 +9,8 @@ from cudnn_srelu.kernels.tiles import arch_at_least, given
 # With its three magnitude bits at 6 to 8 and its sign at 15, an E2M1 code reads in bf16 as its value over 2^126.
 E2M1_BIAS = tl.constexpr(2.0**126)
 _E2M1_BIAS_PAIR = tl.constexpr(0x7E807E80)
+# An E4M3 scale can absorb all of that bias but this much, which the epilogue makes up.
+NVFP4_GAIN = tl.constexpr(2.0**7)
 
 
 @triton.jit
@@ -56,10 +58,42 @@ def _e2m1_pairs(words: tl.tensor) -> tl.tuple:
     return _pairs_of_bytes(words << 8, words << 2) + _pairs_of_bytes(words, words >> 6)
 
 
+@triton.constexpr_function
+def _e4m3_pair_asm(power: int, fp16: bool = False) -> str:
+    """Returns PTX that makes `pair` two E4M3 values times `2^power`, from a byte and its sign in each half.
+
+    Shifted into place, a code reads as its value over 2^120 in bf16, or over 2^8 in fp16. NaN would read as 480, which
+    alone overflows `large`, and so comes back as infinity times zero.
+    """
+    kind, places, bias, gained = ("f16x2", 10, 15, 7) if fp16 else ("bf16x2", 7, 127, 0)
+
+    def twice(exponent: int, fraction: float = 0.0) -> int:
+        return (bias + exponent << places | round(fraction * 2**places)) * 0x10001
+
+    return f"""
+        .reg .b32 large, zero, factor;
+        mov.b32 zero, 0x80008000;
+        shl.b32 pair, pair, {places - 3};
+        and.b32 pair, pair, {(0x8000 | 0x7F << places - 3) * 0x10001:#x};
+        mov.b32 factor, {twice(bias - 7 + gained):#x};      fma.rn.{kind} pair, pair, factor, zero;
+        mov.b32 factor, {twice(bias - 8 - gained, 0.1):#x}; fma.rn.{kind} large, pair, factor, zero;
+        mov.b32 factor, 0;                                  fma.rn.{kind} large, large, factor, zero;
+        mov.b32 factor, {twice(power - gained):#x};         fma.rn.{kind} pair, pair, factor, large;
+    """
+
+
+@triton.jit
+def _e4m3_pair(words: tl.tensor, SELECTOR: tl.constexpr) -> tl.tensor:
+    ASM: tl.constexpr = "{.reg .b32 pair; prmt.b32 pair, $1, 0, $2;" + _e4m3_pair_asm(0) + "mov.b32 $0, pair;}"
+    return tl.inline_asm_elementwise(ASM, "=r,r,r", [words, SELECTOR], tl.int32, True, 1)
+
+
 @triton.jit
 def _fp8_pairs(words: tl.tensor, ELEMENT: tl.constexpr) -> tl.tuple:
     """Returns, for each `p`, codes `2p` and `2p + 1` as a pair of bf16. Going through fp32 keeps NaN and infinity."""
-    if ELEMENT == "e4m3" and arch_at_least(89):
+    if ELEMENT == "e4m3" and not arch_at_least(89):
+        return _e4m3_pair(words, 0x9180), _e4m3_pair(words, 0xB3A2)
+    elif ELEMENT == "e4m3":
         ASM: tl.constexpr = """{
             .reg .b16 low, high; .reg .b32 pair;
             mov.b32 {low, high}, $4;
@@ -69,9 +103,13 @@ def _fp8_pairs(words: tl.tensor, ELEMENT: tl.constexpr) -> tl.tuple:
         halves = tl.inline_asm_elementwise(
             ASM, "=h,=h,=h,=h,r", [words], (tl.float16, tl.float16, tl.float16, tl.float16), True, 1
         )
-        values = [half.to(tl.float32) for half in halves]
+        return _as_pairs([half.to(tl.float32) for half in halves])
     else:
-        values = [decode_byte(codes, ELEMENT) for codes in (words, words >> 8, words >> 16, words >> 24)]
+        return _as_pairs([decode_byte(codes, ELEMENT) for codes in (words, words >> 8, words >> 16, words >> 24)])
+
+
+@triton.jit
+def _as_pairs(values: tl.tuple) -> tl.tuple:
     return _top_halves(values[0], values[1]), _top_halves(values[2], values[3])
 
 
@@ -92,28 +130,69 @@ def decode_byte(codes: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _scale_pairs(pairs: tl.tuple, scales: tl.tensor, LACK_BIAS: tl.constexpr) -> tl.tuple:
+def scale_factors(fours: tl.tensor, byte: tl.tensor, SCALE: tl.constexpr, FP16: tl.constexpr) -> tl.tensor:
+    """Returns one `byte` of each word of scales, twice over. E4M3 takes in the codes' bias, less `NVFP4_GAIN`."""
+    if SCALE == "e4m3":
+        # Two scales are decoded at a time.
+        ASM: tl.constexpr = (
+            "{.reg .b32 pair; .reg .b16 low, high; mad.lo.s32 pair, $5, 0x100, $4; add.s32 pair, pair, 0xC480;"
+            + "prmt.b32 pair, $2, $3, pair;"
+            + _e4m3_pair_asm(7 if FP16 else 119, FP16)
+            + "mov.b32 {low, high}, pair; mov.b32 $0, {low, low}; mov.b32 $1, {high, high};}"
+        )
+        return tl.inline_asm_elementwise(ASM, "=r,=r,r,r,r,r", [fours, 0x11 * byte], tl.int32, True, 2)
+    else:
+        scales = decode_byte(fours >> 8 * byte, SCALE)
+        return _top_halves(scales, scales)
+
+
+@triton.jit
+def _scale_pairs(pairs: tl.tuple, factors: tl.tensor, LACK_BIAS: tl.constexpr) -> tl.tuple:
     if LACK_BIAS:
         pairs = [_multiply_pairs(pair, _E2M1_BIAS_PAIR) for pair in pairs]
-    factors = _top_halves(scales, scales)
-    return [_multiply_pairs(pair, factors) for pair in pairs]
+    if given(factors):
+        pairs = [_multiply_pairs(pair, factors) for pair in pairs]
+    return pairs
+
+
+@triton.jit
+def decode_scaled(
+    words: tl.tensor, factors: tl.tensor | None, ELEMENT: tl.constexpr, BIASED: tl.constexpr
+) -> tl.tensor:
+    """Decodes `(rows, W)` words, times pairs of bf16 `factors`, to `(rows, W, pairs)` pairs of bf16.
+
+    A pair is what shares a register: elements `p` and `p + 4` of an FP4 word, `2p` and `2p + 1` of an FP8 word.
+    `BIASED` says that the factors of FP4 codes include `E2M1_BIAS`, which saves a multiplication.
+    """
+    pairs = _e2m1_pairs(words) if ELEMENT == "e2m1" else _fp8_pairs(words, ELEMENT)
+    pairs = _scale_pairs(pairs, factors, ELEMENT == "e2m1" and not BIASED)
+    return _join_four(pairs) if ELEMENT == "e2m1" else tl.join(pairs[0], pairs[1])
+
+
+@triton.jit
+def _join_four(pairs: tl.tuple) -> tl.tensor:
+    joined = tl.join(tl.join(pairs[0], pairs[2]), tl.join(pairs[1], pairs[3]))
+    return tl.reshape(joined, (joined.shape[0], joined.shape[1], 4))
+
+
+@triton.jit
+def decode_to_fp16(words: tl.tensor, factors: tl.tensor) -> tl.tensor:
+    """Does `decode_scaled` for NVFP4, all of whose values fp16 holds too.
+
+    With its magnitude at bits 9 to 11 and its sign at 15, a code reads as its value over 2^14.
+    """
+    SIGNS: tl.constexpr = 0x80808080 - 2**32
+    KEPT: tl.constexpr = 0x8E008E00 - 2**32
+    even, odd = _select_bits(SIGNS, words << 4, words << 1), _select_bits(SIGNS, words, words >> 3)
+    pairs = [each & KEPT for each in (even << 8, odd << 8, even, odd)]
+    ASM: tl.constexpr = "mul.rn.f16x2 $0, $1, $2;"
+    return _join_four([tl.inline_asm_elementwise(ASM, "=r,r,r", [each, factors], tl.int32, True, 1) for each in pairs])
 
 
 @triton.jit
 def decode_pairs(words: tl.tensor, scales: tl.tensor, ELEMENT: tl.constexpr, BIASED: tl.constexpr = False) -> tl.tensor:
-    """Decodes `(rows, W)` words, times fp32 `scales` that bf16 can hold, to `(rows, W, pairs)` pairs of bf16.
-
-    A pair is what shares a register: elements `p` and `p + 4` of an FP4 word, `2p` and `2p + 1` of an FP8 word.
-    `BIASED` says that the scales of FP4 codes include `E2M1_BIAS`, which saves a multiplication.
-    """
-    pairs = _e2m1_pairs(words) if ELEMENT == "e2m1" else _fp8_pairs(words, ELEMENT)
-    pairs = _scale_pairs(pairs, scales, ELEMENT == "e2m1" and not BIASED)
-    if ELEMENT == "e2m1":
-        joined = tl.join(tl.join(pairs[0], pairs[2]), tl.join(pairs[1], pairs[3]))
-        joined = tl.reshape(joined, (words.shape[0], words.shape[1], 4))
-    else:
-        joined = tl.join(pairs[0], pairs[1])
-    return joined
+    """Does `decode_scaled` for fp32 `scales` that bf16 can hold."""
+    return decode_scaled(words, _top_halves(scales, scales), ELEMENT, BIASED)
 
 
 @triton.jit
@@ -123,7 +202,8 @@ def decode_neighbours(
     """Decodes one byte of each of two FP4 words to a pair of bf16, which takes a third more instructions."""
     twice = pick_bytes(first, second, 0x4400 + 0x1111 * byte)
     even, odd = _pairs_of_bytes(twice, twice << 2)
-    return _scale_pairs((pick_bytes(even, odd, 0x5410), pick_bytes(even, odd, 0x7632)), scales, not BIASED)
+    pairs = pick_bytes(even, odd, 0x5410), pick_bytes(even, odd, 0x7632)
+    return _scale_pairs(pairs, _top_halves(scales, scales), not BIASED)
 
 
 @triton.jit

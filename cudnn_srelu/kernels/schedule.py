@@ -65,14 +65,18 @@ def locate(
 ) -> Tile:
     band, within = index // (BAND * column_tiles), index % (BAND * column_tiles)
     height = tl.minimum(row_tiles - band * BAND, BAND)
-    row_tile = band * BAND + within % height + first_row_tile
+    return tile_at(tiling, band * BAND + within % height + first_row_tile, within // height)
+
+
+@triton.jit
+def tile_at(tiling: Tiling, row_tile: tl.tensor, column_tile: tl.tensor) -> Tile:
     if not given(tiling.table):
         per_batch = ceil_div(tiling.m, tiling.tile_m)
         batch, first_row, row_end = row_tile // per_batch, row_tile % per_batch * tiling.tile_m, tiling.m
     else:
         entry = tiling.table + 4 + 4 * row_tile
         batch, first_row, row_end = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
-    return Tile(batch, 0 * batch if tiling.contiguous else batch, first_row, row_end, within // height * tiling.tile_n)
+    return Tile(batch, 0 * batch if tiling.contiguous else batch, first_row, row_end, column_tile * tiling.tile_n)
 
 
 @triton.jit

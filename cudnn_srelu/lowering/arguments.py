@@ -53,6 +53,20 @@ def is_in_words(matrix: described.Matrix, columns: int, batches: int, alignment:
     )
 
 
+def has_aligned_16_bit_rows(matrix: described.Matrix, batches: int = 1) -> bool:
+    row, column, batch = matrix.strides
+    is_aligned = matrix.alignment == 16 and row % 8 == 0 and (batches == 1 or batch % 8 == 0)
+    return matrix.element.bits == 16 and column == 1 and is_aligned
+
+
+def has_swizzled_scales(problem: Problem) -> bool:
+    """Says whether B's scales, if it has any, are whole atoms at multiples of 16 bytes."""
+    if (scales := problem.sfb) is None:
+        return True
+    is_aligned = scales.alignment == 16 and (problem.l == 1 or scales.strides[5] % 512 == 0)
+    return is_aligned and problem.k > 0 and scales.is_swizzled(problem.n, problem.k)
+
+
 class Arguments:
     """Looks a Problem's tensors up by role. A launch finds each under `prefix` and its role, or at its place."""
 

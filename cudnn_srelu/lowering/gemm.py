@@ -1,19 +1,19 @@
 """What both GEMM kernels need around them: workspace, jobs that run before, and the sums that run after."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import triton
 from triton.language import constexpr
 
-from cudnn_srelu.formats import FP16, FP32, ceil_div, round_up, swizzled_shape, swizzled_strides
+from cudnn_srelu.formats import BF16, FP16, FP32, ceil_div, round_up, swizzled_shape, swizzled_strides
 from cudnn_srelu.jit.compiler import Launch, Multiple, Pointer, Scalar, hinted
 from cudnn_srelu.jit.launcher import Fitting, KernelPlan
 from cudnn_srelu.kernels import activations, jobs, memory
 from cudnn_srelu.kernels.epilogue import Epilogue, sum_rows
 from cudnn_srelu.kernels.schedule import TABLE_PROGRAMS, Tiling, list_row_tiles, table_bytes
 from cudnn_srelu.kernels.staging import StagedOperand, expand, round_rows
-from cudnn_srelu.lowering.arguments import Arguments, matrix_argument, scales_argument
+from cudnn_srelu.lowering.arguments import Arguments, has_aligned_16_bit_rows, matrix_argument, pointee, scales_argument
 from cudnn_srelu.lowering.groups import order_by_expert, stack_weights, sum_dbias
 from cudnn_srelu.lowering.launches import Workspace, job, row_pieces, run_together
 from cudnn_srelu.problem import ACTIVATIONS, ROLES, Device, Matrix, Problem, Scales
@@ -116,6 +116,17 @@ class Lowering:
         self._fill("a", StagedOperand(codes, hinted(pitch), constexpr(1), constexpr(span), units=units), pitch)
         return codes, units
 
+    def plain_a(self) -> memory.MatrixRef:
+        """Returns A as 16-bit rows of whole units of 16 bytes, in K's own order. It is copied only if it must be."""
+        in_place = self.problem.k % 8 == 0 and has_aligned_16_bit_rows(self.problem.a, self.arguments.batches("a"))
+        return cast(memory.MatrixRef, self.arguments.matrix("a")) if in_place else self._copy_of_a()
+
+    def _copy_of_a(self) -> memory.MatrixRef:
+        element, pitch = FP16 if self.problem.a.element == FP16 else BF16, round_up(self.problem.k, 8)
+        target = self._place_staged("a", 2 * most(self.all_rows("a")) * pitch, pointee(element))
+        self._fill("a", StagedOperand(target, hinted(pitch), constexpr(1)), pitch)
+        return matrix_argument(target, Matrix.compact(element, self.problem.m, pitch), self.arguments.batches("a"))
+
     def _place_staged(self, operand: str, size: int, dtype: str) -> Pointer:
         return self.workspace.reserve(size, dtype)
 
@@ -166,18 +177,18 @@ class Lowering:
     def clear(self, pointer: Pointer, count: int, stride: int = 1) -> None:
         self.before.append(job(jobs.clear, ceil_div(count, int(jobs.CLEARED)), pointer, count, Multiple(stride, 1)))
 
-    def tiling(self, tile_m: int, tile_n: int) -> tuple[Tiling, int]:
-        """Returns the kernel's description of its tiles, and the most tiles that there can be."""
-        problem, contiguous = self.problem, self.problem.grouping == "contiguous"
+    def tiling(self, tile_m: int, tile_n: int, n: int | None = None) -> tuple[Tiling, int]:
+        """Returns the kernel's description of the tiles that cover N, or `n`, and the most that there can be."""
+        problem, contiguous, n = self.problem, self.problem.grouping == "contiguous", n or self.problem.n
         row_tiles = ceil_div(problem.m, tile_m) * problem.row_batches
         if contiguous:
             row_tiles = min(row_tiles + problem.l - 1, problem.m) if problem.l else 0
         table = None if problem.grouping == "dense" else self._tile_table(row_tiles, tile_m)
         # M has no hint where none helps, so that serving compiles nothing as it changes.
         is_vectorized = (problem.d.column_major or problem.d_col is not None) and problem.m % 8 == 0
-        sizes = Multiple(problem.m, 8) if is_vectorized else self.m, hinted(problem.n), problem.l
+        sizes = Multiple(problem.m, 8) if is_vectorized else self.m, hinted(n), problem.l
         tiling = Tiling(*sizes, table, contiguous, constexpr(tile_m), constexpr(tile_n), self.leads, self.follows)
-        return tiling, row_tiles * ceil_div(problem.n, tile_n)
+        return tiling, row_tiles * ceil_div(n, tile_n)
 
     def _tile_table(self, row_tiles: int, tile_m: int) -> Pointer:
         problem, table = self.problem, self.workspace.reserve(table_bytes(row_tiles), "i32")

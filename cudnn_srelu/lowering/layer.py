@@ -14,6 +14,7 @@ from cudnn_srelu.formats import ceil_div, round_up
 from cudnn_srelu.jit.compiler import Pointer, hinted
 from cudnn_srelu.jit.launcher import KernelPlan
 from cudnn_srelu.kernels import jobs
+from cudnn_srelu.kernels.memory import MatrixRef
 from cudnn_srelu.kernels.staging import StagedOperand, clear_tail
 from cudnn_srelu.lowering.arguments import Arguments, matrix_argument, pointee
 from cudnn_srelu.lowering.gemm import Gemm, Lowering, launches_of
@@ -47,15 +48,24 @@ class _Down(_Projection):
     follows = True
     hidden: StagedOperand | None = None  # for the up projection to write
 
+    def plain_a(self) -> MatrixRef:
+        self._place_a()
+        return super().plain_a()
+
+    def _place_a(self) -> None:
+        """Has the up projection write the hidden values as plain rows."""
+        if "a" not in self.arguments.places:
+            self.arguments.places["a"] = self.workspace.reserve(2 * self.problem.m * self.problem.k, "u8")
+
     def _fill(self, operand: str, staged: StagedOperand, pitch: int) -> None:
-        if operand == "a" and staged.units is None:
+        if operand == "a" and staged.units is None and "a" not in self.arguments.places:
             self.hidden = staged
             if pitch > round_up(self.problem.k, _PIECE):
                 tail = hinted(max(pitch - _LONGEST_CHUNK, 0))
                 self.before.append(job(clear_tail, ceil_div(self.m, int(jobs.ROWS)), staged, self.m, tail))
             return
         if operand == "a":
-            self.arguments.places["a"] = self.workspace.reserve(2 * self.problem.m * self.problem.k, "u8")
+            self._place_a()
         super()._fill(operand, staged, pitch)
 
 
@@ -63,6 +73,9 @@ class _Up(_Projection):
     leads = True
     gathered: tuple[StagedOperand, int] | None = None  # with its pitch, for the gather to write
     shared: Pointer | None = None  # memory that the experts' outputs take over
+
+    def plain_a(self) -> MatrixRef:
+        return super().plain_a() if self.router is None else self._copy_of_a()
 
     def _place_staged(self, operand: str, size: int, dtype: str) -> Pointer:
         if operand == "a" and self.shared is not None:

@@ -75,11 +75,19 @@ def choices(task: Task, device: Device, settings: Settings) -> Iterator[Choice]:
 
 
 def _layer_choices(layer: LayerProblem, device: Device, settings: Settings) -> Iterator[Choice]:
-    """Rules speak of GEMMs, so a layer goes to the engine that each of its GEMMs would go to, under all their pins."""
-    chosen = [first_able(gemm, device, settings) for gemm in layer.gemms]
-    rules = [choice.rule for choice in chosen if choice]
-    if len(rules) == len(chosen) and len({rule.engine for rule in rules}) == 1:
-        yield Choice(Rule(rules[0].engine, knobs=join_stages(rule.knobs for rule in rules), fallback=True))
+    """Asks each engine about the whole layer, unless a GEMM is pinned. Yields none if its GEMMs go separate ways."""
+    chosen = [choice for gemm in layer.gemms if (choice := first_able(gemm, device, settings))]
+    engines = {each.rule.engine for each in chosen}
+    if len(chosen) < len(layer.gemms) or any(LayerProblem not in ENGINES[name].runs for name in engines):
+        return
+    pinned = {each.rule.engine for each in chosen if each.by_user or each.rule.knobs}
+    # The engines that are shipped for a GPU are nearly as fast as each other, so a GEMM follows the other's pin there.
+    shipped = {rule.engine for rule in shipped_config(device.arch_name).rules}
+    if not pinned:
+        yield from map(heuristic_choice, ranked_engines(device, LayerProblem))
+    elif len(pinned) == 1 and (engines == pinned or engines <= shipped):
+        knobs = join_stages(each.rule.knobs for each in chosen)
+        yield Choice(Rule(pinned.pop(), knobs=knobs, fallback=True), by_user=True)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -12,7 +12,7 @@ def row_range(m: int) -> range:
     """
     if m <= 1:
         return range(m, m + 1)
-    step = max((1 << (m - 1).bit_length()) >> (5 if m <= 4096 else 4 if m <= 8192 else 3), 8)
+    step = max((1 << (m - 1).bit_length()) >> (5 if m <= 4096 else 4 if m <= 8192 else 3), 8 if m > 8 else 4)
     top = m + -m % step
     return range(max(top - step + 1, 2), top + 1)
 

@@ -12,7 +12,7 @@ from cudnn_srelu.problem.device import RUN_AS_ARCHS, RUN_AS_VARIABLE, describe_h
 
 pytest.register_assert_rewrite("oracle")
 
-GPU_ENGINES = ("triton", "hopper", "cudnn_expanded", "cudnn")
+GPU_ENGINES = ("triton", "mma", "hopper", "cudnn_expanded", "cudnn")
 LAUNCHES = pytest.StashKey[tuple]()
 IS_WORKER = "PYTEST_XDIST_WORKER" in os.environ
 

@@ -8,7 +8,6 @@ from triton.experimental.gluon.language import NVMMASharedLayout, constexpr
 from cudnn_srelu.engines.hopper.tactics import (
     Tactic,
     finds_largest_scales,
-    finishes_in_registers,
     piece,
     registers,
     shared_memory,
@@ -23,12 +22,12 @@ from cudnn_srelu.kernels import fold
 from cudnn_srelu.kernels.hopper.consumers import ConsumerConfig
 from cudnn_srelu.kernels.hopper.gemm import hopper_gemm
 from cudnn_srelu.kernels.hopper.pipeline import Pace, TokenTiles, WeightScales, WeightTiles
-from cudnn_srelu.kernels.hopper.stream_k import StreamK
 from cudnn_srelu.kernels.hopper.unfold import Folding
 from cudnn_srelu.kernels.hopper.wgmma import STEP_BYTES
 from cudnn_srelu.kernels.rounding import find_largest_scales
-from cudnn_srelu.lowering.arguments import is_in_words, scales_argument
+from cudnn_srelu.lowering.arguments import has_swizzled_scales, is_in_words, scales_argument
 from cudnn_srelu.lowering.gemm import Gemm, Lowering
+from cudnn_srelu.lowering.tiles import finishes_in_registers, split_k
 from cudnn_srelu.problem import Matrix, Scales
 from cudnn_srelu.problem.counts import most
 
@@ -57,7 +56,8 @@ def lower_tactic(lowering: Lowering, tactic: Tactic) -> Gemm:
     else:
         tokens, weights, folding = _folded_operands(lowering, tactic, chunks)
     epilogue = lowering.epilogue(tactic.tile_m, pieces, a_units)
-    stream_k, blocks = _stream_k(lowering, tactic, tiles, chunks)
+    slots, area = device.sm_count * tactic.blocks_per_sm, (tactic.tile_m, tactic.tile_n)
+    stream_k, blocks = split_k(lowering, area, tiles, chunks, tactic.splits, tactic.slack, slots, tactic.consumers)
     each, consumer, producer = registers(tactic)
 
     def launch(stages: int) -> Launch:
@@ -186,9 +186,7 @@ def _weight_scales(lowering: Lowering, scales: Scales, tactic: Tactic, chunks: i
     problem, base = lowering.problem, lowering.arguments.pointer("sfb", "u8")
     finds_largest, largest = finds_largest_scales(problem, tactic), None
     needs_largest = tactic.method == "round" and scales.element == E8M0 and not finds_largest
-    aligned = scales.alignment == 16 and (problem.l == 1 or scales.strides[5] % _ATOM == 0)
-    in_place = aligned and problem.k > 0 and scales.is_swizzled(problem.n, problem.k)
-    if not in_place:
+    if not has_swizzled_scales(problem):
         base, scales = lowering.swizzle_scales("b", scales, lowering.first if needs_largest else None)
     if needs_largest:
         largest = lowering.workspace.reserve(4 * problem.l * round_up(problem.n, PANEL_ROWS), "i32")
@@ -247,20 +245,3 @@ def _folded(lowering: Lowering, operand: str, folded: fold.Folded, pitch: int, b
     codes = lowering.workspace.reserve(rows * pitch, "i32")
     lowering.rewrite(fold.fold, operand, folded, (fold.PANEL, fold.WIDTH), pitch, codes, hinted(pitch // 4))
     return _tiles_of(codes, "fp8e5", rows, pitch, pitch, box)
-
-
-def _stream_k(lowering: Lowering, tactic: Tactic, tiles: int, chunks: int) -> tuple[StreamK, int]:
-    """Reserves what splitting K needs. Returns that, and the number of blocks to launch."""
-    slots, share = lowering.device.sm_count * tactic.blocks_per_sm, ceil_div(chunks, tactic.splits)
-    blocks = min(slots, tiles * ceil_div(chunks, share))
-    if tactic.splits == 1:
-        return StreamK(chunks, share, 0, None, None), blocks
-    problem, fewest_rows = lowering.problem, lowering.row_counts[0]
-    is_known = problem.grouping == "dense" and ceil_div(fewest_rows, tactic.tile_m) == ceil_div(
-        problem.m, tactic.tile_m
-    )
-    shared = 0 if is_known and tiles % blocks == 0 else min(tiles, blocks)
-    parts = lowering.workspace.reserve(4 * (blocks + shared) * tactic.tile_m * tactic.tile_n if shared else 0, "fp32")
-    arrivals = lowering.workspace.reserve(4 * tactic.consumers * shared, "i32")
-    lowering.clear(arrivals, tactic.consumers * shared)
-    return StreamK(chunks, share, tactic.slack, parts, arrivals), blocks

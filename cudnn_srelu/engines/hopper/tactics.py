@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from cudnn_srelu.formats import BF16, E2M1, E8M0, FORMATS, FP16, ceil_div
 from cudnn_srelu.lowering.arguments import is_in_words
-from cudnn_srelu.problem import Device, Matrix, Problem, format_of
+from cudnn_srelu.lowering.tiles import finishes_in_registers
+from cudnn_srelu.problem import Device, Problem, format_of
 
 SPLITS = (1, 2, 3, 4, 6, 8)
 HEIGHTS = (*range(8, 80, 8), 80, 96, 112, 128, 136, *range(144, 257, 16))
@@ -87,18 +88,6 @@ def short_height(problem: Problem, tactic: Tactic) -> int:
     """A group's tile multiplies only so many tokens, if its rows end within those. Zero if no tile does."""
     has_short_tiles = problem.grouping != "dense" and tactic.decodes_in_steps and tactic.tile_m > 32
     return 1 << (tactic.tile_m - 1).bit_length() - 1 if has_short_tiles else 0
-
-
-def finishes_in_registers(problem: Problem) -> bool:
-    """Whether the epilogue is short enough to unroll, and stores nothing but aligned 16-bit rows and amax."""
-    if problem.backward or problem.sfd or problem.n % 8 or problem.activation not in ("srelu", "none"):
-        return False
-    return _has_aligned_16_bit_rows(problem.d) and (problem.c is None or _has_aligned_16_bit_rows(problem.c))
-
-
-def _has_aligned_16_bit_rows(matrix: Matrix) -> bool:
-    row, column, _ = matrix.strides
-    return matrix.element.bits == 16 and column == 1 and row % 8 == 0 and matrix.alignment == 16
 
 
 def finds_largest_scales(problem: Problem, tactic: Tactic) -> bool:

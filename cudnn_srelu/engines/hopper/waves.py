@@ -1,16 +1,12 @@
 """How many tiles a tactic makes of a problem, and how the kernel deals them out to its blocks."""
 
-import functools
-import math
 from typing import NamedTuple
 
+from cudnn_srelu.engines.group_sizes import mean_rows, tiles_of_a_group
 from cudnn_srelu.engines.hopper.tactics import Tactic, short_height
 from cudnn_srelu.formats import ceil_div
 from cudnn_srelu.problem import Problem
 
-# Nobody says how a router will spread its tokens, so plans are made for a mixture of even and skewed routing.
-_SKEWED_SHARE = 0.45  # of the routings
-_FAVOURED_SHARE = 0.6  # of the groups, that skewed routing uses
 _RARELY_SHARED = 0.1  # rows for each group: below this, nearly every row has a group to itself
 
 
@@ -35,24 +31,11 @@ class Cut(NamedTuple):
 def row_tiles(problem: Problem, shape: Tactic) -> RowTiles:
     if problem.typical_m >= problem.m:
         return RowTiles(problem.l * ceil_div(problem.m, shape.tile_m), 1.0, problem.l, varies=False)
-    mean = problem.m / problem.l if problem.grouping == "contiguous" else max(problem.typical_m, 1)
+    mean = mean_rows(problem)
     total = tiles_of_a_group(mean, shape.tile_m)
     tall = tiles_of_a_group(mean, shape.tile_m, short_height(problem, shape))
     busy = tiles_of_a_group(mean, problem.m)
     return RowTiles(problem.l * total, tall / total, problem.l * busy, varies=mean > _RARELY_SHARED)
-
-
-@functools.lru_cache(maxsize=256)
-def tiles_of_a_group(mean: float, tile_m: int, rows: int = 0) -> float:
-    """Returns how many tiles are expected to hold more than `rows` rows, in a group that has `mean` on average.
-
-    Even routing gives Poisson's sizes, which are nearly normal, and skewed routing gives geometric ones.
-    """
-    reach = range(rows, round(mean + 5 * mean**0.5) + 1, tile_m)
-    even = sum(math.erfc((row + 0.5 - mean) / (2 * mean) ** 0.5) / 2 if row else -math.expm1(-mean) for row in reach)
-    ratio = mean / (_FAVOURED_SHARE + mean)
-    skewed = _FAVOURED_SHARE * ratio ** (rows + 1) / (1 - ratio**tile_m)
-    return (1 - _SKEWED_SHARE) * even + _SKEWED_SHARE * skewed
 
 
 def cut_last_wave(shape: Tactic, splits: int, left: int, chunks: int, slots: int, has_whole_wave: bool) -> Cut:

@@ -3,7 +3,7 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from cudnn_srelu.kernels.decode import E2M1_BIAS, decode_byte, decode_neighbours, decode_pairs
+from cudnn_srelu.kernels.decode import E2M1_BIAS, NVFP4_GAIN, decode_byte, decode_neighbours, decode_pairs
 from cudnn_srelu.kernels.fold import PANEL, fold_words
 from cudnn_srelu.kernels.hopper.pipeline import Ring, WeightTiles, panels, slab_in
 from cudnn_srelu.kernels.hopper.wgmma import STEP_BYTES
@@ -11,9 +11,6 @@ from cudnn_srelu.kernels.memory import per_word, wide
 from cudnn_srelu.kernels.rounding import gain_of, narrow_scales, round_words
 from cudnn_srelu.kernels.schedule import Tile, Tiling, ceil_div
 from cudnn_srelu.kernels.tiles import given, indices, split_columns
-
-# An E4M3 scale can absorb all of FP4's bias but this much, which the epilogue makes up.
-_NVFP4_GAIN = gl.constexpr(2.0**7)
 
 
 @gluon.constexpr_function
@@ -27,7 +24,7 @@ def missing_gain(element: str, scale: str | None, operand_bits: int) -> float:
     """Returns the constant factor that the weights lose on their way to the tensor cores."""
     if operand_bits == 8:
         return 1.0 if scale in (None, "e5m2") else gain_of(element, scale)  # E5M2 scales are folded ones
-    return _NVFP4_GAIN.value if scale == "e4m3" else 1.0
+    return NVFP4_GAIN.value if scale == "e4m3" else 1.0
 
 
 @gluon.constexpr_function
@@ -198,7 +195,7 @@ def load_chunk(
             if BITS == 8:
                 scales += ([narrow_scales(each, peak, weights.element, weights.scales.element) for each in codes],)
             elif weights.scales.element == "e4m3":
-                scales += ([decode_byte(each, "e4m3") * (E2M1_BIAS / _NVFP4_GAIN) for each in codes],)
+                scales += ([decode_byte(each, "e4m3") * (E2M1_BIAS / NVFP4_GAIN) for each in codes],)
             else:
                 scales += ([decode_byte(each, weights.scales.element) for each in codes],)
         peaks += (peak,)

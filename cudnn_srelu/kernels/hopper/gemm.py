@@ -4,8 +4,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from cudnn_srelu.kernels.epilogue import Epilogue
+from cudnn_srelu.kernels.gemm.finish import finish_in_registers, finish_in_shared_memory, load_tile_factors
+from cudnn_srelu.kernels.gemm.stream_k import StreamK, reduce_parts
 from cudnn_srelu.kernels.hopper.consumers import ConsumerConfig, await_turn, pass_turn
-from cudnn_srelu.kernels.hopper.finish import finish_in_registers, finish_in_shared_memory, load_tile_factors
 from cudnn_srelu.kernels.hopper.fragments import load_largest_scales, missing_gain
 from cudnn_srelu.kernels.hopper.main_loops import multiply_from_registers, multiply_with_promotion
 from cudnn_srelu.kernels.hopper.pipeline import (
@@ -19,7 +20,6 @@ from cudnn_srelu.kernels.hopper.pipeline import (
     make_ring,
     produce,
 )
-from cudnn_srelu.kernels.hopper.stream_k import StreamK, reduce_parts
 from cudnn_srelu.kernels.hopper.tile_queue import TileQueue, has_segment, make_queue, post_segments, take_segment
 from cudnn_srelu.kernels.hopper.unfold import Folding, load_outliers, unfold
 from cudnn_srelu.kernels.hopper.wgmma import declare_accumulators

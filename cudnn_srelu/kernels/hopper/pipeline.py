@@ -6,7 +6,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from cudnn_srelu.kernels.hopper.compat import reinterpret, sync_warpgroup, tma_load
+from cudnn_srelu.kernels.gemm.compat import reinterpret, sync_warps, tma_load
 from cudnn_srelu.kernels.hopper.consumers import ConsumerConfig
 from cudnn_srelu.kernels.hopper.tile_queue import TileQueue, has_segment, make_barriers, place_in, take_segment
 from cudnn_srelu.kernels.hopper.wgmma import STEP_BYTES
@@ -123,7 +123,7 @@ def wait_filled(ring: Ring, position: gl.tensor, really: gl.tensor = True) -> gl
 
 @gluon.jit
 def release(ring: Ring, position: gl.tensor) -> None:
-    sync_warpgroup()  # one thread arrives for all
+    sync_warps()  # one thread arrives for all
     mbarrier.arrive(ring.drained.index(place_in(ring.filled, position)[0]))
 
 

@@ -9,8 +9,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from cudnn_srelu.kernels.hopper.compat import sync_warpgroup
-from cudnn_srelu.kernels.hopper.stream_k import SplitTile, StreamK, assign_work, segment_of, split_tile_of
+from cudnn_srelu.kernels.gemm.compat import sync_warps
+from cudnn_srelu.kernels.gemm.stream_k import SplitTile, StreamK, assign_work, segment_of, split_tile_of
 from cudnn_srelu.kernels.schedule import Tile, Tiling, claim_tile, count_tiles, locate
 from cudnn_srelu.kernels.tiles import given, wait_for_previous_kernel
 
@@ -117,7 +117,7 @@ def take_segment(queue: TileQueue, tiling: Tiling, number: gl.tensor) -> gl.tupl
     slot, fields = place_in(queue.posted, number)[0], ()
     for field in gl.static_range(_FIELDS):
         fields += (_read(queue, slot, field),)
-    sync_warpgroup()  # one thread arrives for all
+    sync_warps()  # one thread arrives for all
     mbarrier.arrive(queue.taken.index(slot))
     last, first, batch, first_row, row_end, column = fields[:6]
     if not given(tiling.table):

@@ -8,7 +8,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from cudnn_srelu.kernels.decode import decode_byte, decode_pairs, unpack
 from cudnn_srelu.kernels.fold import BLOCK, PANEL, Folded
-from cudnn_srelu.kernels.hopper.compat import sync_warpgroup
+from cudnn_srelu.kernels.gemm.compat import sync_warps
 from cudnn_srelu.kernels.hopper.wgmma import accumulator_layout
 from cudnn_srelu.kernels.memory import MatrixRef, element_pointers, scale_pointers, wide
 from cudnn_srelu.kernels.schedule import Tile, Tiling, ceil_div
@@ -101,12 +101,12 @@ def unfold(
             gl.bfloat16, [TOKENS, BLOCK], gl.NVMMASharedLayout(64, 16), _decode_block(*tokens)
         )
         fence_async_shared()
-        sync_warpgroup()
+        sync_warps()
         corrected = ()
         for slab in gl.static_range(len(slabs)):
             left = gl.convert_layout(_decode_block(*weights[slab]), gl.DotOperandLayout(0, BF16_LAYOUT, 2))
             corrected += (warpgroup_mma(left, right.permute((1, 0)), scaled[slab]),)
         scaled = corrected
-        sync_warpgroup()
+        sync_warps()
         block = gl.min(gl.where(blocks > block, blocks, NONE_LEFT))
     return scaled

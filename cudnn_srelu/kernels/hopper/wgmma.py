@@ -11,7 +11,7 @@ from typing import Any
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from cudnn_srelu.kernels.hopper.compat import address_of_largest
+from cudnn_srelu.kernels.gemm.compat import address_of_largest
 
 STEP_BYTES = gl.constexpr(128)  # of K, for each token: the width of the swizzle, and four wgmmas
 

@@ -12,8 +12,8 @@ from oracle import BF16, E4M3, FP32
 import cudnn_srelu
 from cudnn_srelu.jit.compiler import compilations
 
-on_own_engines = on_engines("reference", "emulated", "triton", "hopper")
-on_every_engine = on_engines("reference", "emulated", "triton", "hopper", "cudnn_expanded", "cudnn")
+on_own_engines = on_engines("reference", "emulated", "triton", "mma", "hopper")
+on_every_engine = on_engines("reference", "emulated", "triton", "mma", "hopper", "cudnn_expanded", "cudnn")
 
 # C is about 3 in size here, so a scale of 2.3 meets the whole bend of tanh.
 PLAIN = PlainCase(size=(70, 144, 160, 1), clamp=2.3)

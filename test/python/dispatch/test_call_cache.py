@@ -220,7 +220,7 @@ def test_the_ranges_of_row_counts_leave_no_gap_and_never_cross_a_panel_of_scales
     assert all(each[0] > 128 or each[-1] <= 128 for each in ranges)
 
 
-@pytest.mark.parametrize("counts", [range(2, 9), (4097, 4352, 4353, 4608)])
+@pytest.mark.parametrize("counts", [range(9, 17), (4097, 4352, 4353, 4608)])
 def test_a_range_of_row_counts_is_validated_once(monkeypatch, counts):
     validations = counted(monkeypatch, GemmEntry, "validate")
     for m in counts:

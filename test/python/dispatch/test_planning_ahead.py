@@ -13,7 +13,7 @@ from idle_gpu import idle_gpu, plans_made
 from cudnn_srelu import gemm_srelu, gemm_srelu_wrapper_sm100, quantize
 from cudnn_srelu.dispatch import ahead
 from cudnn_srelu.dispatch.observers import record
-from cudnn_srelu.engines import hopper
+from cudnn_srelu.engines import load_engine
 from cudnn_srelu.jit.compiler import compilations
 from cudnn_srelu.nn import SquaredReluExperts, SquaredReluMLP
 from cudnn_srelu.planning import pinned
@@ -49,7 +49,7 @@ def test_only_a_call_that_builds_a_kernel_plans(kind, monkeypatch, tmp_path):
             assert bool(made) == (compilations() > kernels)
             spared += not made
             for problem, device, selection in launches if kind in ("gemm_srelu", "wrapper") else ():
-                assert selection.knobs == hopper.candidates(problem, device)[0]
+                assert selection.knobs == load_engine(selection.engine).candidates(problem, device)[0]
     assert spared >= 3
 
 
@@ -57,16 +57,16 @@ def test_only_a_call_that_builds_a_kernel_plans(kind, monkeypatch, tmp_path):
 @pytest.mark.parametrize("kind", ["gemm_srelu", "mlp"])
 def test_other_gpus_plan_ahead_though_their_first_engine_declines(kind, arch, monkeypatch, tmp_path):
     with idle_gpu(monkeypatch, tmp_path, arch), torch.no_grad():
-        CALLS[kind](judge.sample(5, judge.HIDDEN, seed=0))()
+        CALLS[kind](judge.sample(2000, judge.HIDDEN, seed=0))()
         with plans_made() as made, record() as launches:
-            CALLS[kind](judge.sample(20, judge.HIDDEN, seed=0))()
-    assert not made and {each.selection.engine for each in launches} == {"triton"}
+            CALLS[kind](judge.sample(4000, judge.HIDDEN, seed=0))()
+    assert not made and {each.selection.engine for each in launches} == {"triton" if arch == 100 else "mma"}
 
 
 def test_nothing_is_planned_ahead_under_pinned_knobs(monkeypatch, tmp_path):
     with idle_gpu(monkeypatch, tmp_path), pinned("hopper", {"tile_m": 64}), plans_made() as made:
         gemm_srelu(judge.sample(5, judge.HIDDEN, seed=0), WEIGHTS)
-    assert made == [range(2, 9)]
+    assert made == [range(5, 9)]
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

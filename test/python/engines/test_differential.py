@@ -55,7 +55,7 @@ def test_many_variants(engine, device, seed):
     run_variant(engine, device, seed, inputs=25, longest=640)
 
 
-@on_engines("reference", "emulated", "triton", "hopper")
+@on_engines("reference", "emulated", "triton", "mma", "hopper")
 @pytest.mark.parametrize("seed", range(2))
 def test_a_few_grouped_variants(engine, device, seed):
     for each in range(seed, 40, 2) if engine == "reference" else [seed]:

@@ -24,7 +24,7 @@ def as_view(tensor, device, view):
     return oracle.matrix(tensor[None], device, view=view)[..., 0]
 
 
-@on_engines("reference", "triton", "hopper")
+@on_engines("reference", "triton", "mma", "hopper")
 @seeds(2, 10)
 def test_a_layer(engine, device, seed):
     rng = random.Random(f"layer {engine} {seed}")
@@ -72,7 +72,7 @@ def test_a_rounded_call(seed):
 
 
 @pytest.mark.soak
-@on_engines("triton", "hopper")
+@on_engines("triton", "mma", "hopper")
 @pytest.mark.parametrize("allow_fp8", [False, True])
 def test_layers_at_random_token_counts_keep_their_bits_and_leave_memory_flat(engine, device, launches, allow_fp8):
     mlp = SquaredReluMLP.from_weights(**judge.mlp_weights(), allow_fp8=allow_fp8).to(device)

@@ -74,7 +74,7 @@ def test_it_is_the_gradient_of_the_forward_equations(engine, device):
     torch.testing.assert_close(call.values("dprob"), prob.grad, rtol=0, atol=1e-5 * prob.grad.abs().max())
 
 
-@on_engines("reference", "emulated", "triton", "hopper")
+@on_engines("reference", "emulated", "triton", "mma", "hopper")
 def test_the_function_with_experts(engine, device):
     """Each expert has its own global scale and bias, one is empty, and the last rows have none."""
     call = PlainCall(PlainCase(BF16, "nvfp4", (45, 72, 96, 3), offsets=(18, 18, 40), bias=True), device)

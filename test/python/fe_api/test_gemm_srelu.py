@@ -46,7 +46,7 @@ def test_the_engine_that_runs_when_none_is_named(place, monkeypatch):
     with record() as launches:
         call = Call(Case(), place).wrap()
     [(_, device, selection)] = launches
-    own = {0: "reference", 90: "hopper"}.get(device.arch, "triton")
+    own = {0: "reference", 90: "hopper"}.get(device.arch, "mma")
     assert selection.engine == ("cudnn" if device.hardware_arch >= 100 else own)
     call.check(selection.engine)
 

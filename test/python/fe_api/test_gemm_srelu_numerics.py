@@ -189,7 +189,7 @@ def test_sfd_rounds_up_only_past_a_power_of_two(engine, device, m):
     assert_all(call, d=torch.tensor([448, 224, 448, -448]).repeat(m // 4)[:, None])
 
 
-@on_engines("reference", "triton", "hopper")
+@on_engines("reference", "triton", "mma", "hopper")
 @few_and_many_rows
 def test_sfd_follows_tiny_and_huge_blocks(engine, device, m):
     prob = 2 ** torch.linspace(-100, 100, m)[:, None]

@@ -110,7 +110,7 @@ def test_a_replay_outlives_a_larger_call(engine, device):
     assert all((each == 7).all() for each in bystanders)
 
 
-@on_engines("triton", "hopper")
+@on_engines("triton", "mma", "hopper")
 def test_changing_m_costs_at_most_ten_compilations(engine, device):
     from cudnn_srelu.jit.compiler import compilations
 

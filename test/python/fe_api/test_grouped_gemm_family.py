@@ -24,7 +24,7 @@ FORWARD, BACKWARD = GroupedCase(), GroupedCase(backward=True)
 CROWDED = GroupedCase(size=(700, 136, 96, 4), offsets=(131, 131, 430, 690), backward=True)
 ALIGNED = GroupedCase("mxfp8", (520, 136, 64, 3), d_dtype=E4M3, offsets=(256, 256, 384), by_expert=True)
 
-everywhere = on_engines("reference", "emulated", "triton", "hopper")
+everywhere = on_engines("reference", "emulated", "triton", "mma", "hopper")
 
 
 @everywhere
@@ -181,7 +181,7 @@ def test_a_uint8_operand_whose_shape_counts_values(engine, device, case):
     call.execute().check(engine)
 
 
-@on_engines("triton", "hopper")
+@on_engines("triton", "mma", "hopper")
 def test_a_captured_graph_follows_new_pointers_and_routing(engine, device):
     case = replace(ALIGNED, backward=True, pointers=True, majors="knn")
     first, second = (GroupedCall(each, device) for each in (case, replace(case, offsets=(0, 384, 520), seed=1)))

@@ -120,7 +120,7 @@ def test_masked_rows_do_not_reach_amax_whatever_is_expected(engine, device, expe
     assert "amax_tensor" in call.outputs
 
 
-@on_engines("triton", "hopper")
+@on_engines("triton", "mma", "hopper")
 @pytest.mark.parametrize(
     ("case", "routings"),
     [

@@ -71,9 +71,10 @@ def test_one_of_each_kind_compiles(arch):
 
 
 @pytest.mark.parametrize("arch", [100, 103, 110, 120, 121])
-def test_cudnn_comes_first_and_triton_takes_the_rest(arch):
+def test_cudnn_comes_first_and_our_kernels_take_the_rest(arch):
     refusals, chosen = answers(arch)["acceptance"], answers(arch)["ranking"]
-    assert chosen == {name: "triton" if refusals[name] or name in BY_PIN_ONLY else "cudnn" for name in chosen}
+    ours = dict.fromkeys(chosen, "triton") | {"bf16 a": "mma"}
+    assert chosen == {name: ours[name] if refusals[name] or name in BY_PIN_ONLY else "cudnn" for name in chosen}
 
 
 @pytest.mark.parametrize("variant", ["amax", "no amax", "fp8 d", "m-major"])

@@ -74,15 +74,15 @@ def test_the_next_candidate_runs_when_a_pass_fails(monkeypatch, new_gpu):
     real, failed = triton.compile, []
 
     def fail_first(source, **options):
-        if source.name == "portable_gemm" and not failed:
+        if source.name != "run_jobs" and not failed:
             failed.append(source)
             raise RuntimeError("PassManager::run failed")
         return real(source, **options)
 
     monkeypatch.setattr(triton, "compile", fail_first)
-    with pytest.warns(UserWarning, match="cannot compile portable_gemm for SM86"):
+    with pytest.warns(UserWarning, match=r"cannot compile \w+_gemm for SM86"):
         selection = select(FEW_ROWS, new_gpu)
-    assert (selection.engine, selection.knobs) == ("triton", selection.choice.candidates(FEW_ROWS, new_gpu)[1])
+    assert (selection.engine, selection.knobs) == ("mma", selection.choice.candidates(FEW_ROWS, new_gpu)[1])
 
 
 def test_a_cache_that_cannot_be_written_is_named(cache, new_gpu):

@@ -179,7 +179,7 @@ def test_only_an_unknown_triton_may_fail_to_compile(version, monkeypatch):
 
     monkeypatch.setattr("cudnn_srelu.jit.launcher.compile_kernel", fail)
     monkeypatch.setattr(triton, "__version__", version)
-    monkeypatch.setattr(hopper, "_incompatibility", None)
+    monkeypatch.setattr("cudnn_srelu.engines.gluon._incompatibilities", {})
     workload = Workload("nvfp4", *CUBE)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

@@ -66,14 +66,14 @@ def test_another_view_at_the_same_address_is_read_as_it_is_laid_out(in_place):
 
 
 def test_a_linear_layer_is_prepared_once_for_a_range_and_checked_once_for_a_shape(monkeypatch, prepared):
-    layer, batches = BlockScaledLinear.from_weights(WEIGHTS["up"]), (X[None], X[:6].view(2, 3, -1), X[:4, None])
+    layer, batches = BlockScaledLinear.from_weights(WEIGHTS["up"]), (X[None], X[:6].view(2, 3, -1), X[:5, None])
     prepared.clear()
     with emulated(), record() as launches:
         for _ in range(2):
             for x in batches:
                 judge.assert_close(layer(x), x.double() @ judge.stored_values(layer).T)
             monkeypatch.setattr(run, "as_rows", lambda *_: pytest.fail("the call is not warm"))
-    assert len(prepared) == 1 and {each.selection.engine for each in launches} == {"triton"}
+    assert len(prepared) == 1 and {each.selection.engine for each in launches} == {"mma"}
 
 
 @pytest.mark.parametrize("kind", ["gemm_srelu", "quantize", "linear", "mlp", "experts"])

@@ -55,6 +55,7 @@ class FakeEngine:
 def fake_engines(monkeypatch):
     """Yields them by name, with the caches empty before and after."""
     engines = {name: FakeEngine() for name in ENGINE_NAMES}
+    engines["mma"].refusal = "there are too many tokens"
     for module in (ranking, schema, selection):
         monkeypatch.setattr(module, "load_engine", engines.__getitem__)
     for name in ("CUDNN_SRELU_ENGINE", "CUDNN_SRELU_ENGINE_CONFIG"):

@@ -66,5 +66,5 @@ def test_gemms_that_are_pinned_to_different_engines_run_in_steps(tmp_path):
     path = write(tmp_path / "pins.yaml", "version: 1\nrules: [{match: {activation: none}, engine: reference}]")
     with emulated(), engine_config(path), torch.no_grad(), record(auxiliary=True) as launches:
         y = experts(X, *judge.routing(7))
-    assert [each.selection.engine for each in launches] == ["triton", "triton", "reference", "triton"]
+    assert [each.selection.engine for each in launches] == ["triton", "mma", "reference", "triton"]
     judge.assert_close(y, judge.mixture(X, *judge.routing(7), *judge.layers_of(experts)))

@@ -89,7 +89,7 @@ def test_files_as_people_save_them_read_the_same(form, loader, monkeypatch):
         ("fallback", "fall_back", 12, "did you mean 'fallback'?"),
         ("engine: hopper", "engine: hoper", 6, "unknown engine 'hoper'; did you mean 'hopper'?"),
         ("engine: hopper", "fallback: no", 5, "the rule has no 'engine'"),
-        ("engine: hopper", "engine:", 6, "engine is empty; it must be one of cudnn, hopper"),
+        ("engine: hopper", "engine:", 6, "engine is empty; it must be one of cudnn, mma, hopper"),
         ("tile", "tiles", 7, "in the knobs of hopper, unknown knob 'tiles'; did you mean 'tile'?"),
         ("tile: 128", "tile: 100", 7, "tile is '100'; it must be one of 64, 128, 256, 512"),
         ("decode", "decod", 7, "did you mean 'decode'?"),

@@ -34,9 +34,10 @@ def chosen(device=H100, **workload):
 
 
 @pytest.mark.parametrize(
-    ("device", "first"), [(CPU, "reference"), (H100, "hopper"), *((KNOWN_GPUS[a], "cudnn") for a in (100, 103, 120))]
+    ("device", "first"), [(CPU, "reference"), (H100, "mma"), *((KNOWN_GPUS[a], "cudnn") for a in (100, 103, 120))]
 )
 def test_only_the_first_engine_is_asked_when_it_accepts(engines, device, first):
+    engines["mma"].refusal = None
     assert chosen(device) == (first, 64)
     assert {name: engine.asked for name, engine in engines.items() if engine.asked} == {first: [None]}
 
@@ -240,7 +241,7 @@ def test_an_explanation_agrees_with_the_selection_and_builds_nothing(engines, pi
         assert (told.engine, told.plan["tile"]) == chosen() == ("triton", 256)
     assert told.chosen_by.endswith("pins.yaml:5")
     assert [line.split("/")[-1] for line in told.passed_over] == ["pins.yaml:4: wrong GPU"]
-    assert set(told.declined) == {"cudnn", "reference"}
+    assert set(told.declined) == {"cudnn", "mma", "reference"}
     assert [each.engine for each in told.candidates] == [
         "triton",
         *["hopper"] * 4,

@@ -22,8 +22,8 @@ def on_engines(*names):
     return pytest.mark.parametrize("engine", marked, indirect=True)
 
 
-on_gpu_engines = on_engines("triton", "hopper", "cudnn_expanded", "cudnn")
-on_own_engines = on_engines("reference", "triton", "hopper")
+on_gpu_engines = on_engines("triton", "mma", "hopper", "cudnn_expanded", "cudnn")
+on_own_engines = on_engines("reference", "triton", "mma", "hopper")
 
 
 def batched(size, batch):

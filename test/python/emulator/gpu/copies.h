@@ -59,9 +59,20 @@ inline Action copy_by_lanes(Instruction& it) {
   };
 }
 
+// It has no effect but on speed. All the same, the range must be whole units of 16 bytes.
+inline Action prefetch_range(Instruction& it) {
+  it.take_any({"L2", "global"});
+  return [from = it.operands.at(0), size = it[1]](Warp& warp) {
+    warp.each_lane([&](int lane) {
+      u64 source = address_in(warp, from, lane);
+      require(source % 16 == 0 && u32(warp[size][lane]) % 16 == 0, "the range is not in whole units");
+    });
+  };
+}
+
 INSTRUCTION(cp) {
   it.take("async");
-  if (it.take("bulk")) return copy_box(it);
+  if (it.take("bulk")) return it.take("prefetch") ? prefetch_range(it) : copy_box(it);
   if (it.take("commit_group")) return [](Warp& warp) { warp.copies.commit(); };
   if (it.take("wait_group")) return [left = it[0]](Warp& warp) { warp.copies.finish_all_but(warp.uniform(left)); };
   if (it.take("wait_all")) return [](Warp& warp) { warp.copies.commit(), warp.copies.finish_all_but(0); };

@@ -4,7 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from cudnn_srelu.kernels.epilogue import Epilogue, Factors, finish_piece, load_factors, load_gradient, record_amax
-from cudnn_srelu.kernels.hopper.compat import reinterpret
+from cudnn_srelu.kernels.gemm.compat import reinterpret
 from cudnn_srelu.kernels.schedule import Tile
 from cudnn_srelu.kernels.tiles import given, split_columns
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from cudnn_srelu.kernels.hopper.compat import sync_warpgroup
+from cudnn_srelu.kernels.gemm.compat import sync_warps
 from cudnn_srelu.kernels.schedule import ceil_div
 from cudnn_srelu.kernels.tiles import given, indices
 
@@ -69,6 +69,13 @@ def assign_work(tiles: gl.tensor, stream_k: StreamK) -> Assignment:
 
 
 @gluon.jit
+def assign_one_tile(tiles: gl.tensor) -> Assignment:
+    """Where every tile has a block to itself, this saves the divisions."""
+    count = (gl.program_id(0) < tiles).to(gl.int32)
+    return Assignment(0, 1, 1, 0, 0, count, count)
+
+
+@gluon.jit
 def segment_of(work: Assignment, stream_k: StreamK, segment: gl.tensor) -> gl.tuple:
     """Returns a segment's tile, and the range of its chunks."""
     shared = work.start // work.span + work.segments - 1 - segment
@@ -118,7 +125,7 @@ def reduce_parts(
     if not is_last:
         for each in gl.static_range(len(acc)):
             gl.store(places[each] + block * GROUPS * PART, acc[each], cache_modifier=".cg")
-        sync_warpgroup()
+        sync_warps()
         is_last = gl.atomic_add(stream_k.arrivals + name, 1, sem="acq_rel") == others
     if is_last:
         # The sum of two is the same in either order, so then this block's part need not come back.
