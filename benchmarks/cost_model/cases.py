@@ -136,6 +136,11 @@ def _layers(shape: LayerShape, **counts: Sequence[int]) -> Iterator[LayerCase]:
             yield LayerCase(shape, format, tokens, allow_fp8)
 
 
+def _in_nvfp4(shape: LayerShape, exact: Sequence[int], with_fp8: Sequence[int]) -> Iterator[LayerCase]:
+    yield from (LayerCase(shape, "nvfp4", tokens, allow_fp8=False) for tokens in exact)
+    yield from (LayerCase(shape, "nvfp4", tokens, allow_fp8=True) for tokens in with_fp8)
+
+
 def _gemms(formats: Sequence[str], shapes: Sequence[tuple[int, ...]], **variant: Any) -> Iterator[GemmCase]:
     return (GemmCase(Workload(format, *shape, **variant)) for format in formats for shape in shapes)
 
@@ -176,3 +181,24 @@ HELD_OUT: list[Case] = [
     *_layers(LayerShape(8192, 1024, linear=True), nvfp4=(128, 2048)),
     *_gemms(["nvfp4", "mxfp4", "fp8"], [(32, 14336, 5120), (384, 14336, 5120), (3072, 5120, 3072)]),
 ]
+
+# In a grid of layers and token counts, these are where the model and the incumbent choose differently, and a few
+# neighbours. They were timed only after the constants were set.
+CONTESTED: list[Case] = [
+    *_in_nvfp4(MODELS["afm"], [32, 256, 1536, 4096], [64, 1024, 1536]),
+    *_in_nvfp4(MODELS["jais_2"], [24, 128, 384, 768], [24, 32, 256, 768, 1024, 1536, 4096]),
+    *_in_nvfp4(MODELS["nanochat"], [24, 48, 4096], [24, 48, 96]),
+    *_in_nvfp4(MODELS["nemotron_3_nano"], [32, 48, 96, 128, 192, 256, 320, 384], [48, 1536]),
+    *_in_nvfp4(MODELS["nemotron_3_nano_shared"], [160, 192, 512, 1024], [160, 192, 768, 1536, 4096]),
+    *_in_nvfp4(MODELS["nemotron_3_super"], [24, 32, 48, 96, 128, 192, 256, 384], [1536, 2048]),
+    *_in_nvfp4(MODELS["nemotron_3_super_shared"], [64, 128, 192, 512, 1536, 2048], [64, 192]),
+    *_in_nvfp4(MODELS["nemotron_nano_v2"], [24, 48, 64, 96, 128, 160, 256, 512, 768], [24, 32, 64, 1536]),
+    *_in_nvfp4(LayerShape(2688, 4608, linear=True), [256, 1024], [48, 96]),
+    *_in_nvfp4(LayerShape(2688, 10304, linear=True), [48, 64, 96, 128, 160, 320, 768], [1024]),
+    *_in_nvfp4(LayerShape(4096, 2688, linear=True), [96, 512], [384]),
+    *_in_nvfp4(LayerShape(4096, 4096, linear=True), [], [256, 384]),
+    *_in_nvfp4(LayerShape(4096, 6144, linear=True), [2048], [128, 192]),
+    *_in_nvfp4(LayerShape(4096, 21504, linear=True), [], [384]),
+]
+
+GROUPS = {"fitted": FITTED, "held out": HELD_OUT, "contested": CONTESTED}

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.cost_model import timings
-from benchmarks.cost_model.cases import FITTED, HELD_OUT, Case
+from benchmarks.cost_model.cases import GROUPS, Case
 from cudnn_srelu.engines.hopper.costs import COSTS, Costs
 from cudnn_srelu.engines.hopper.model import microseconds, ranked_tactics
 from cudnn_srelu.engines.hopper.tactics import Tactic
@@ -68,7 +68,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("timings", type=Path, nargs="?", default=timings.COMMITTED)
     sweep = timings.read(parser.parse_args().timings)
-    for name, cases in (("Fitted", FITTED), ("Held out", HELD_OUT)):
+    for name, cases in GROUPS.items():
         if verdicts := judge_all(cases, sweep):
             for case, loss, change, is_timed in verdicts:
                 print(f"{loss:6.1%} {change:+6.1%}  {case}{'' if is_timed else ' (its first choice was not timed)'}")

@@ -21,7 +21,7 @@ from typing import Any
 import torch
 
 from benchmarks.cost_model import timings
-from benchmarks.cost_model.cases import FITTED, HELD_OUT, Case, intercepted
+from benchmarks.cost_model.cases import GROUPS, Case, intercepted
 from cudnn_srelu.dispatch.entry import Call
 from cudnn_srelu.engines import Plan, hopper
 from cudnn_srelu.engines.hopper.model import microseconds, ranked_tactics
@@ -190,7 +190,7 @@ def main() -> None:
     if (device := describe_device(local_device())).arch != 90:
         raise SystemExit("error: this needs a Hopper GPU")
 
-    cases = [case for case in FITTED + HELD_OUT if args.only in str(case)]
+    cases = [case for group in GROUPS.values() for case in group if args.only in str(case)]
     trials = list_trials(cases, device, timings.read(args.earlier).cases, args.leading)
     if not args.cached:
         compile_trials(trials, device)
