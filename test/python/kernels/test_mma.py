@@ -9,6 +9,7 @@ import pytest
 import torch
 from emulator import emulated
 from gemm_calls import Call, Case, PlainCall, PlainCase, label, same_bits
+from local_gpu import local_gpu
 from oracle import BF16, E4M3, FP16, FP32
 
 import cudnn_srelu
@@ -86,6 +87,8 @@ class Run:
     ids=label,
 )
 def test_few_tokens_take_one_launch(where, case, knobs):
+    if where == "gpu" and knobs["tile_m"] * knobs["chunk"] >= 16384 and local_gpu().shared_memory < 100 << 10:
+        pytest.skip("two stages of this tile need more shared memory than the GPU has")
     with Run(where, "few_tokens_gemm", **knobs) as run:
         PlainCall(case, run.device).run().check("mma")
 
