@@ -15,13 +15,14 @@ class Listing(NamedTuple):
     module: str
     runs: tuple[type, ...]  # It is asked only about these kinds of task.
     plans_ahead: bool = False  # Its plans are quick to make once their kernels are compiled.
+    in_gluon: bool = False
 
 
 # In order of preference.
 ENGINES = {
     "cudnn": Listing("cudnn.native", (Problem,)),
-    "mma": Listing("mma", (Problem, LayerProblem), plans_ahead=True),
-    "hopper": Listing("hopper", (Problem, LayerProblem), plans_ahead=True),
+    "mma": Listing("mma", (Problem, LayerProblem), plans_ahead=True, in_gluon=True),
+    "hopper": Listing("hopper", (Problem, LayerProblem), plans_ahead=True, in_gluon=True),
     "triton": Listing("triton", (Problem, LayerProblem, Auxiliary), plans_ahead=True),
     "cudnn_expanded": Listing("cudnn.expanded", (Problem,)),
     "reference": Listing("reference", (Problem, Auxiliary)),
@@ -30,4 +31,12 @@ ENGINE_NAMES = tuple(ENGINES)
 
 
 def load_engine(name: str) -> Engine:
-    return cast(Engine, importlib.import_module(f"{__name__}.{ENGINES[name].module}"))
+    """Raises `Unsupported` for an engine in Gluon that this Triton cannot import, or has failed to compile."""
+    module = f"{__name__}.{ENGINES[name].module}"
+    if not ENGINES[name].in_gluon:
+        return cast(Engine, importlib.import_module(module))
+    from cudnn_srelu.engines import gluon  # It needs Triton, which not every platform has.
+
+    gluon.check_switched_on(name)
+    with gluon.declining_an_unknown_triton(name):
+        return cast(Engine, importlib.import_module(module))

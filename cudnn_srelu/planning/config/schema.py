@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import get_args
 
 from cudnn_srelu.engines import ENGINE_NAMES, Knobs, KnobValue, load_engine
+from cudnn_srelu.errors import Unsupported
 from cudnn_srelu.formats import BF16, E2M1, E4M3, E5M2, FORMATS, FP16, FP32
 from cudnn_srelu.planning.config.document import YamlNode, parse, read_bytes, unknown
 from cudnn_srelu.planning.config.rules import GEMM_OPERATIONS, Config, Rule
@@ -79,7 +80,7 @@ def _rule(node: YamlNode) -> Rule:
 def _knobs(node: YamlNode, engine: str) -> Knobs:
     try:
         kinds = load_engine(engine).KNOBS
-    except ImportError:
+    except (ImportError, Unsupported):
         return {}  # as with Triton on a Mac: the engine declines with that reason if the rule ever matches
     entries = node.entries(f"the knobs of {engine}", kinds, "knob")
     return {name: _knob(value, name, kinds[name]) for name, value in entries.items()}

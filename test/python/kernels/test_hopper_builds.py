@@ -1,10 +1,12 @@
 """The Hopper kernel and its cost model, without a GPU."""
 
+import importlib
 import itertools
 import re
 import subprocess
 import warnings
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 from grouped_calls import GroupedCall, GroupedCase
@@ -13,6 +15,8 @@ from oracle import E4M3
 from cudnn_srelu.errors import Unsupported
 from cudnn_srelu.measure.inputs import problem_of
 from cudnn_srelu.measure.workload import Workload
+from cudnn_srelu.planning import settings
+from cudnn_srelu.planning.ranking import first_able
 from cudnn_srelu.problem import KNOWN_GPUS
 
 triton = pytest.importorskip("triton")
@@ -187,3 +191,21 @@ def test_only_an_unknown_triton_may_fail_to_compile(version, monkeypatch):
             with pytest.raises(AttributeError if version == "3.6.0" else Unsupported, match="warp_specialize"):
                 build(workload)
     assert len(caught) == (version != "3.6.0")
+
+
+@pytest.mark.parametrize("error", [ImportError, AttributeError])
+@pytest.mark.parametrize(("engine", "arch"), [("mma", 80), ("hopper", 90)])
+def test_an_engine_that_an_unknown_triton_cannot_import_warns_once_and_gives_way(engine, arch, error, monkeypatch):
+    def import_module(name, real=importlib.import_module):
+        if name == f"cudnn_srelu.engines.{engine}":
+            raise error("Gluon has no async_copy")
+        return real(name)
+
+    monkeypatch.setattr("cudnn_srelu.engines.importlib", SimpleNamespace(import_module=import_module))
+    monkeypatch.setattr(triton, "__version__", "9.0.0")
+    monkeypatch.setattr("cudnn_srelu.engines.gluon._incompatibilities", {})
+    device = replace(KNOWN_GPUS[arch], name=f"without {engine}, by {error.__name__}")
+    with pytest.warns(RuntimeWarning, match=f"the {engine} engine is off.*async_copy") as caught:
+        for m in (300, 4096):
+            assert first_able(problem_of(Workload("nvfp4", m, 256, 256)), device, settings()).rule.engine == "triton"
+    assert len(caught) == 1
