@@ -2,11 +2,14 @@
 
     python benchmarks/serving.py --output serving.json
 
-Each engine starts twice: once to fill the caches of compiled kernels and graphs, and once, alone, to be timed.
-At full depth a model takes up to 20 GB on disk, and an engine up to 45 GB on the GPU.
+Each engine starts twice: once to fill the caches of compiled kernels and graphs, and once to be timed. The JSON also
+says which kernels a step's time goes to.
+At full depth a model takes up to 20 GB on disk, and an engine up to 35 GB on the GPU.
 """
 
 import argparse
+import collections
+import contextlib
 import json
 import random
 import shutil
@@ -15,16 +18,30 @@ import tempfile
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
-import serving_engine
 import serving_models
-from serving_engine import BATCHES, CONTENDERS, DEFAULT, FP8, OURS, PREFILL, Json
+from serving_engine import CONTENDERS, DEFAULT, FP8, OURS, PREFILL, Engine, Json, Kernel
 
 from cudnn_srelu.cli.output import to_json
 from cudnn_srelu.files import check_replaceable, replace_file, user_path
 from cudnn_srelu.measure.machine import package_version, versions
 
-ROWS = {**{f"decode_{batch}": f"Decode step, batch {batch}" for batch in BATCHES}, "prefill": f"Prefill of {PREFILL}"}
+BATCHES = (1, 16, 128)
+WALL_ROUNDS, GPU_ROUNDS = 7, 3
+
+
+class Row(NamedTuple):
+    title: str
+    batch: int | None
+    wall_steps: int
+    gpu_steps: int
+
+
+ROWS = {
+    **{f"decode_{batch}": Row(f"Decode step, batch {batch}", batch, 32, 4) for batch in BATCHES},
+    "prefill": Row(f"Prefill of {PREFILL}", None, 2, 1),
+}
 
 
 def engine_arguments(config: Json, folder: Path) -> Json:
@@ -41,18 +58,62 @@ def engine_arguments(config: Json, folder: Path) -> Json:
     }
 
 
+def fill_caches(config: Json, contender: str, work: Path, arguments: Json) -> list[float]:
+    """Takes every kind of step once. Returns a prompt's log-probabilities."""
+    with Engine(work, contender, arguments) as engine:
+        for row in ROWS.values():
+            engine.call("wall_ms", row.batch, 1)
+        return engine.call("logprobs", random.Random(0).choices(range(config["vocab_size"]), k=512))
+
+
+def time_together(contenders: Sequence[str], work: Path, arguments: Json) -> dict[str, Json]:
+    """Starts the engines side by side."""
+    with contextlib.ExitStack() as stack:
+        with ThreadPoolExecutor(len(contenders)) as pool:
+            engines = list(pool.map(lambda each: stack.enter_context(Engine(work, each, arguments)), contenders))
+        return dict(zip(contenders, time_in_turn(engines), strict=True))
+
+
+def time_in_turn(engines: Sequence[Engine]) -> list[Json]:
+    """Only one engine works at a time. They take turns in each round, so that a drift of the clocks meets them all."""
+    results: list[Json] = [
+        {"methods": each.methods, "start_up_s": each.start_up_s, "wall_ms": {}, "gpu_ms": {}, "kernel_ms": {}}
+        for each in engines
+    ]
+    for key, row in ROWS.items():
+        rounds = [[each.call("wall_ms", row.batch, row.wall_steps) for each in engines] for _ in range(1 + WALL_ROUNDS)]
+        for result, times in zip(results, zip(*rounds[1:], strict=True), strict=True):
+            result["wall_ms"][key] = statistics.median(times)
+    for key, row in ROWS.items():
+        rounds = [[each.call("kernels", row.batch, row.gpu_steps) for each in engines] for _ in range(GPU_ROUNDS)]
+        for result, traces in zip(results, zip(*rounds, strict=True), strict=True):
+            profiles = sorted((kernel_ms(each, row.gpu_steps) for each in traces), key=collections.Counter.total)
+            median = profiles[GPU_ROUNDS // 2]
+            result["gpu_ms"][key], result["kernel_ms"][key] = median.total(), dict(median.most_common())
+    return results
+
+
+def kernel_ms(trace: Sequence[Kernel], steps: int) -> collections.Counter:
+    """Kernels overlap, under PDL and on the shared experts' stream. Each gets the time that it adds to earlier ones."""
+    added: collections.Counter = collections.Counter()
+    reached = float("-inf")
+    for start, end, name in sorted(trace):
+        added[name] += max(end - max(start, reached), 0) / steps / 1e3
+        reached = max(reached, end)
+    return added
+
+
 def race(config: Json, contenders: Sequence[str], work: Path, jobs: int, more_arguments: Json) -> dict[str, Json]:
     serving_models.write(config, folder := work / "model")
     arguments = engine_arguments(config, folder) | more_arguments
-    prompt = random.Random(0).choices(range(config["vocab_size"]), k=512)
     with ThreadPoolExecutor(jobs) as pool:
-        list(pool.map(lambda contender: serving_engine.run(work, contender, arguments, prompt), contenders))
-    results = {each: serving_engine.run(work, each, arguments, prompt, is_timed=True) for each in contenders}
+        logprobs = list(pool.map(lambda each: fill_caches(config, each, work, arguments), contenders))
+    results = {}
+    for first in range(0, len(contenders), jobs):
+        results |= time_together(contenders[first : first + jobs], work, arguments)
     shutil.rmtree(folder)
-    theirs = results[DEFAULT]["logprobs"]
-    for result in results.values():
-        pairs = zip(result.pop("logprobs"), theirs, strict=True)
-        result["logprob_difference"] = statistics.fmean(abs(a - b) for a, b in pairs)
+    for result, own in zip(results.values(), logprobs, strict=True):
+        result["logprob_difference"] = statistics.fmean(abs(a - b) for a, b in zip(own, logprobs[0], strict=True))
     return results
 
 
@@ -63,8 +124,8 @@ def table(title: str, results: dict[str, Json]) -> str:
         "| --- " * 7 + "|",
     ]
     for contender in [each for each in results if each != DEFAULT]:
-        for key, name in ROWS.items():
-            cells = [name + (", `allow_fp8`" if contender == FP8 else "")]
+        for key, row in ROWS.items():
+            cells = [row.title + (", `allow_fp8`" if contender == FP8 else "")]
             for clock in ("gpu_ms", "wall_ms"):
                 theirs, ours = results[DEFAULT][clock][key], results[contender][clock][key]
                 cells += [f"{theirs:.2f}", f"{ours:.2f}", f"{theirs / ours:.2f}"]
@@ -82,7 +143,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--models", nargs="+", choices=serving_models.MODELS, default=list(serving_models.MODELS))
     parser.add_argument("--layers", type=int, help="only the first so many; with few, the host sets the wall clock")
-    parser.add_argument("--jobs", type=int, default=1, help="engines that fill their caches side by side")
+    parser.add_argument("--jobs", type=int, default=1, help="engines that start side by side, and are timed in turns")
     parser.add_argument("--llm", type=json.loads, default={}, metavar="JSON", help="more arguments of vllm.LLM")
     parser.add_argument("--keep", type=user_path, metavar="FOLDER", help="keep vLLM's logs and caches in this folder")
     parser.add_argument("--output", type=user_path, help="also write JSON to this file")

@@ -1,115 +1,158 @@
-"""One vLLM engine in a process of its own, for `serving.py` and `serving_logprobs.py`. `run` starts that process."""
+"""A vLLM engine in a process of its own, for `serving.py` and `serving_logprobs.py`.
 
-import json
+`Engine` starts this file as that process, and calls the methods of a `_Served` there.
+"""
+
+import contextlib
+import itertools
+import multiprocessing
 import os
 import random
-import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Iterator
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-BATCHES = (1, 16, 128)
+import torch
+
 PREFILL = 4096
 DEFAULT, OURS, FP8 = CONTENDERS = ("default", "cudnn_srelu", "allow_fp8")
 
 _PROMPT = 32  # tokens before decoding
-_ROUNDS = 5
+_SETTLING_STEPS = 8  # By then every request is decoding.
 
 Json = dict[str, Any]
+Kernel = tuple[float, float, str]  # its start and end in µs, and its name
 
 
-def run(work: Path, contender: str, arguments: Json, prompt: list[int], is_timed: bool = False) -> Json:
-    """Starts `vllm.LLM(**arguments)` as that contender. Its log, and vLLM's caches, stay under `work`."""
-    (own := work / contender).mkdir(parents=True, exist_ok=True)
-    # The engine runs in the process that has the profiler.
-    environment = os.environ | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_CACHE_ROOT": str(own)}
-    if contender == FP8:
-        (own / "engines.yaml").write_text("version: 1\nallow_fp8: true\n")
-        environment["CUDNN_SRELU_ENGINE_CONFIG"] = str(own / "engines.yaml")
-    arguments = arguments | {"quantization": None if contender == DEFAULT else "cudnn_srelu"}
-    job = {"arguments": arguments, "prompt": prompt, "is_timed": is_timed, "began": time.time()}
-    (own / "job.json").write_text(json.dumps(job))
-    with (own / "log.txt").open("w") as log:
-        command = [sys.executable, __file__, own / "job.json", own / "result.json"]
-        status = subprocess.run(command, env=environment, stdout=log, stderr=log).returncode
-    if status:
-        ending = "\n".join((own / "log.txt").read_text(errors="replace").splitlines()[-20:])
-        raise SystemExit(f"{ending}\nerror: vLLM ended with status {status} as {contender}, on {arguments['model']}")
-    return json.loads((own / "result.json").read_text())
+class Engine(contextlib.AbstractContextManager):
+    """`vllm.LLM(**arguments)` as one contender. Its log, and vLLM's caches, stay under `work`."""
+
+    def __init__(self, work: Path, contender: str, arguments: Json) -> None:
+        (own := work / contender).mkdir(parents=True, exist_ok=True)
+        # The engine runs in the process that has the profiler.
+        environment = os.environ | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_CACHE_ROOT": str(own)}
+        if contender == FP8:
+            (own / "engines.yaml").write_text("version: 1\nallow_fp8: true\n")
+            environment["CUDNN_SRELU_ENGINE_CONFIG"] = str(own / "engines.yaml")
+        self._name, self._log = f"{contender}, on {arguments['model']}", own / "log.txt"
+        self._connection, theirs = multiprocessing.Pipe()
+        began = time.perf_counter()
+        with theirs, self._log.open("w") as log:
+            command = [sys.executable, __file__, str(theirs.fileno())]
+            self._process = subprocess.Popen(
+                command, env=environment, stdout=log, stderr=log, pass_fds=[theirs.fileno()]
+            )
+        self.methods = self.call("start", arguments | {"quantization": None if contender == DEFAULT else OURS})
+        self.start_up_s = time.perf_counter() - began
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        try:
+            self._connection.send((method, arguments))
+            return self._connection.recv()
+        except (EOFError, ConnectionError):
+            self.__exit__()
+            ending = "\n".join(self._log.read_text(errors="replace").splitlines()[-20:])
+            raise SystemExit(f"{ending}\nerror: vLLM failed as {self._name}") from None
+
+    def __exit__(self, *_: object) -> None:
+        self._connection.close()
+        self._process.wait()
 
 
-def measure(arguments: Json, prompt: list[int], is_timed: bool, began: float) -> Json:
-    from vllm import LLM, SamplingParams
+class _Served:
+    def start(self, arguments: Json) -> list[str]:
+        """Returns the names of the layers' quantization methods."""
+        from vllm import LLM
 
-    llm = LLM(**arguments)
-    result: Json = {"start_up_s": time.time() - began}
-    methods = llm.apply_model(_methods)[0]
-    if any(name.startswith("CudnnSrelu") for name in methods) != bool(arguments["quantization"]):
-        raise RuntimeError(f"with quantization={arguments['quantization']}, the layers' methods are {methods}")
+        self.llm, self.request_ids = LLM(**arguments), map(str, itertools.count())
+        (methods,) = self.llm.apply_model(_methods)
+        if any(name.startswith("CudnnSrelu") for name in methods) != bool(arguments["quantization"]):
+            raise RuntimeError(f"with quantization={arguments['quantization']}, the layers' methods are {methods}")
+        return methods
 
-    scoring = SamplingParams(max_tokens=1, prompt_logprobs=0, detokenize=False)
-    (scored,) = llm.generate({"prompt_token_ids": prompt}, scoring, use_tqdm=False)
-    logprobs = [each[token].logprob for token, each in zip(prompt[1:], scored.prompt_logprobs[1:], strict=True)]
-    result |= {"methods": methods, "logprobs": logprobs}
+    def logprobs(self, prompt: list[int]) -> list[float]:
+        (scored,) = self.llm.generate({"prompt_token_ids": prompt}, _sampling(1, prompt_logprobs=0), use_tqdm=False)
+        return [each[token].logprob for token, each in zip(prompt[1:], scored.prompt_logprobs[1:], strict=True)]
 
-    def generating(batch: int, length: int, tokens: int) -> Callable[[], object]:
-        # Sampling keeps the requests' tokens apart, and with them their experts.
-        sampling = SamplingParams(temperature=1.0, max_tokens=tokens, ignore_eos=True, detokenize=False)
-        prompts = [{"prompt_token_ids": random.Random(seed).choices(prompt, k=length)} for seed in range(batch)]
-        return lambda: llm.generate(prompts, sampling, use_tqdm=False)
+    def wall_ms(self, batch: int | None, steps: int) -> float:
+        with self._stepping(batch, steps) as run:
+            began = time.perf_counter()
+            run()
+            return 1e3 * (time.perf_counter() - began) / steps
 
-    def table(timer: Callable[[Callable[[], object]], float], steps: int) -> dict[str, float]:
-        times = {}
-        for batch in BATCHES:  # The difference between two lengths leaves out the prompts.
-            longer, shorter = (timer(generating(batch, _PROMPT, 2 + each)) for each in (steps, 0))
-            times[f"decode_{batch}"] = (longer - shorter) / steps
-        return times | {"prefill": timer(generating(1, PREFILL, 1))}
+    def kernels(self, batch: int | None, steps: int) -> list[Kernel]:
+        """The profiler slows every later launch, so this comes after the wall clock."""
+        on_gpu = [torch.profiler.ProfilerActivity.CUDA]
+        with self._stepping(batch, steps) as run, torch.profiler.profile(activities=on_gpu) as profile:
+            run()
+        events = [each for each in profile.events() if each.device_type == torch.autograd.DeviceType.CUDA]
+        if not events:
+            raise RuntimeError("torch's profiler saw no kernel")
+        return [(each.time_range.start, each.time_range.end, each.name) for each in events]
 
-    if is_timed:
-        result["wall_ms"] = table(_wall_ms, steps=64)
-        result["gpu_ms"] = table(_gpu_ms, steps=16)  # Last, since the profiler slows every later launch.
-    return result
+    @contextlib.contextmanager
+    def _stepping(self, batch: int | None, steps: int) -> Iterator[Callable[[], None]]:
+        """Yields a function that takes that many steps, from an idle GPU to an idle GPU.
+
+        A step decodes a token for each request of the batch, or with no batch is a whole prefill.
+        """
+        engine, vocabulary = self.llm.llm_engine, range(self.llm.llm_engine.model_config.get_vocab_size())
+
+        def prompt(seed: int, length: int) -> Json:
+            return {"prompt_token_ids": random.Random(seed).choices(vocabulary, k=length)}
+
+        ids, long_prompt = list(itertools.islice(self.request_ids, batch or 0)), prompt(0, PREFILL)
+        for seed, request in enumerate(ids):
+            engine.add_request(request, prompt(seed, _PROMPT), _sampling(2 * _SETTLING_STEPS + steps))
+
+        def run() -> None:
+            for _ in range(steps):
+                if batch is None:
+                    self.llm.generate(long_prompt, _sampling(1), use_tqdm=False)
+                elif (running := len(engine.step())) != batch:
+                    raise RuntimeError(f"only {running} of {batch} requests are decoding")
+            torch.cuda.synchronize()
+
+        for _ in range(_SETTLING_STEPS if batch else 0):
+            engine.step()
+        torch.cuda.synchronize()
+        yield run
+        while engine.has_unfinished_requests():
+            engine.step()
+        torch.cuda.synchronize()
+
+
+def _sampling(tokens: int, **options: Any) -> Any:
+    from vllm import SamplingParams
+
+    # Sampling keeps the requests' tokens apart, and with them their experts.
+    return SamplingParams(temperature=1.0, max_tokens=tokens, ignore_eos=True, detokenize=False, **options)
 
 
 def _methods(model: Any) -> list[str]:
     return sorted({type(each.quant_method).__name__ for each in model.modules() if getattr(each, "quant_method", None)})
 
 
-def _wall_ms(task: Callable[[], object]) -> float:
-    times = []
-    for _ in range(1 + _ROUNDS):  # The first may build kernels.
-        began = time.perf_counter()
-        task()
-        times.append(1e3 * (time.perf_counter() - began))
-    return statistics.median(times[1:])
-
-
-def _gpu_ms(task: Callable[[], object]) -> float:
-    import torch
-
-    torch.cuda.synchronize()
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        task()
-        torch.cuda.synchronize()
-    ranges = [each.time_range for each in profile.events() if each.device_type == torch.autograd.DeviceType.CUDA]
-    if not ranges:
-        raise RuntimeError("torch's profiler saw no kernel")
-    return covered([(each.start, each.end) for each in ranges]) / 1e3
-
-
-def covered(intervals: list[tuple[float, float]]) -> float:
-    """Returns the length of their union. Kernels overlap, under PDL and on the shared experts' stream."""
-    total, reached = 0.0, float("-inf")
-    for start, end in sorted(intervals):
-        total += max(end - max(start, reached), 0)
-        reached = max(reached, end)
-    return total
+def serve(connection: Connection) -> None:
+    """Answers calls until the other end is closed."""
+    served = _Served()
+    while True:
+        try:
+            method, arguments = connection.recv()
+        except EOFError:
+            return
+        connection.send(getattr(served, method)(*arguments))
 
 
 if __name__ == "__main__":
-    Path(sys.argv[2]).write_text(json.dumps(measure(**json.loads(Path(sys.argv[1]).read_text()))))
+    try:
+        serve(Connection(int(sys.argv[1])))
+    except BaseException:
+        traceback.print_exc()
     sys.stdout.flush()
     os._exit(0)  # An engine in this process has threads that may never end.

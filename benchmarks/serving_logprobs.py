@@ -15,9 +15,8 @@ from collections.abc import Callable
 from pathlib import Path
 from pydoc_data.topics import topics
 
-import serving_engine
 import torch
-from serving_engine import DEFAULT, OURS
+from serving_engine import DEFAULT, OURS, Engine
 from transformers import AutoTokenizer
 
 from cudnn_srelu.nn import from_pretrained
@@ -63,7 +62,8 @@ def main() -> None:
 
     def score(contender: str, folder: Path, prompt: list[int]) -> list[float]:
         arguments = {"model": str(folder), "max_model_len": 1024, "gpu_memory_utilization": 0.3, **args.llm}
-        return serving_engine.run(folder.parent, contender, arguments, prompt)["logprobs"]
+        with Engine(folder.parent, contender, arguments) as engine:
+            return engine.call("logprobs", prompt)
 
     with tempfile.TemporaryDirectory() as work:
         compare(args.model, 512, Path(work), score)

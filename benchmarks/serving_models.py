@@ -92,7 +92,9 @@ def config_of(model: str, layers: int | None = None) -> Config:
 def cache_bytes(config: Config, requests: int) -> int:
     """Returns enough for short requests. In a hybrid model, every page of the cache is as large as Mamba's state."""
     state = 4 * config.get("mamba_num_heads", 0) * config.get("mamba_head_dim", 0) * config.get("ssm_state_size", 0)
-    return max(state, 1 << 20) * (config["num_hidden_layers"] + 2) * (requests + 16)
+    pattern = config.get("hybrid_override_pattern", "*" * config["num_hidden_layers"])
+    pages = pattern.count("M") + 2 * pattern.count("*")  # Mamba's layers are padded to groups as large as attention's.
+    return int(1.15 * max(state, 1 << 18) * pages * (requests + 16))
 
 
 def write(config: Config, folder: Path) -> None:

@@ -3,6 +3,9 @@
 import importlib
 import importlib.util
 import json
+import os
+import threading
+from multiprocessing.connection import Connection
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -54,47 +57,61 @@ def test_vllm_takes_each_model_and_the_engines_arguments(benchmark, tmp_path, na
         assert len(check_model(config, model, folder)) == ours
 
 
-class Engine:
-    """Stands for `vllm.LLM`. On its own clock, the default takes 3 ms for each step and 1 µs for each prompt token."""
+class StandInLLM:
+    """Stands for `vllm.LLM` and its engine. On its own clock the default takes 3 ms to decode, and 6 ms to prefill."""
 
     now = 0.0
 
     def __init__(self, quantization, **_):
-        self.is_ours = quantization is not None
+        self.is_ours, self.llm_engine, self.tokens_left = quantization is not None, self, {}
+        self.model_config = SimpleNamespace(get_vocab_size=lambda: 128)
 
     def apply_model(self, _):
         return [["CudnnSreluLinearMethod" if self.is_ours else "ModelOptLinearMethod"]]
 
-    def generate(self, prompts, sampling, use_tqdm):
-        prompts = [each["prompt_token_ids"] for each in (prompts if isinstance(prompts, list) else [prompts])]
-        Engine.now += (3e-3 * sampling.max_tokens + 1e-6 * sum(map(len, prompts))) / (1 + self.is_ours)
-        scored = [{token: SimpleNamespace(logprob=-1 - self.is_ours / 8)} for token in prompts[0]]
+    def add_request(self, request, prompt, sampling):
+        self.tokens_left[request] = sampling.max_tokens
+
+    def has_unfinished_requests(self):
+        return any(self.tokens_left.values())
+
+    def step(self):
+        StandInLLM.now += 3e-3 / (1 + self.is_ours)
+        self.tokens_left = {request: left - 1 for request, left in self.tokens_left.items() if left}
+        return list(self.tokens_left)
+
+    def generate(self, prompt, sampling, use_tqdm):
+        StandInLLM.now += 6e-3 / (1 + self.is_ours)
+        scored = [{token: SimpleNamespace(logprob=-1 - self.is_ours / 8)} for token in prompt["prompt_token_ids"]]
         return [SimpleNamespace(prompt_logprobs=scored)]
 
 
 def test_the_table_has_the_defaults_time_over_ours(benchmark, monkeypatch, tmp_path, capsys):
     engine = benchmark("serving_engine")
 
-    def run_here(command, **_):
-        job, result = command[2:]
-        result.write_text(json.dumps(engine.measure(**json.loads(job.read_text()))))
-        return SimpleNamespace(returncode=0)
+    def as_a_thread(command, **_):
+        thread = threading.Thread(target=engine.serve, args=[Connection(os.dup(int(command[-1])))])
+        thread.start()
+        return SimpleNamespace(wait=thread.join)
 
-    monkeypatch.setitem(vars(vllm), "LLM", Engine)
-    monkeypatch.setattr(engine, "subprocess", SimpleNamespace(run=run_here))
-    monkeypatch.setattr(engine, "time", SimpleNamespace(time=lambda: Engine.now, perf_counter=lambda: Engine.now))
-    monkeypatch.setattr(engine, "_gpu_ms", lambda task: engine._wall_ms(task) / 3)
+    def kernels(served, batch, steps):
+        busy = 1e3 * steps * served.wall_ms(batch, steps) / 3
+        return [(busy / 2, busy, "second"), (0, 3 * busy / 4, "first"), (1, 2, "hidden")]
+
+    monkeypatch.setitem(vars(vllm), "LLM", StandInLLM)
+    monkeypatch.setattr(engine, "subprocess", SimpleNamespace(Popen=as_a_thread))
+    monkeypatch.setattr(engine, "time", SimpleNamespace(perf_counter=lambda: StandInLLM.now))
+    monkeypatch.setattr(engine._Served, "kernels", kernels)
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
     monkeypatch.setattr(benchmark("serving_models"), "write", lambda config, folder: folder.mkdir(parents=True))
-    benchmark("serving").main(["--models", "nano", "--output", str(tmp_path / "serving.json")])
+    benchmark("serving").main(["--models", "nano", "--jobs", "2", "--output", str(tmp_path / "serving.json")])
 
     printed = capsys.readouterr().out
     assert "| Decode step, batch 128 | 1.00 | 0.50 | 2.00 | 3.00 | 1.50 | 2.00 |" in printed
-    assert "| Prefill of 4096, `allow_fp8` | 2.37 | 1.18 | 2.00 | 7.10 | 3.55 | 2.00 |" in printed
-    assert (
-        json.loads((tmp_path / "serving.json").read_text())["models"]["nano"]["cudnn_srelu"]["logprob_difference"]
-        == 1 / 8
-    )
-    assert engine.covered([(5, 6), (0, 3), (1, 2), (2, 4)]) == 5
+    assert "| Prefill of 4096, `allow_fp8` | 2.00 | 1.00 | 2.00 | 6.00 | 3.00 | 2.00 |" in printed
+    ours = json.loads((tmp_path / "serving.json").read_text())["models"]["nano"]["cudnn_srelu"]
+    assert ours["logprob_difference"] == 1 / 8
+    assert ours["kernel_ms"]["prefill"] == pytest.approx({"first": 0.75, "second": 0.25, "hidden": 0})
 
 
 class InTorch:
