@@ -28,19 +28,21 @@ from cudnn_srelu.files import check_replaceable, replace_file, user_path
 from cudnn_srelu.measure.machine import package_version, versions
 
 BATCHES = (1, 16, 128)
-WALL_ROUNDS, GPU_ROUNDS = 7, 3
+GPU_ROUNDS = 3
+SCORED = 512  # tokens
 
 
 class Row(NamedTuple):
     title: str
     batch: int | None
+    wall_rounds: int  # More are needed where the host sets the pace, since its speed varies.
     wall_steps: int
     gpu_steps: int
 
 
 ROWS = {
-    **{f"decode_{batch}": Row(f"Decode step, batch {batch}", batch, 32, 4) for batch in BATCHES},
-    "prefill": Row(f"Prefill of {PREFILL}", None, 2, 1),
+    **{f"decode_{n}": Row(f"Decode step, batch {n}", n, 21 if n == 1 else 3, 32, 4) for n in BATCHES},
+    "prefill": Row(f"Prefill of {PREFILL}", None, 7, 2, 3),
 }
 
 
@@ -58,12 +60,17 @@ def engine_arguments(config: Json, folder: Path) -> Json:
     }
 
 
-def fill_caches(config: Json, contender: str, work: Path, arguments: Json) -> list[float]:
-    """Takes every kind of step once. Returns a prompt's log-probabilities."""
+def fill_caches(config: Json, contender: str, work: Path, arguments: Json) -> list[list[float]]:
+    """Takes every kind of step once. Returns the log-probabilities of a prompt, and of its first half by itself."""
+    prompt = random.Random(0).choices(range(config["vocab_size"]), k=SCORED)
     with Engine(work, contender, arguments) as engine:
         for row in ROWS.values():
             engine.call("wall_ms", row.batch, 1)
-        return engine.call("logprobs", random.Random(0).choices(range(config["vocab_size"]), k=512))
+        return [engine.call("logprobs", each) for each in (prompt, prompt[: SCORED // 2])]
+
+
+def distance(first: Sequence[float], second: Sequence[float]) -> float:
+    return statistics.fmean(abs(a - b) for a, b in zip(first, second, strict=False))
 
 
 def time_together(contenders: Sequence[str], work: Path, arguments: Json) -> dict[str, Json]:
@@ -81,7 +88,8 @@ def time_in_turn(engines: Sequence[Engine]) -> list[Json]:
         for each in engines
     ]
     for key, row in ROWS.items():
-        rounds = [[each.call("wall_ms", row.batch, row.wall_steps) for each in engines] for _ in range(1 + WALL_ROUNDS)]
+        timing = "wall_ms", row.batch, row.wall_steps
+        rounds = [[each.call(*timing) for each in engines] for _ in range(1 + row.wall_rounds)]  # The first warms up.
         for result, times in zip(results, zip(*rounds[1:], strict=True), strict=True):
             result["wall_ms"][key] = statistics.median(times)
     for key, row in ROWS.items():
@@ -112,8 +120,10 @@ def race(config: Json, contenders: Sequence[str], work: Path, jobs: int, more_ar
     for first in range(0, len(contenders), jobs):
         results |= time_together(contenders[first : first + jobs], work, arguments)
     shutil.rmtree(folder)
-    for result, own in zip(results.values(), logprobs, strict=True):
-        result["logprob_difference"] = statistics.fmean(abs(a - b) for a, b in zip(own, logprobs[0], strict=True))
+    # In a random model, any change of rounding sends some tokens to other experts. Another length shows how much.
+    for result, (whole, half) in zip(results.values(), logprobs, strict=True):
+        result["logprob_difference"] = distance(whole, logprobs[0][0])
+        result["own_logprob_difference"] = distance(whole, half)
     return results
 
 
@@ -135,7 +145,8 @@ def table(title: str, results: dict[str, Json]) -> str:
         return ", ".join(f"{contender} {result[key]:.{digits}f}" for contender, result in results.items())
 
     lines += ["", f"Start-up with warm caches, s: {each_ones('start_up_s', 1)}"]
-    lines += [f"Mean difference from the default's log-probabilities: {each_ones('logprob_difference', 3)}", ""]
+    lines += [f"Mean difference from the default's log-probabilities: {each_ones('logprob_difference', 3)}"]
+    lines += [f"And from its own, on half the prompt: {each_ones('own_logprob_difference', 3)}", ""]
     return "\n".join(lines)
 
 

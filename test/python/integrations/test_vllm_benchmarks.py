@@ -110,7 +110,7 @@ def test_the_table_has_the_defaults_time_over_ours(benchmark, monkeypatch, tmp_p
     assert "| Decode step, batch 128 | 1.00 | 0.50 | 2.00 | 3.00 | 1.50 | 2.00 |" in printed
     assert "| Prefill of 4096, `allow_fp8` | 2.00 | 1.00 | 2.00 | 6.00 | 3.00 | 2.00 |" in printed
     ours = json.loads((tmp_path / "serving.json").read_text())["models"]["nano"]["cudnn_srelu"]
-    assert ours["logprob_difference"] == 1 / 8
+    assert (ours["logprob_difference"], ours["own_logprob_difference"]) == (1 / 8, 0)
     assert ours["kernel_ms"]["prefill"] == pytest.approx({"first": 0.75, "second": 0.25, "hidden": 0})
 
 
