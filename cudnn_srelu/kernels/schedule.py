@@ -8,8 +8,10 @@ import triton.language as tl
 from cudnn_srelu.kernels.memory import VectorRef
 from cudnn_srelu.kernels.tiles import given
 
-# Row tiles are visited in bands this tall, so that the tiles of one wave share their operands in L2.
+# Row tiles are visited in bands at most this tall, so that the tiles of one wave share their operands in L2.
 BAND = tl.constexpr(16)
+# A row of A has more bytes than one of the weights, so a dense GEMM reads less in waves that are wider than tall.
+_ROWS_IN_A_DENSE_BAND = tl.constexpr(2048)
 TABLE_PROGRAMS = tl.constexpr(4)  # programs that fill in a table of row tiles
 
 
@@ -63,9 +65,10 @@ def claim_tile(tiling: Tiling) -> tl.tensor:
 def locate(
     tiling: Tiling, index: tl.tensor, row_tiles: tl.tensor, column_tiles: tl.tensor, first_row_tile: tl.tensor = 0
 ) -> Tile:
-    band, within = index // (BAND * column_tiles), index % (BAND * column_tiles)
-    height = tl.minimum(row_tiles - band * BAND, BAND)
-    return tile_at(tiling, band * BAND + within % height + first_row_tile, within // height)
+    TALL: tl.constexpr = BAND if given(tiling.table) else min(BAND, _ROWS_IN_A_DENSE_BAND // tiling.tile_m)
+    band, within = index // (TALL * column_tiles), index % (TALL * column_tiles)
+    height = tl.minimum(row_tiles - band * TALL, TALL)
+    return tile_at(tiling, band * TALL + within % height + first_row_tile, within // height)
 
 
 @triton.jit
