@@ -38,9 +38,7 @@ def split_k(
     is_known = problem.grouping == "dense" and ceil_div(fewest_rows, tile_m) == ceil_div(problem.m, tile_m)
     shared = 0 if is_known and tiles % blocks == 0 else min(tiles, blocks)
     parts = lowering.workspace.reserve(4 * (blocks + shared) * tile_m * tile_n if shared else 0, "fp32")
-    if opens_counters:
-        arrivals = lowering.workspace.reserve(8 * groups * shared, "i64")
-    else:
-        arrivals = lowering.workspace.reserve(4 * groups * shared, "i32")
+    arrivals = lowering.workspace.reserve(8 * groups * shared, "i64")
+    if not opens_counters:
         lowering.clear(arrivals, groups * shared)
     return StreamK(chunks, share, slack, parts, arrivals), blocks

@@ -34,6 +34,7 @@ from cudnn_srelu.problem.counts import most
 _FP8_TYPES = {E4M3: "fp8e4nv", E5M2: "fp8e5"}
 _BYTES = {"fp8e4nv": 1, "fp8e5": 1, "bf16": 2, "i32": 4}
 _SLAB = 64
+_TALLEST_PREFETCH = 32  # tokens
 _BYTES_IN_FLIGHT = 5_500_000  # of weights, in the whole GPU: enough to keep memory busy
 
 
@@ -71,9 +72,9 @@ def lower_tactic(lowering: Lowering, tactic: Tactic) -> Gemm:
             consumer,
             producer,
         )
-        pace = _pace(lowering, tactic, blocks, stages)
-        arguments = tokens, weights, folding, tiling, stream_k, epilogue, ConsumerConfig(*map(constexpr, config)), pace
-        return Launch(hopper_gemm, blocks, arguments, {"num_warps": 4, "maxnreg": each})
+        arguments = tokens, weights, folding, tiling, stream_k, epilogue, ConsumerConfig(*map(constexpr, config))
+        paces = _paces(lowering, tactic, blocks, stages)
+        return Launch(hopper_gemm, blocks, (*arguments, *paces), {"num_warps": 4, "maxnreg": each})
 
     # Some epilogues' reductions take a little more shared memory, and so cost a stage.
     deepest = stage_count(problem, device, tactic)
@@ -82,15 +83,16 @@ def lower_tactic(lowering: Lowering, tactic: Tactic) -> Gemm:
     )
 
 
-def _pace(lowering: Lowering, tactic: Tactic, blocks: int, stages: int) -> Pace:
-    """Chooses how far ahead to load, which matters where weights are read once or twice and memory sets the pace."""
-    problem = lowering.problem
+def _paces(lowering: Lowering, tactic: Tactic, blocks: int, stages: int) -> tuple[Pace, Pace]:
+    """Chooses how far ahead to load weights and tokens, which matters where weights are read only once or twice."""
+    problem, in_flight = lowering.problem, stages
     is_dense = problem.grouping == "dense"  # groups are known only once the previous kernel has ended
-    prefetches = 2 if is_dense and problem.m <= 256 and not lowering.follows else 0
-    if problem.typical_m > 128:
-        return Pace(prefetches, stages)
-    chunk_bytes = blocks * tactic.tile_n * tactic.chunk // problem.b.element.packing
-    return Pace(prefetches, min(max(ceil_div(_BYTES_IN_FLIGHT, chunk_bytes), 2 if is_dense else 4), stages))
+    if problem.typical_m <= 128:
+        chunk_bytes = blocks * tactic.tile_n * tactic.chunk // problem.b.element.packing
+        in_flight = min(max(ceil_div(_BYTES_IN_FLIGHT, chunk_bytes), 2 if is_dense else 4), stages)
+    prefetches = is_dense and problem.m <= 256 and not lowering.follows
+    # Prefetching tokens only brings their tensor map near, and the real copies would queue behind a tall tile's.
+    return Pace(2 * prefetches, in_flight), Pace(int(prefetches and tactic.tile_m <= _TALLEST_PREFETCH), in_flight)
 
 
 def _tiles_of(base: Pointer, dtype: str, rows: int, row_bytes: int, pitch: int, box: tuple[int, int]) -> TensorMap:

@@ -51,6 +51,15 @@ def _share_factors(factors: Factors, GAIN: gl.constexpr) -> gl.shared_memory_des
 
 
 @gluon.jit
+def as_pieces(acc: gl.tuple, PIECE: gl.constexpr) -> gl.tuple:
+    """Cuts each accumulator into pieces of at most `PIECE` tokens."""
+    pieces = ()
+    for each in gl.static_range(len(acc)):
+        pieces += split_columns(acc[each], PIECE)
+    return pieces
+
+
+@gluon.jit
 def finish_in_registers(
     acc: gl.tuple,
     factors: Factors,
@@ -59,24 +68,26 @@ def finish_in_registers(
     first_column: gl.tensor,
     GAIN: gl.constexpr,
     SLABS: gl.constexpr,
-    PIECE: gl.constexpr,
+    wanted: gl.tensor = -1,
 ) -> None:
     """Runs a short epilogue with 16-bit outputs. It is unrolled, and only what it stores is transposed back.
 
     Code that runs once for a tile comes from beyond the SM's instruction cache, at some five clocks an instruction.
+
+    `acc` is in pieces, and `wanted` has a bit for each.
     """
-    STRIPS: gl.constexpr = len(acc) // SLABS
+    ACROSS: gl.constexpr = len(acc) // SLABS
     VARIES: gl.constexpr = len(factors.alpha.shape) > 0
     if VARIES:
         by_row = _share_factors(factors, GAIN)
     peaks = gl.zeros((64,), gl.float32, gl.SliceLayout(1, acc[0].type.layout))
     for slab in gl.static_range(SLABS):
         column, pieces = first_column + 64 * slab, ()
-        for strip in gl.static_range(STRIPS):
-            pieces += split_columns(acc[slab * STRIPS + strip], PIECE)
-        for piece in gl.static_range(len(pieces)):
+        for piece in gl.static_range(ACROSS):
+            pieces += (acc[slab * ACROSS + piece],)
+        for piece in gl.static_range(ACROSS):
             row = tile.first_row + _first_token(pieces, piece)
-            if row < tile.row_end and column < out.n:
+            if row < tile.row_end and column < out.n and wanted >> slab * ACROSS + piece & 1 != 0:
                 product = gl.permute(pieces[piece], (1, 0))
                 prob = gl.full((product.shape[0],), 1.0, gl.float32, gl.SliceLayout(1, product.type.layout))
                 alpha = _of_piece(by_row, 0, pieces, piece, product) if VARIES else prob * (factors.alpha * GAIN)
@@ -126,9 +137,7 @@ def finish_in_shared_memory(
     by_row = _share_factors(factors, GAIN)
     by_piece = reinterpret(by_row, gl.float32, [2 * _power_of_two(ACROSS), PIECE], _PLAIN)
     buffer = gl.allocate_shared_memory(gl.float32, [PIECE, 64], _buffer_layout(PIECE))
-    pieces = ()
-    for each in gl.static_range(len(acc)):
-        pieces += split_columns(acc[each], PIECE)
+    pieces = as_pieces(acc, PIECE)
     blank = gl.zeros((PIECE, 64), gl.float32, LAYOUT)
     peaks = _thread_peaks(blank, out.d.column_major)
     row, column = tile.first_row, first_column

@@ -4,19 +4,20 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from cudnn_srelu.kernels.epilogue import Epilogue, prefetch_column_factors
-from cudnn_srelu.kernels.gemm.finish import finish_in_registers, finish_in_shared_memory, load_tile_factors
-from cudnn_srelu.kernels.gemm.stream_k import StreamK, reduce_parts
+from cudnn_srelu.kernels.gemm.finish import as_pieces, finish_in_registers, finish_in_shared_memory, load_tile_factors
+from cudnn_srelu.kernels.gemm.parts import announce, reduce_parts
+from cudnn_srelu.kernels.gemm.stream_k import StreamK
 from cudnn_srelu.kernels.hopper.consumers import ConsumerConfig, await_turn, pass_turn
 from cudnn_srelu.kernels.hopper.fragments import load_largest_scales, missing_gain
 from cudnn_srelu.kernels.hopper.main_loops import multiply_from_registers, multiply_with_promotion
 from cudnn_srelu.kernels.hopper.pipeline import (
     PRODUCERS,
+    TOKENS,
+    WEIGHTS,
     Pace,
     Ring,
     TokenTiles,
     WeightTiles,
-    copy_tokens,
-    copy_weights,
     make_ring,
     produce,
 )
@@ -54,6 +55,10 @@ def _consume(
         wait_for_previous_kernel()
         if tiling.leads:
             let_next_kernel_start()
+        is_whole = last - first == stream_k.chunks
+        if given(stream_k.parts):
+            if not is_whole:
+                announce(stream_k, split_tile, GROUP, config.consumers)
         factors = load_tile_factors(out, tile, tiling.tile_m, config.finishes_in_registers)
         columns = gl.arange(0, 64 * SLABS, gl.BlockedLayout([1], [32], [4], [0]))
         prefetch_column_factors(out, tile.batch, first_column + columns)
@@ -69,15 +74,19 @@ def _consume(
         if given(folding):
             acc = unfold(acc, outliers, folding, tiling, tile, first_column)
 
-        complete = last - first == stream_k.chunks
+        # The epilogue in registers can skip a piece, so there each piece of a split tile may end in another block.
+        if config.finishes_in_registers:
+            acc = as_pieces(acc, config.piece)
+        LOTS: gl.constexpr = len(acc) if config.finishes_in_registers else 1
+        left = -1
         if given(stream_k.parts):
-            if not complete:
-                complete, acc = reduce_parts(
-                    acc, stream_k, split_tile, 64 * SLABS * tiling.tile_m, GROUP, config.consumers
-                )
-        if complete:
+            if not is_whole:
+                PART: gl.constexpr = 64 * SLABS * tiling.tile_m
+                GROUPS: gl.constexpr = config.consumers
+                left, acc = reduce_parts(acc, stream_k, split_tile, PART, GROUP, GROUPS, LOTS, IS_ANNOUNCED=True)
+        if left != 0:
             if config.finishes_in_registers:
-                finish_in_registers(acc, factors, out, tile, first_column, GAIN, SLABS, config.piece)
+                finish_in_registers(acc, factors, out, tile, first_column, GAIN, SLABS, left)
             else:
                 finish_in_shared_memory(acc, factors, out, tile, first_column, GAIN, tiling.tile_m, config.piece)
         segment += 1
@@ -106,7 +115,8 @@ def hopper_gemm(
     stream_k: StreamK,
     out: Epilogue,
     config: ConsumerConfig,
-    pace: Pace,
+    weights_pace: Pace,
+    tokens_pace: Pace,
 ) -> None:
     if not tiling.leads:
         let_next_kernel_start()
@@ -117,8 +127,8 @@ def hopper_gemm(
         config,
         (tokens, weights, folding, ring, queue, tiling, stream_k, out, config),
         (
-            (gl.constexpr(copy_weights), weights, ring, queue, tiling, stream_k.chunks, pace, tiling.follows),
-            (gl.constexpr(copy_tokens), tokens, ring, queue, tiling, stream_k.chunks, pace, gl.constexpr(False)),
+            (WEIGHTS, weights, ring, queue, tiling, stream_k.chunks, weights_pace),
+            (TOKENS, tokens, ring, queue, tiling, stream_k.chunks, tokens_pace),
             (queue, tiling, stream_k),
         ),
     )

@@ -14,6 +14,7 @@ from cudnn_srelu.kernels.schedule import Tile, Tiling
 from cudnn_srelu.kernels.tiles import given, wait_for_previous_kernel
 
 PRODUCERS = gl.constexpr(2)
+WEIGHTS, TOKENS = gl.constexpr(0), gl.constexpr(1)  # what each one loads
 PREFETCHES = gl.constexpr(2)
 
 
@@ -49,7 +50,7 @@ class WeightTiles(NamedTuple):
 
 
 class Pace(NamedTuple):
-    """Limits the producers, in chunks. Memory serves requests in order, so a deep queue would delay urgent loads."""
+    """Limits a producer, in chunks. Memory serves requests in order, so a deep queue would delay urgent loads."""
 
     prefetches: gl.tensor  # copied once in vain while the previous kernel runs; at most `PREFETCHES`
     in_flight: gl.tensor  # requested and not yet arrived; at most the stages
@@ -61,7 +62,7 @@ class Ring(NamedTuple):
     scales: gl.shared_memory_descriptor | tuple[()]
     filled: gl.shared_memory_descriptor
     drained: gl.shared_memory_descriptor
-    prefetched: gl.shared_memory_descriptor
+    prefetched: gl.shared_memory_descriptor  # each producer has its own
 
 
 @gluon.constexpr_function
@@ -80,7 +81,7 @@ def _make_buffers(descriptor: gl.tensor, COUNT: gl.constexpr) -> gl.shared_memor
 def make_ring(tokens: TokenTiles, weights: WeightTiles, config: ConsumerConfig) -> Ring:
     """Allocates the stages.
 
-    WeightTiles follow tokens in one allocation, which is then the largest: its address is known.
+    Weights follow tokens in one allocation, which is then the largest: its address is known.
     """
     if config.promotes:
         boxes, slabs = (
@@ -103,7 +104,7 @@ def make_ring(tokens: TokenTiles, weights: WeightTiles, config: ConsumerConfig) 
         else (),
         make_barriers(config.stages, PRODUCERS),
         make_barriers(config.stages, config.consumers),
-        make_barriers(PREFETCHES, PRODUCERS),
+        make_barriers(PRODUCERS * PREFETCHES, 1),
     )
 
 
@@ -157,7 +158,7 @@ def _copy_boxes(
 
 
 @gluon.jit
-def copy_tokens(
+def _copy_tokens(
     tokens: TokenTiles,
     ring: Ring,
     stage: gl.tensor,
@@ -174,7 +175,7 @@ def copy_tokens(
 
 
 @gluon.jit
-def copy_weights(
+def _copy_weights(
     weights: WeightTiles,
     ring: Ring,
     stage: gl.tensor,
@@ -201,34 +202,44 @@ def copy_weights(
 
 @gluon.jit
 def produce(
-    copy: gl.constexpr,
+    PRODUCER: gl.constexpr,
     operand: gl.tuple,
     ring: Ring,
     queue: TileQueue,
     tiling: Tiling,
     chunks: gl.tensor,
     pace: Pace,
-    SETTLED: gl.constexpr,
 ) -> None:
     """Runs a producer warp, which loads one operand's chunks into the ring for each of the block's segments.
 
-    What a prefetch copies may be stale and is never used, but the real copy then finds it in L2. An operand that is
-    `SETTLED` needs none: it fills the whole ring while the previous kernel ends.
+    What a prefetch copies may be stale and is never used, but the real copy then finds it in L2. Prefetches land in the
+    last stages, so that they hold up nothing if the previous kernel has already ended. Weights that are `SETTLED`
+    need none: they fill the whole ring while that kernel ends.
     """
-    segment, position, prefetches = 0, 0, pace.prefetches
+    copy: gl.constexpr = _copy_weights if PRODUCER == WEIGHTS else _copy_tokens
+    SETTLED: gl.constexpr = PRODUCER == WEIGHTS and tiling.follows
+    LAST_STAGE: gl.constexpr = ring.filled.shape[0] - 1
+    OWN: gl.constexpr = PRODUCER * PREFETCHES
+    segment, position, prefetches = 0, 0, 0
     paced_from = ring.filled.shape[0] if SETTLED else pace.in_flight
     while has_segment(queue, segment):
         tile, first, last, _ = take_segment(queue, tiling, segment)
-        prefetches = gl.minimum(prefetches, last - first)
-        for ahead in range(prefetches):
-            copy(operand, ring, ahead, ring.prefetched.index(ahead), tiling, tile, first + ahead, chunks)
+        if segment == 0:
+            prefetches = gl.minimum(pace.prefetches, last - first)
+            for ahead in range(prefetches):
+                landed = ring.prefetched.index(OWN + ahead)
+                copy(operand, ring, LAST_STAGE - ahead, landed, tiling, tile, first + ahead, chunks)
         if not SETTLED:
             wait_for_previous_kernel()
         for chunk in range(first, last):
             stage, lap = place_in(ring.filled, position)
-            mbarrier.wait(ring.prefetched.index(position % PREFETCHES), 0, pred=position < prefetches)
+            ahead = LAST_STAGE - stage
+            is_taken = (position == stage) & (ahead < prefetches)
+            mbarrier.wait(ring.prefetched.index(OWN + ahead % PREFETCHES), 0, pred=is_taken)
             mbarrier.wait(ring.drained.index(stage), lap ^ 1)
             wait_filled(ring, position - pace.in_flight, position >= paced_from)
             copy(operand, ring, stage, ring.filled.index(stage), tiling, tile, chunk, chunks)
             position += 1
-        segment, prefetches = segment + 1, 0
+        segment += 1
+    for ahead in range(prefetches):  # A short share never reaches their stages, and no copy may outlive its block.
+        mbarrier.wait(ring.prefetched.index(OWN + ahead), 0)

@@ -4,15 +4,13 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from cudnn_srelu.kernels.epilogue import Epilogue, prefetch_column_factors
-from cudnn_srelu.kernels.gemm.finish import finish_in_registers, finish_in_shared_memory, load_tile_factors
+from cudnn_srelu.kernels.gemm.finish import as_pieces, finish_in_registers, finish_in_shared_memory, load_tile_factors
+from cudnn_srelu.kernels.gemm.parts import close_counter, open_counter, reduce_parts
 from cudnn_srelu.kernels.gemm.stream_k import (
     SplitTile,
     StreamK,
     assign_one_tile,
     assign_work,
-    close_counter,
-    open_counter,
-    reduce_parts,
     segment_of,
     split_tile_of,
 )
@@ -60,18 +58,19 @@ def mma_gemm(
         prefetch_column_factors(out, tile.batch, tile.first_column + columns)
         complete = last - first == stream_k.chunks
         if given(stream_k.parts):
-            split_tile = SplitTile(*split_tile_of(work, index, ASKS_AT_END=True))
+            split_tile = SplitTile(*split_tile_of(work, index))
             if not complete:
                 open_counter(stream_k.arrivals + split_tile.name)
         acc = _as_slabs(multiply(ring, operands, sources, first, last, LOOP))
 
         if given(stream_k.parts):
             if not complete:
-                complete, acc = reduce_parts(acc, stream_k, split_tile, LOOP.rows * LOOP.tokens, 0, 1)
+                left, acc = reduce_parts(acc, stream_k, split_tile, LOOP.rows * LOOP.tokens)
+                complete = left != 0
                 if complete:
                     close_counter(stream_k.arrivals + split_tile.name)
         if complete:
             if IN_REGISTERS:
-                finish_in_registers(acc, factors, out, tile, tile.first_column, GAIN, LOOP.rows // 64, PIECE)
+                finish_in_registers(as_pieces(acc, PIECE), factors, out, tile, tile.first_column, GAIN, LOOP.rows // 64)
             else:
                 finish_in_shared_memory(acc, factors, out, tile, tile.first_column, GAIN, LOOP.tokens, PIECE)

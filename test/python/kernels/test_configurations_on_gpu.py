@@ -2,10 +2,11 @@
 
 from contextlib import contextmanager
 
+import oracle
 import pytest
 import test_gemm_srelu_numerics as numerics
 import torch
-from gemm_calls import Call, Case, PlainCall, PlainCase, label
+from gemm_calls import Call, Case, PlainCall, PlainCase, label, same_bits
 from local_gpu import local_gpu
 from oracle import BF16, E4M3, E5M2, FP16, FP32
 from stream_k_cases import TWO_TILE_CASES, takes_two_tile_stream_k, widened
@@ -67,6 +68,29 @@ def test_two_tile_stream_k_hands_each_tiles_head_to_the_next_block(case, tactic)
         run("hopper", case, **tactic._asdict())
     (gemm,) = (each for each in launches[-1].selection.plan.launches if each.binary.metadata.name == "hopper_gemm")
     assert takes_two_tile_stream_k(case, tactic, most(gemm.blocks))
+
+
+@pytest.mark.parametrize(
+    ("tile_m", "tile_n", "splits", "n"), [(128, 128, 4, 4096), (240, 128, 6, 3400), (112, 256, 8, 4040)]
+)
+def test_a_tiles_lots_give_the_same_bits_whether_or_not_its_blocks_run_together(tile_m, tile_n, splits, n):
+    """Each call fills the GPU, so on several streams some blocks start only when others of their tile have ended."""
+    call = PlainCall(PlainCase(BF16, "nvfp4", (tile_m - 3, n, 2080, 1), bias=True), torch.device("cuda"))
+    streams, results = [torch.cuda.Stream() for _ in range(3)], []
+    with only("hopper", method="decode", tile_m=tile_m, tile_n=tile_n, splits=splits):
+        call.run().check("hopper")
+        torch.cuda._sleep(500_000_000)  # Meanwhile the streams fill up, and then they all start at once.
+        with oracle.PoisonedAllocations():
+            for stream in streams:
+                stream.wait_stream(torch.cuda.default_stream())
+                with torch.cuda.stream(stream):
+                    results += [call.function() for _ in range(10)]
+            torch.cuda.synchronize()
+    assert all(same_bits(call.d, each) for each in results)
+
+
+def test_tall_tiles_come_in_several_bands():
+    run("hopper", Case("nvfp4", (4500, 424, 1184, 2)), method="decode", tile_m=256, tile_n=128, splits=1)
 
 
 @pytest.mark.parametrize(("tile_n", "chunk"), [(128, 128), (64, 256)])

@@ -63,9 +63,13 @@ def parts_handed_in(ran):
     return ran.count("atom", "acq_rel", within="reduce_parts")
 
 
-def heads_asked_for(ran):
-    """Only in two-tile stream-K does a block ask whether the other part has arrived before it stores its own."""
-    return ran.count("acquire", within="reduce_parts")
+def parts_begun(ran):
+    return ran.count("add", "relaxed", within="announce")
+
+
+def beginning_with(first):
+    """Returns an order in which each of the blocks can be the last."""
+    return lambda blocks: [*blocks[first:], *blocks[:first]]
 
 
 @pytest.mark.parametrize(
@@ -142,18 +146,30 @@ def test_split_k_gives_the_same_bits_whichever_block_ends_last(splits):
     results = []
     for order in (sorted, reversed):
         call, ran = checked(case, sm_count=12, order=order, splits=splits, **SHORT_TILE)
-        assert parts_handed_in(ran) == tiles * consumers * splits and not heads_asked_for(ran)
+        assert parts_begun(ran) == tiles * consumers * splits
         results.append(call.outputs["c_tensor"])
     assert same_bits(*results)
+
+
+@pytest.mark.parametrize(("splits", "stores"), [(2, 6), (4, 11)])
+def test_the_lots_of_a_tile_give_the_same_bits_whichever_block_finishes_them(splits, stores):
+    """Two consumers have two lots each. Only the block that runs last finds the others announced, and keeps its own."""
+    case, results = PlainCase(BF16, "nvfp4", (101, 120, 1504, 1), bias=True), []
+    for first in range(splits):
+        options = {"sm_count": splits, "order": beginning_with(first), "splits": splits, **SHORT_TILE, "tile_m": 128}
+        call, ran = checked(case, **options)
+        assert (parts_begun(ran), parts_handed_in(ran)) == (2 * splits, stores)
+        results.append(call.d)
+    assert all(same_bits(results[0], each) for each in results[1:])
 
 
 def test_two_tile_stream_k_gives_the_same_bits_whether_or_not_a_head_has_arrived():
     """Three blocks share five tiles, of which two are cut, and each of two consumers has a part of those."""
     case, options = Case("nvfp4", (13, 600, 2080, 1)), {"sm_count": 3, "splits": 2, **SHORT_TILE}
     in_time, ran = checked(case, order=sorted, **options)
-    assert (heads_asked_for(ran), parts_handed_in(ran)) == (4, 4)
+    assert (parts_begun(ran), parts_handed_in(ran)) == (8, 4)
     too_late, ran = checked(case, order=reversed, **options)
-    assert (heads_asked_for(ran), parts_handed_in(ran)) == (4, 8)
+    assert (parts_begun(ran), parts_handed_in(ran)) == (8, 8)
     assert same_bits(in_time.outputs["c_tensor"], too_late.outputs["c_tensor"])
 
 
@@ -164,8 +180,11 @@ def test_stream_k_covers_any_number_of_tiles_and_is_two_tile_where_predicted():
     for sm_count in (2, 4, 5, 6, 7, 8, 9, 13):
         case = replace(grouped, size=(70, 360, *grouped.size[2:]))  # nine tiles
         _, ran = checked(case, sm_count=sm_count, order=sorted, **tactic._asdict())
-        taken.add(heads_asked_for(ran) > 0)
-        assert (heads_asked_for(ran) > 0) == takes_two_tile_stream_k(case, tactic, sm_count), f"on {sm_count} SMs"
+        # After a whole wave, the only other way is to halve the tiles that are left, if there are blocks enough.
+        waves, left_over = divmod(9, sm_count)
+        parts_of_halves = 2 * 2 * left_over if 2 * left_over <= sm_count else 0
+        taken.add(is_two_tile := waves > 0 and parts_begun(ran) != parts_of_halves)
+        assert is_two_tile == takes_two_tile_stream_k(case, tactic, sm_count), f"on {sm_count} SMs"
     assert taken == {False, True}
 
 
