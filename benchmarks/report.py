@@ -75,7 +75,7 @@ def sweep_curves(rows: list[dict[str, Any]]) -> Curves:
 
 def draw_layers(figure: Any, panels: dict[tuple[str, LayerShape], Curves], routing: str) -> None:
     columns, rows = min(len(panels), PANELS_IN_A_ROW), -(-len(panels) // PANELS_IN_A_ROW)
-    figure.set_size_inches(max(3.7 * columns, 9), 3.2 * rows + 0.9)
+    figure.set_size_inches(3.7 * PANELS_IN_A_ROW, 3.2 * rows + 0.9)  # The legend needs the whole width.
     formats = dict.fromkeys(format.upper() for format, _ in panels)
     top = 1.08 * max(max(points.values()) for curves in panels.values() for points in curves.values())
     legend = {}
