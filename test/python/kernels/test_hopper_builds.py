@@ -86,7 +86,7 @@ def test_so_it_does_beside_every_output_of_the_grouped_backward(tmp_path):
 @pytest.mark.parametrize(
     ("format", "knobs"),
     [
-        ("nvfp4", {"method": "decode", "tile_m": 208, "tile_n": 192}),
+        soak("nvfp4", {"method": "decode", "tile_m": 208, "tile_n": 192}),
         soak("mxfp4", {"method": "direct", "tile_m": 176}),
         soak("nvfp4", {"method": "round", "tile_m": 144, "tile_n": 192}),
         ("mxfp8", {"method": "round", "tile_m": 224, "splits": 2}),
