@@ -68,6 +68,7 @@ class Launch:
     arguments: tuple[Any, ...]
     options: dict[str, Any] = field(default_factory=dict)
     most_on_an_sm: int | None = None  # blocks; a limit spreads them evenly even where they start as SMs come free
+    cluster: int = 1  # consecutive blocks that run at the same time, and reach each other's shared memory
 
     @functools.cached_property
     def _parts(self) -> tuple[tuple[Any, ...], list[Any]]:

@@ -29,7 +29,7 @@ _FILL_WITH_ZEROS = int(cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL
 class LaunchAttribute(ctypes.Structure):
     """Has the layout of CUlaunchAttribute, whose value is a union of 64 bytes."""
 
-    _fields_ = (("id", c_int), ("value", c_uint64 * 8))
+    _fields_ = (("id", c_int), ("padding", c_int), ("value", c_uint32 * 16))
 
 
 class LaunchConfig(ctypes.Structure):
@@ -45,11 +45,16 @@ class LaunchConfig(ctypes.Structure):
     )
 
 
-_PDL = LaunchAttribute(int(cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION), (1,))
+PDL = int(cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION)
+CLUSTER = int(cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION)
 
 
-def launch_config(blocks: int, threads: int, shared_memory: int, uses_pdl: bool) -> LaunchConfig:
-    return LaunchConfig((blocks, 1, 1), (threads, 1, 1), shared_memory, None, ctypes.pointer(_PDL), int(uses_pdl))
+def launch_config(blocks: int, cluster: int, threads: int, shared_memory: int, uses_pdl: bool) -> LaunchConfig:
+    wanted = [LaunchAttribute(PDL, value=(1,))] if uses_pdl else []
+    if cluster > 1:
+        wanted.append(LaunchAttribute(CLUSTER, value=(cluster, 1, 1)))
+    attributes = (LaunchAttribute * len(wanted))(*wanted)
+    return LaunchConfig((blocks, 1, 1), (threads, 1, 1), shared_memory, None, attributes, len(wanted))
 
 
 @functools.cache

@@ -59,7 +59,7 @@ class LoadedKernel:
 
     def __init__(self, launch: Launch, device: Device) -> None:
         self.binary = binary = compile_kernel(launch, device.arch)
-        self.blocks, self.arguments = launch.blocks, passed_arguments(launch)
+        self.blocks, self.cluster, self.arguments = launch.blocks, launch.cluster, passed_arguments(launch)
         name, shared = binary.metadata.name, binary.metadata.shared
         if shared > device.shared_memory:
             raise Unsupported(
@@ -250,8 +250,8 @@ class _Frame:
                 parameters.append(self._integer(value))
         parameters += [self._integer(0)] * _SCRATCH_POINTERS
         table = (ctypes.c_uint64 * len(parameters))(*parameters)
-        uses_pdl = self._device.arch >= 90
-        config = driver.launch_config(most(kernel.blocks), 32 * metadata.num_warps, kernel.shared_memory, uses_pdl)
+        grid = most(kernel.blocks), kernel.cluster, 32 * metadata.num_warps
+        config = driver.launch_config(*grid, kernel.shared_memory, uses_pdl=self._device.arch >= 90)
         self._configs.append(config)
         function = ctypes.c_char.from_address(kernel.function)  # It is never read.
         return *map(ctypes.byref, (config, function, table)), None  # ctypes passes these with no conversion.

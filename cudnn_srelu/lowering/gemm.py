@@ -177,8 +177,11 @@ class Lowering:
     def clear(self, pointer: Pointer, count: int, stride: int = 1) -> None:
         self.before.append(job(jobs.clear, ceil_div(count, int(jobs.CLEARED)), pointer, count, Multiple(stride, 1)))
 
-    def tiling(self, tile_m: int, tile_n: int, n: int | None = None) -> tuple[Tiling, int]:
-        """Returns the kernel's description of the tiles that cover N, or `n`, and the most that there can be."""
+    def tiling(self, tile_m: int, tile_n: int, n: int | None = None, cluster: int = 1) -> tuple[Tiling, int]:
+        """Returns the kernel's description of the tiles that cover N, or `n`, and the most that there can be.
+
+        Each row of tiles is padded to whole clusters.
+        """
         problem, contiguous, n = self.problem, self.problem.grouping == "contiguous", n or self.problem.n
         row_tiles = ceil_div(problem.m, tile_m) * problem.row_batches
         if contiguous:
@@ -188,7 +191,7 @@ class Lowering:
         is_vectorized = (problem.d.column_major or problem.d_col is not None) and problem.m % 8 == 0
         sizes = Multiple(problem.m, 8) if is_vectorized else self.m, hinted(n), problem.l
         tiling = Tiling(*sizes, table, contiguous, constexpr(tile_m), constexpr(tile_n), self.leads, self.follows)
-        return tiling, row_tiles * ceil_div(n, tile_n)
+        return tiling, row_tiles * ceil_div(n, cluster * tile_n) * cluster
 
     def _tile_table(self, row_tiles: int, tile_m: int) -> Pointer:
         problem, table = self.problem, self.workspace.reserve(table_bytes(row_tiles), "i32")

@@ -7,6 +7,7 @@ from triton.experimental.gluon.language import NVMMASharedLayout, constexpr
 
 from cudnn_srelu.engines.hopper.tactics import (
     Tactic,
+    cluster_size,
     finds_largest_scales,
     piece,
     registers,
@@ -21,7 +22,8 @@ from cudnn_srelu.jit.launcher import Fitting
 from cudnn_srelu.kernels import fold
 from cudnn_srelu.kernels.hopper.consumers import ConsumerConfig
 from cudnn_srelu.kernels.hopper.gemm import hopper_gemm
-from cudnn_srelu.kernels.hopper.pipeline import Pace, TokenTiles, WeightScales, WeightTiles
+from cudnn_srelu.kernels.hopper.pipeline import TokenTiles, WeightScales, WeightTiles
+from cudnn_srelu.kernels.hopper.producers import Pace
 from cudnn_srelu.kernels.hopper.unfold import Folding
 from cudnn_srelu.kernels.hopper.wgmma import STEP_BYTES
 from cudnn_srelu.kernels.rounding import find_largest_scales
@@ -34,13 +36,13 @@ from cudnn_srelu.problem.counts import most
 _FP8_TYPES = {E4M3: "fp8e4nv", E5M2: "fp8e5"}
 _BYTES = {"fp8e4nv": 1, "fp8e5": 1, "bf16": 2, "i32": 4}
 _SLAB = 64
-_TALLEST_PREFETCH = 32  # tokens
 _BYTES_IN_FLIGHT = 5_500_000  # of weights, in the whole GPU: enough to keep memory busy
 
 
 def lower_tactic(lowering: Lowering, tactic: Tactic) -> Gemm:
     problem, device = lowering.problem, lowering.device
-    tiling, tiles = lowering.tiling(tactic.tile_m, tactic.tile_n)
+    cluster = cluster_size(problem, tactic)
+    tiling, tiles = lowering.tiling(tactic.tile_m, tactic.tile_n, cluster=cluster)
     chunks = max(ceil_div(problem.k, tactic.chunk), 1)
     folding = a_units = None
     pieces = piece(problem, tactic), _SLAB
@@ -57,7 +59,8 @@ def lower_tactic(lowering: Lowering, tactic: Tactic) -> Gemm:
         tokens, weights, folding = _folded_operands(lowering, tactic, chunks)
     epilogue = lowering.epilogue(tactic.tile_m, pieces, a_units)
     slots, area = device.sm_count * tactic.blocks_per_sm, (tactic.tile_m, tactic.tile_n)
-    stream_k, blocks = split_k(lowering, area, tiles, chunks, tactic.splits, tactic.slack, slots, tactic.consumers)
+    cuts = chunks, tactic.splits, tactic.slack
+    stream_k, blocks = split_k(lowering, area, tiles, *cuts, slots, tactic.consumers, cluster)
     each, consumer, producer = registers(tactic)
 
     def launch(stages: int) -> Launch:
@@ -73,8 +76,8 @@ def lower_tactic(lowering: Lowering, tactic: Tactic) -> Gemm:
             producer,
         )
         arguments = tokens, weights, folding, tiling, stream_k, epilogue, ConsumerConfig(*map(constexpr, config))
-        paces = _paces(lowering, tactic, blocks, stages)
-        return Launch(hopper_gemm, blocks, (*arguments, *paces), {"num_warps": 4, "maxnreg": each})
+        pace = _pace(lowering, tactic, blocks, stages)
+        return Launch(hopper_gemm, blocks, (*arguments, pace), {"num_warps": 4, "maxnreg": each}, cluster=cluster)
 
     # Some epilogues' reductions take a little more shared memory, and so cost a stage.
     deepest = stage_count(problem, device, tactic)
@@ -83,7 +86,7 @@ def lower_tactic(lowering: Lowering, tactic: Tactic) -> Gemm:
     )
 
 
-def _paces(lowering: Lowering, tactic: Tactic, blocks: int, stages: int) -> tuple[Pace, Pace]:
+def _pace(lowering: Lowering, tactic: Tactic, blocks: int, stages: int) -> Pace:
     """Chooses how far ahead to load weights and tokens, which matters where weights are read only once or twice."""
     problem, in_flight = lowering.problem, stages
     is_dense = problem.grouping == "dense"  # groups are known only once the previous kernel has ended
@@ -91,8 +94,7 @@ def _paces(lowering: Lowering, tactic: Tactic, blocks: int, stages: int) -> tupl
         chunk_bytes = blocks * tactic.tile_n * tactic.chunk // problem.b.element.packing
         in_flight = min(max(ceil_div(_BYTES_IN_FLIGHT, chunk_bytes), 2 if is_dense else 4), stages)
     prefetches = is_dense and problem.m <= 256 and not lowering.follows
-    # Prefetching tokens only brings their tensor map near, and the real copies would queue behind a tall tile's.
-    return Pace(2 * prefetches, in_flight), Pace(int(prefetches and tactic.tile_m <= _TALLEST_PREFETCH), in_flight)
+    return Pace(2 * prefetches, in_flight)
 
 
 def _tiles_of(base: Pointer, dtype: str, rows: int, row_bytes: int, pitch: int, box: tuple[int, int]) -> TensorMap:
@@ -131,9 +133,10 @@ def _codes(lowering: Lowering, operand: str, dtype: str, box: tuple[int, int]) -
 
 
 def _tokens(lowering: Lowering, matrix: TensorMap, batch_rows: int, tactic: Tactic, terms: int = 1) -> TokenTiles:
-    short = short_height(lowering.problem, tactic)
-    tall = replace(matrix, declared_rows=8 if tactic.decodes_in_steps else None)
-    constants = map(constexpr, (terms, tactic.steps, tactic.tile_m, short))
+    short, cluster = short_height(lowering.problem, tactic), cluster_size(lowering.problem, tactic)
+    box = tactic.tile_m // cluster, matrix.box[1]
+    tall = replace(matrix, box=box, declared_rows=8 if tactic.decodes_in_steps else None)
+    constants = map(constexpr, (terms, tactic.steps, tactic.tile_m, short, cluster > 1))
     return TokenTiles(tall, replace(tall, box=(short, tall.box[1])) if short else None, batch_rows, *constants)
 
 

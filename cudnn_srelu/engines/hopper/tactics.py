@@ -20,6 +20,8 @@ KNOBS = {
 }
 
 _LONGEST_ROUNDED_ROW = 1 << 16  # one program holds it in registers
+_FEWEST_ROWS_FOR_PAIRS = 1024
+_MANY_COLUMN_TILES = 64
 _TWO_JOBS = 18 * 1024  # of shared memory
 
 
@@ -90,6 +92,17 @@ def short_height(problem: Problem, tactic: Tactic) -> int:
     return 1 << (tactic.tile_m - 1).bit_length() - 1 if has_short_tiles else 0
 
 
+def cluster_size(problem: Problem, tactic: Tactic) -> int:
+    """Blocks share their tokens in pairs where the GPU will reach its power limit. At full clocks that gains nothing.
+
+    Each loads half a tile, in whole swizzles of 8 rows. Among few column tiles, an odd one out would idle too many SMs.
+    """
+    is_large = problem.grouping == "dense" and problem.m >= _FEWEST_ROWS_FOR_PAIRS
+    can_halve = tactic.decodes_in_steps and tactic.tile_m >= 128 and tactic.tile_m % 16 == 0
+    column_tiles = ceil_div(problem.n, tactic.tile_n)
+    return 2 if is_large and can_halve and (column_tiles % 2 == 0 or column_tiles > _MANY_COLUMN_TILES) else 1
+
+
 def finds_largest_scales(problem: Problem, tactic: Tactic) -> bool:
     """In the main loop, which rescales the sums for each chunk. That beats a pass over the scales while sums are few.
 
@@ -120,12 +133,16 @@ def registers(tactic: Tactic) -> tuple[int, int, int]:
     return each, (warpgroups * each - producer) // tactic.consumers // 8 * 8, producer
 
 
+def token_bytes(problem: Problem, tactic: Tactic) -> int:
+    """In a stage."""
+    return tactic.tile_m * tactic.chunk * (1 if not tactic.in_bf16 else 4 if problem.a.element == FP16 else 2)
+
+
 def stage_bytes(problem: Problem, tactic: Tactic) -> int:
     if tactic.method == "fold":
         return (tactic.tile_m + tactic.tile_n) * tactic.chunk
-    token_bytes = 1 if not tactic.in_bf16 else 4 if problem.a.element == FP16 else 2
     atoms = ceil_div(tactic.tile_n, 128) * ceil_div(tactic.chunk, 4 * problem.sfb.block) if problem.sfb else 0
-    return (tactic.tile_m * token_bytes + tactic.tile_n // problem.b.element.packing) * tactic.chunk + 512 * atoms
+    return token_bytes(problem, tactic) + tactic.tile_n // problem.b.element.packing * tactic.chunk + 512 * atoms
 
 
 def shared_memory(device: Device, tactic: Tactic) -> int:
@@ -138,7 +155,9 @@ def stage_count(problem: Problem, device: Device, tactic: Tactic) -> int:
     epilogue = tactic.consumers * (staged + (8 << (tactic.tile_m - 1).bit_length()))
     # With FP8 weights, a tall tile needs the fourth stage more.
     spare = _TWO_JOBS if tactic.leaves_room and (tactic.tile_m <= 64 or problem.b.element == E2M1) else 0
-    return min((shared_memory(device, tactic) - epilogue - spare - 512) // stage_bytes(problem, tactic), 6)
+    # A pair's barriers take the place of a slab.
+    barriers = 512 + (cluster_size(problem, tactic) > 1) * 64 * tactic.chunk // problem.b.element.packing
+    return min((shared_memory(device, tactic) - epilogue - spare - barriers) // stage_bytes(problem, tactic), 6)
 
 
 def possible_shapes(problem: Problem, device: Device, heights: Collection[int]) -> Iterator[tuple[Tactic, int]]:

@@ -11,7 +11,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from cudnn_srelu.kernels.gemm.compat import sync_warps
-from cudnn_srelu.kernels.gemm.stream_k import SplitTile, StreamK
+from cudnn_srelu.kernels.gemm.stream_k import SplitTile, StreamK, own_block
 from cudnn_srelu.kernels.tiles import indices
 
 # A counter's first field counts the blocks that have announced themselves. Each later one is a lot's, and counts the
@@ -85,6 +85,7 @@ def _add_up(
     acc: gl.tuple,
     places: gl.tuple,
     split_tile: SplitTile,
+    block: gl.tensor,
     finisher: gl.tensor,
     STRIDE: gl.constexpr,
     IN_FLIGHT: gl.constexpr,
@@ -93,7 +94,7 @@ def _add_up(
 
     The first two can swap, so either may stay in its registers.
     """
-    block, parts = gl.program_id(0), split_tile.last_block - split_tile.first_block + 1
+    parts = split_tile.last_block - split_tile.first_block + 1
     keeps_own = (block == finisher) | (block == finisher - 1)
     acc = [gl.where(keeps_own, own, 0.0) for own in acc]
     for first in range(keeps_own.to(gl.int32), parts, IN_FLIGHT):
@@ -134,10 +135,11 @@ def reduce_parts(
     """
     gl.static_assert(_COUNT_BITS * (1 + LOTS) < 64)
     EVERY: gl.constexpr = (1 << LOTS) - 1
-    block, last_block, others = gl.program_id(0), split_tile.last_block, split_tile.last_block - split_tile.first_block
-    name = split_tile.name * GROUPS + GROUP
+    STRIDE: gl.constexpr = stream_k.cluster * GROUPS * PART
+    block, last_block = own_block(stream_k), split_tile.last_block
+    others, name = last_block - split_tile.first_block, split_tile.name * GROUPS + GROUP
     places, counter = _places(acc, stream_k.parts + name * PART), stream_k.arrivals + name
-    own_places = [each + block * GROUPS * PART for each in places]
+    own_places = [each + block * STRIDE for each in places]
     finishers, kept = (), 0
     for lot in gl.static_range(LOTS):
         finishers += (last_block - (lot * GROUPS + GROUP) * split_tile.finishers // (LOTS * GROUPS),)
@@ -161,13 +163,13 @@ def reduce_parts(
     if LOTS == 1 or split_tile.finishers == 1:
         if left != 0:
             IN_FLIGHT: gl.constexpr = 4 if PART <= 64 * 32 else 2 if PART <= 64 * 64 else 1
-            acc = _add_up(acc, places, split_tile, finishers[0], GROUPS * PART, IN_FLIGHT)
+            acc = _add_up(acc, places, split_tile, block, finishers[0], STRIDE, IN_FLIGHT)
     else:
         totals = ()
         for lot in gl.static_range(LOTS):
             total = acc[lot]
             if left >> lot & 1:
-                total = _add_up((total,), (places[lot],), split_tile, finishers[lot], GROUPS * PART, 3)[0]
+                total = _add_up((total,), (places[lot],), split_tile, block, finishers[lot], STRIDE, 3)[0]
             totals += (total,)
         acc = totals
     return left, acc

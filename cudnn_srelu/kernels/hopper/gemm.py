@@ -10,17 +10,9 @@ from cudnn_srelu.kernels.gemm.stream_k import StreamK
 from cudnn_srelu.kernels.hopper.consumers import ConsumerConfig, await_turn, pass_turn
 from cudnn_srelu.kernels.hopper.fragments import load_largest_scales, missing_gain
 from cudnn_srelu.kernels.hopper.main_loops import multiply_from_registers, multiply_with_promotion
-from cudnn_srelu.kernels.hopper.pipeline import (
-    PRODUCERS,
-    TOKENS,
-    WEIGHTS,
-    Pace,
-    Ring,
-    TokenTiles,
-    WeightTiles,
-    make_ring,
-    produce,
-)
+from cudnn_srelu.kernels.hopper.pairs import join_pair
+from cudnn_srelu.kernels.hopper.pipeline import PRODUCERS, Ring, TokenTiles, WeightTiles, make_ring
+from cudnn_srelu.kernels.hopper.producers import Pace, produce_tokens, produce_weights, relay_tokens
 from cudnn_srelu.kernels.hopper.tile_queue import TileQueue, has_segment, make_queue, post_segments, take_segment
 from cudnn_srelu.kernels.hopper.unfold import Folding, load_outliers, unfold
 from cudnn_srelu.kernels.hopper.wgmma import declare_accumulators
@@ -44,6 +36,7 @@ def _consume(
     SLABS: gl.constexpr = weights.slabs // config.consumers
     BITS: gl.constexpr = tokens.descriptor.dtype.primitive_bitwidth
     GAIN: gl.constexpr = missing_gain(weights.element, weights.scales.element if given(weights.scales) else None, BITS)
+    join_pair(stream_k)
     segment, position = 0, 0
     if config.consumers == GROUP + 1:
         pass_turn(config, GROUP)
@@ -96,14 +89,20 @@ def _consume(
 
 @gl._core.builtin
 def _specialize(
-    config: ConsumerConfig, consumer_arguments: gl.tuple, helpers: gl.tuple, _semantic=None, _generator=None
+    config: ConsumerConfig,
+    paired: gl.constexpr,
+    consumer_arguments: gl.tuple,
+    helpers: gl.tuple,
+    _semantic=None,
+    _generator=None,
 ) -> None:
     """Starts each warp on its role. This is Python, since a kernel cannot build a list whose length varies."""
     consumers = [(_consume, (*consumer_arguments, gl.constexpr(group))) for group in range(config.consumers)]
-    warps = [4] * len(consumers[1:]) + [1] * len(helpers)
-    registers = [config.consumer_registers] * len(consumers[1:]) + [config.producer_registers] * len(helpers)
-    partitions = consumers + list(zip((produce, produce, post_segments), helpers, strict=True))
-    gl.warp_specialize(partitions, warps, registers, _semantic=_semantic, _generator=_generator)
+    roles = produce_weights, produce_tokens, post_segments, relay_tokens
+    needed = [each for each in zip(roles, helpers, strict=True) if paired or each[0] is not relay_tokens]
+    warps = [4] * len(consumers[1:]) + [1] * len(needed)
+    registers = [config.consumer_registers] * len(consumers[1:]) + [config.producer_registers] * len(needed)
+    gl.warp_specialize(consumers + needed, warps, registers, _semantic=_semantic, _generator=_generator)
 
 
 @gluon.jit
@@ -115,20 +114,21 @@ def hopper_gemm(
     stream_k: StreamK,
     out: Epilogue,
     config: ConsumerConfig,
-    weights_pace: Pace,
-    tokens_pace: Pace,
+    pace: Pace,
 ) -> None:
     if not tiling.leads:
         let_next_kernel_start()
     declare_accumulators()
     ring = make_ring(tokens, weights, config)
-    queue = make_queue(config.lookahead, config.consumers + PRODUCERS)
+    queue = make_queue(config.lookahead, config.consumers + PRODUCERS + tokens.paired)
     _specialize(
         config,
+        tokens.paired,
         (tokens, weights, folding, ring, queue, tiling, stream_k, out, config),
         (
-            (WEIGHTS, weights, ring, queue, tiling, stream_k.chunks, weights_pace),
-            (TOKENS, tokens, ring, queue, tiling, stream_k.chunks, tokens_pace),
+            (weights, ring, queue, tiling, stream_k, pace),
+            (tokens, ring, queue, tiling, stream_k, pace),
             (queue, tiling, stream_k),
+            (tokens, ring, queue, tiling, stream_k),
         ),
     )

@@ -10,8 +10,9 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from cudnn_srelu.kernels.gemm.compat import sync_warps
-from cudnn_srelu.kernels.gemm.stream_k import SplitTile, StreamK, assign_work, segment_of, split_tile_of
-from cudnn_srelu.kernels.schedule import Tile, Tiling, claim_tile, count_tiles, locate
+from cudnn_srelu.kernels.gemm.stream_k import SplitTile, StreamK, assign_work, in_cluster, segment_of, split_tile_of
+from cudnn_srelu.kernels.hopper.pairs import join_pair
+from cudnn_srelu.kernels.schedule import Tile, Tiling, ceil_div, claim_tile, count_tiles, locate
 from cudnn_srelu.kernels.tiles import given, wait_for_previous_kernel
 
 _FIELDS = gl.constexpr(10)
@@ -61,10 +62,10 @@ def _post(queue: TileQueue, slot: gl.tensor, fields: gl.tuple) -> None:
 
 
 @gluon.jit
-def _describe(tiling: Tiling, tile: Tile, first: gl.tensor, last: gl.tensor) -> gl.tuple:
+def _describe(tiling: Tiling, stream_k: StreamK, tile: Tile, first: gl.tensor, last: gl.tensor) -> gl.tuple:
     """Returns a segment's fields. Corners count tiles where they can, since vectorized stores must see multiples."""
     first_row = tile.first_row if given(tiling.table) else tile.first_row // tiling.tile_m
-    return last, first, tile.batch, first_row, tile.row_end, tile.first_column // tiling.tile_n
+    return last, first, tile.batch, first_row, tile.row_end, in_cluster(stream_k, tile.first_column // tiling.tile_n)
 
 
 @gluon.jit
@@ -74,14 +75,17 @@ def post_segments(queue: TileQueue, tiling: Tiling, stream_k: StreamK) -> None:
     Groups' tiles differ in cost, and SMs in their share of memory's bandwidth. So whichever block is ready claims
     the next of those tiles, unless they may be cut. A tile's bits do not depend on who computes it.
     """
+    join_pair(stream_k)
     if given(tiling.table) and not tiling.follows:
         wait_for_previous_kernel()
     row_tiles, column_tiles = count_tiles(tiling)
+    column_tiles = ceil_div(column_tiles, stream_k.cluster)
     if given(tiling.table) and not given(stream_k.parts):
         DEALT: gl.constexpr = queue.posted.shape[0] + 1  # waves; an early block would claim all these before it is busy
         number, slot, index = 0, 0, gl.program_id(0)
         while index < row_tiles * column_tiles:
-            _post(queue, slot, _describe(tiling, locate(tiling, index, row_tiles, column_tiles), 0, stream_k.chunks))
+            tile = locate(tiling, index, row_tiles, column_tiles)
+            _post(queue, slot, _describe(tiling, stream_k, tile, 0, stream_k.chunks))
             number += 1
             slot = _await_room(queue, number)
             index = index + gl.num_programs(0) if number < DEALT else DEALT * gl.num_programs(0) + claim_tile(tiling)
@@ -89,9 +93,9 @@ def post_segments(queue: TileQueue, tiling: Tiling, stream_k: StreamK) -> None:
         work = assign_work(row_tiles * column_tiles, stream_k)
         for number in range(work.segments):
             index, first, last = segment_of(work, stream_k, number)
-            fields = _describe(tiling, locate(tiling, index, row_tiles, column_tiles), first, last)
+            fields = _describe(tiling, stream_k, locate(tiling, index, row_tiles, column_tiles), first, last)
             if given(stream_k.parts):
-                fields += split_tile_of(work, index)
+                fields += split_tile_of(work, stream_k, index)
             _post(queue, _await_room(queue, number), fields)
         slot = _await_room(queue, work.segments)
     _post(queue, slot, (0,))

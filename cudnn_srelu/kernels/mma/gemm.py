@@ -58,7 +58,7 @@ def mma_gemm(
         prefetch_column_factors(out, tile.batch, tile.first_column + columns)
         complete = last - first == stream_k.chunks
         if given(stream_k.parts):
-            split_tile = SplitTile(*split_tile_of(work, index))
+            split_tile = SplitTile(*split_tile_of(work, stream_k, index))
             if not complete:
                 open_counter(stream_k.arrivals + split_tile.name)
         acc = _as_slabs(multiply(ring, operands, sources, first, last, LOOP))

@@ -39,8 +39,8 @@ def emulated(arch=80, engine=None, *, sm_count=2, order=reversed, **knobs):
     """Runs calls on CPU tensors as a GPU of this architecture would, and yields the `Trace` of what it executes.
 
     The planner chooses unless an engine or knobs are given. Knobs alone pin `hopper` on SM90, and `triton` elsewhere.
-    Blocks run one at a time, in the `order` of their indices. By default the last goes first, so that one which strays
-    into its successor's part is not covered up.
+    Blocks, or their clusters, run one at a time, in the `order` of their indices. By default the last goes first, so
+    that one which strays into its successor's part is not covered up.
     """
     engine = engine or (("hopper" if arch == 90 else "triton") if knobs else None)
     allocator = compat.allocator

@@ -3,7 +3,7 @@
 import ctypes
 import re
 
-from cudnn_srelu.jit import compile_queue
+from cudnn_srelu.jit import compile_queue, driver
 from emulator.machine import decoded
 
 _TensorMap = ctypes.c_int64 * 8  # the struct of that name in gpu/copies.h
@@ -39,6 +39,9 @@ class Driver:
         assert blocks > 0, f"{kernel.name} is launched with no blocks"
         assert threads == int(re.search(r"\.reqntid (\d+)", binary.asm["ptx"])[1]), f"{threads} threads are wrong"
         arguments = (ctypes.c_uint64 * len(kernel.parameter_sizes)).from_buffer(table._obj)
-        order, uses_pdl = list(self.order(range(blocks))), config.attribute_count > 0
-        self.trace.add(kernel, kernel.run(arguments, order, blocks, threads, config.shared_memory, uses_pdl))
+        attributes = {each.id: each.value[0] for each in config.attributes[: config.attribute_count]}
+        cluster, uses_pdl = attributes.get(driver.CLUSTER, 1), driver.PDL in attributes
+        assert blocks % cluster == 0, f"{blocks} blocks are not whole clusters of {cluster}"
+        order = list(self.order(range(blocks // cluster)))
+        self.trace.add(kernel, kernel.run(arguments, order, blocks, threads, config.shared_memory, uses_pdl, cluster))
         return 0

@@ -33,7 +33,7 @@ def _library():
     library = ctypes.PyDLL(path)
     library.new_kernel.argtypes, library.new_kernel.restype = (c_char_p, c_int), c_void_p
     library.add_step.argtypes = c_void_p, c_char_p, c_char_p, c_int, c_int, c_bool
-    library.launch.argtypes = c_void_p, c_char_p, c_char_p, c_int, c_int, c_int, c_int, c_bool, c_void_p, c_void_p
+    library.launch.argtypes = c_void_p, c_char_p, c_char_p, *[c_int] * 5, c_bool, c_void_p, c_void_p
     library.add_step.restype = library.launch.restype = c_char_p
     return library
 
@@ -65,12 +65,12 @@ class Kernel:
             if error := _library().add_step(self._handle, each.opcode.encode(), *numbers, each.guard, each.is_negated):
                 raise NotImplementedError(self._explained(error, each))
 
-    def run(self, arguments, order, grid_width, threads, shared_bytes, overlaps):
+    def run(self, arguments, order, grid_width, threads, shared_bytes, overlaps, cluster=1):
         """Takes the address of each argument, as the driver does. Returns how many warps executed each instruction."""
         values = (ctypes.string_at(*each) for each in zip(arguments, self.parameter_sizes, strict=True))
         parameters = b"".join(value.ljust(ptx.PARAMETER_SLOT, b"\0") for value in values)
         executions, failed = (ctypes.c_uint64 * len(self.instructions))(), c_uint32()
-        grid = *_packed("i", order), grid_width, threads, shared_bytes
+        grid = *_packed("i", order), grid_width, cluster, threads, shared_bytes
         if error := _library().launch(self._handle, parameters, *grid, overlaps, executions, ctypes.byref(failed)):
             raise KernelFault(self._explained(error, self.instructions[failed.value]))
         return executions

@@ -71,11 +71,12 @@ def test_two_tile_stream_k_hands_each_tiles_head_to_the_next_block(case, tactic)
 
 
 @pytest.mark.parametrize(
-    ("tile_m", "tile_n", "splits", "n"), [(128, 128, 4, 4096), (240, 128, 6, 3400), (112, 256, 8, 4040)]
+    ("tile_m", "tile_n", "splits", "m", "n"),
+    [(128, 128, 4, 125, 4096), (240, 128, 6, 237, 3400), (112, 256, 8, 109, 4040), (256, 128, 4, 1021, 1000)],
 )
-def test_a_tiles_lots_give_the_same_bits_whether_or_not_its_blocks_run_together(tile_m, tile_n, splits, n):
+def test_a_tiles_lots_give_the_same_bits_whether_or_not_its_blocks_run_together(tile_m, tile_n, splits, m, n):
     """Each call fills the GPU, so on several streams some blocks start only when others of their tile have ended."""
-    call = PlainCall(PlainCase(BF16, "nvfp4", (tile_m - 3, n, 2080, 1), bias=True), torch.device("cuda"))
+    call = PlainCall(PlainCase(BF16, "nvfp4", (m, n, 2080, 1), bias=True), torch.device("cuda"))
     streams, results = [torch.cuda.Stream() for _ in range(3)], []
     with only("hopper", method="decode", tile_m=tile_m, tile_n=tile_n, splits=splits):
         call.run().check("hopper")
@@ -87,6 +88,25 @@ def test_a_tiles_lots_give_the_same_bits_whether_or_not_its_blocks_run_together(
                     results += [call.function() for _ in range(10)]
             torch.cuda.synchronize()
     assert all(same_bits(call.d, each) for each in results)
+
+
+@pytest.mark.parametrize(
+    ("method", "tile_m", "tile_n", "splits", "case"),
+    [
+        ("decode", 256, 128, 1, PlainCase(BF16, "nvfp4", (4500, 1000, 1184, 1), bias=True)),
+        ("decode", 256, 128, 8, PlainCase(BF16, "nvfp4", (1030, 200, 4128, 1), bias=True)),
+        ("decode", 128, 256, 2, PlainCase(FP16, "mxfp8", (1100, 2500, 1184, 1))),
+        ("direct", 176, 192, 2, PlainCase(BF16, "mxfp4", (1060, 760, 1192, 2), out_dtype=FP32)),
+        # These have an odd number of column tiles, so the last block of a row only helps to load.
+        ("decode", 208, 128, 2, Case("nvfp4", (1025, 8200, 416, 1), backward=True)),
+        ("decode", 144, 192, 1, Case("mxfp8", (1024, 12320, 160, 1), d_dtype=E4M3)),
+    ],
+    ids=label,
+)
+def test_pairs_of_blocks_share_their_tokens(method, tile_m, tile_n, splits, case):
+    with only("hopper", method=method, tile_m=tile_m, tile_n=tile_n, splits=splits), record() as launches:
+        (PlainCall if isinstance(case, PlainCase) else Call)(case, torch.device("cuda")).run().check("hopper")
+    assert 2 in [each.cluster for each in launches[-1].selection.plan.launches]
 
 
 def test_tall_tiles_come_in_several_bands():

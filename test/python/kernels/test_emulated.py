@@ -194,6 +194,28 @@ def test_the_cases_for_a_gpu_take_two_tile_stream_k_on_an_h100(case, tactic, sm_
     assert takes_two_tile_stream_k(widened(case, tactic, sm_count), tactic, sm_count)
 
 
+def is_in_pairs(ran):
+    return ran.count("multicast::cluster") > 0 and "relay_tokens" in ran
+
+
+def test_pairs_of_blocks_share_their_tokens_and_cut_the_same_tiles():
+    """Two pairs share five wide tiles, and the last has few rows. The fifth SM has no partner."""
+    case, results = PlainCase(BF16, "nvfp4", (1030, 200, 544, 1), bias=True), []
+    for order in (sorted, reversed):
+        call, ran = checked(case, sm_count=5, order=order, method="decode", tile_m=256, tile_n=128, splits=2)
+        assert is_in_pairs(ran) and parts_begun(ran) == 2 * 2 * 2
+        results.append(call.d)
+    assert same_bits(*results)
+
+
+@pytest.mark.soak
+def test_a_block_with_no_columns_still_loads_its_half_of_the_tokens(monkeypatch):
+    monkeypatch.setattr("cudnn_srelu.engines.hopper.tactics._MANY_COLUMN_TILES", 0)
+    case = Case("mxfp4", (1024, 136, 160, 1), backward=True)
+    _, ran = checked(case, method="decode", tile_m=144, tile_n=192, splits=1)
+    assert is_in_pairs(ran)
+
+
 def test_blocks_claim_every_tile_of_the_groups_once():
     """It runs twice, since the counter must start afresh. Each block is dealt three tiles, and ends on a vain claim."""
     for masked_m, row_tiles in (((70, 0, 33, 1), 9), ((2, 70, 70, 0), 11)):

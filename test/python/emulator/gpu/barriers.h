@@ -3,7 +3,18 @@
 
 #include "instruction.h"
 
+// It can be passed only once.
+inline Action cluster_barrier(Instruction& it) {
+  it.take("relaxed");
+  if (it.take("arrive")) return [](Warp& warp) { warp.block.threads_at_cluster_barrier += LANES; };
+  it.take("wait");
+  return [](Warp& warp) {
+    for (Block& block : warp.block.cluster) warp.stalled |= block.threads_at_cluster_barrier < block.live_threads;
+  };
+}
+
 INSTRUCTION(barrier) {
+  if (it.take("cluster")) return cluster_barrier(it);
   if (it.take("warp")) return nothing();  // the scheduler gathers the lanes before any instruction that says `sync`
   bool waits = !it.take("arrive");
   return [=, name = it[0], count = it.operands.size() > 1 ? it[1] : -1](Warp& warp) {
@@ -18,8 +29,13 @@ INSTRUCTION(barrier) {
 
 INSTRUCTION(bar) { return decode_barrier(it); }
 
+INSTRUCTION(mapa) {
+  it.take("shared::cluster");
+  return lanewise(it, [](u64 address, u64 rank, u64, u64) { return u32(address + (rank + 1) * CLUSTER_WINDOW); });
+}
+
 INSTRUCTION(mbarrier) {
-  it.take_any({"shared", "shared::cta"});
+  it.take_any({"shared", "shared::cta", "shared::cluster"});
   if (it.take("init")) {
     return [place = it.operands.at(0), count = it[1]](Warp& warp) {
       int arrivals = warp.uniform(count);

@@ -14,29 +14,37 @@ struct TensorMap {
 // Shared memory is swizzled in units of 16 bytes, by the address's bits from the seventh on.
 inline u32 swizzled(u32 address, u32 width) { return address ^ (address >> 3 & (width - 16)); }
 
+inline void start_copy(Block& sender, Block& block, TensorMap map, i64 left, i64 top, u32 target, u32 signal) {
+  int size = map.box_rows * map.box_width;
+  require(left % 16 == 0, "the box does not start at a multiple of 16 bytes");
+  std::memset(block.shared(target, size, 128), POISON, size);
+  block.bulk_copies.push_back([=, &sender, &block] {
+    require(sender.live_threads, "a block has ended while TMA still copies for it");
+    for (int offset = 0; offset < size; offset += 16) {
+      i64 row = top + offset / map.box_width, column = left + offset % map.box_width;
+      u8* unit = block.shared(swizzled(target + offset, map.swizzle_width), 16, 16);
+      std::memset(unit, 0, 16);
+      if (row >= 0 && row < map.rows && column >= 0 && column < map.width)
+        sender.read_global(unit, map.address + row * map.pitch + column, std::min<i64>(16, map.width - column));
+    }
+    block.mbarrier(signal).bytes -= size;
+    block.mbarrier(signal).advance_if_complete();
+  });
+}
+
+// A multicast goes to the same addresses in each block of the cluster whose bit is set.
 inline Action copy_box(Instruction& it) {
   require(it.take("tensor") && it.take("2d") && it.take("mbarrier::complete_tx::bytes"), "it is no 2D load");
   it.take_any({"shared::cluster", "shared::cta", "global"});
-  return [place = it.operands.at(0), source = it.operands.at(1), barrier = it.operands.at(2)](Warp& warp) {
+  int ranks = it.take("multicast::cluster") ? it[3] : -1;
+  return [=, place = it.operands.at(0), source = it.operands.at(1), barrier = it.operands.at(2)](Warp& warp) {
     warp.each_lane([&](int lane) {
-      Block& block = warp.block;
       TensorMap map = *reinterpret_cast<TensorMap*>(warp[source[0]][lane]);
       i64 left = int(warp[source[1]][lane]) * map.element_size, top = int(warp[source[2]][lane]);
       u32 target = address_in(warp, place, lane), signal = address_in(warp, barrier, lane);
-      int size = map.box_rows * map.box_width;
-      require(left % 16 == 0, "the box does not start at a multiple of 16 bytes");
-      std::memset(block.shared(target, size, 128), POISON, size);
-      block.bulk_copies.push_back([=, &block] {
-        for (int offset = 0; offset < size; offset += 16) {
-          i64 row = top + offset / map.box_width, column = left + offset % map.box_width;
-          u8* unit = block.shared(swizzled(target + offset, map.swizzle_width), 16, 16);
-          std::memset(unit, 0, 16);
-          if (row >= 0 && row < map.rows && column >= 0 && column < map.width)
-            block.read_global(unit, map.address + row * map.pitch + column, std::min<i64>(16, map.width - column));
-        }
-        block.mbarrier(signal).bytes -= size;
-        block.mbarrier(signal).advance_if_complete();
-      });
+      if (ranks < 0) return start_copy(warp.block, warp.block, map, left, top, target, signal);
+      for (u32 bits = low_bits(warp[ranks][lane], 16); bits; bits &= bits - 1)
+        start_copy(warp.block, warp.block.neighbour(std::countr_zero(bits)), map, left, top, target, signal);
     });
   };
 }

@@ -70,17 +70,20 @@ const char* add_step(Kernel* kernel, const char* opcode, const int* numbers, int
   return error_of([&] { kernel->steps.push_back(decoded(opcode, operands, guard, is_negated)); });
 }
 
-// Runs the blocks one after another, in `order`. `overlaps` says that they may start before the last launch has ended.
-const char* launch(Kernel* kernel, const u8* parameters, const int* order, int blocks, int grid_width, int threads,
-                   int shared_bytes, bool overlaps, u64* executions, u32* failed_step) {
+// Runs the clusters one after another, in `order`. With `overlaps` they may start before the last launch has ended.
+const char* launch(Kernel* kernel, const u8* parameters, const int* order, int clusters, int grid_width,
+                   int cluster_size, int threads, int shared_bytes, bool overlaps, u64* executions, u32* failed_step) {
   static Footprint previous;
   Footprint written;
   Scheduler scheduler(*kernel, executions);
   const char* error = error_of([&] {
-    for (int turn = 0; turn < blocks; turn++) {
-      std::vector<u8> shared_memory(shared_bytes, POISON);
-      Block block{parameters, std::move(shared_memory), threads, overlaps ? &previous : nullptr, &written};
-      scheduler.run(block, order[turn], grid_width);
+    for (int turn = 0; turn < clusters; turn++) {
+      std::deque<Block> cluster;
+      for (int rank = 0; rank < cluster_size; rank++) {
+        std::vector<u8> memory(shared_bytes, POISON);
+        cluster.push_back({cluster, parameters, std::move(memory), threads, overlaps ? &previous : nullptr, &written});
+      }
+      scheduler.run(cluster, order[turn] * cluster_size, grid_width);
     }
   });
   previous = std::move(written);

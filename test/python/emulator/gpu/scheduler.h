@@ -1,8 +1,9 @@
-// Runs one block. Its warps take turns in a seeded random order, each for as long as it can, so that a missing barrier
-// lets one run far ahead of the others.
+// Runs one cluster, which is usually one block. Its warps take turns in a seeded random order, each for as long as it
+// can, so that a missing barrier lets one run far ahead of the others.
 #pragma once
 
 #include <random>
+#include <utility>
 
 #include "instruction.h"
 
@@ -22,7 +23,7 @@ struct Kernel {
 enum { THREAD_INDEX, LANE_INDEX, BLOCK_X, BLOCK_Y, GRID_WIDTH };
 
 class Scheduler {
-  static constexpr u64 MOST_STEPS = 200'000'000;  // for one block
+  static constexpr u64 MOST_STEPS = 200'000'000;  // for one cluster
 
   const Kernel& kernel;
   u64* executions;  // of each step
@@ -51,16 +52,13 @@ class Scheduler {
     }
   }
 
-  // When every warp has stalled, one thing that they may be waiting for happens.
-  void unblock(Block& block, std::minstd_rand& random) {
-    if (block.bulk_copies.empty()) {
-      require(block.unsettled && block.awaits_previous_kernel, "every warp of the block waits, and for ever");
-      block.unsettled = nullptr;
-      return;
-    }
+  // One thing that the block's warps may be waiting for happens, if there is any.
+  static bool unblock(Block& block, std::minstd_rand& random) {
+    if (block.bulk_copies.empty()) return block.awaits_previous_kernel && std::exchange(block.unsettled, nullptr);
     auto copy = block.bulk_copies.begin() + random() % block.bulk_copies.size();
     (*copy)();
     block.bulk_copies.erase(copy);
+    return true;
   }
 
  public:
@@ -68,14 +66,15 @@ class Scheduler {
 
   Scheduler(const Kernel& kernel, u64* executions) : kernel(kernel), executions(executions) {}
 
-  void run(Block& block, int index, int grid_width) {
+  void run(std::deque<Block>& cluster, int first_block, int grid_width) {
     static std::vector<Register> registers;  // kept, since fresh pages take longer than most kernels
-    size_t count = kernel.initial_values.size(), warp_count = block.live_threads / LANES;
-    registers.resize(std::max(registers.size(), count * warp_count));
+    size_t count = kernel.initial_values.size(), in_block = cluster[0].live_threads / LANES;
+    registers.resize(std::max(registers.size(), count * in_block * cluster.size()));
     std::deque<Warp> warps;
     std::vector<Warp*> turns;
-    for (int number = 0; number < int(warp_count); number++) {
-      Warp& warp = warps.emplace_back(Warp{block, number, &registers[number * count]});
+    while (warps.size() < in_block * cluster.size()) {
+      int rank = warps.size() / in_block, number = warps.size() % in_block, index = first_block + rank;
+      Warp& warp = warps.emplace_back(Warp{cluster[rank], number, &registers[warps.size() * count]});
       for (size_t each = 0; each < count; each++) warp[each].fill(kernel.initial_values[each]);
       for (int lane = 0; lane < LANES; lane++)
         warp[THREAD_INDEX][lane] = LANES * number + lane, warp[LANE_INDEX][lane] = lane;
@@ -83,13 +82,18 @@ class Scheduler {
       turns.push_back(&warp);
     }
 
-    std::minstd_rand random(index + 1);
-    for (steps_taken = 0; block.live_threads;) {
+    std::minstd_rand random(first_block + 1);
+    for (steps_taken = 0; std::ranges::any_of(cluster, &Block::live_threads);) {
       u64 before = steps_taken;
       std::ranges::shuffle(turns, random);
       for (Warp* warp : turns) run_until_stalled(*warp);
-      if (steps_taken == before) unblock(block, random);
+      for (Block& block : cluster)
+        require(block.live_threads || block.bulk_copies.empty(),
+                "the block ends while TMA still writes to its shared memory");
+      if (steps_taken > before) continue;
+      // The first block gets its way for as long as it can, and so runs ahead of its neighbours.
+      bool goes_on = std::ranges::any_of(cluster, [&](Block& block) { return unblock(block, random); });
+      require(goes_on, "every warp of the block waits, and for ever");
     }
-    require(block.bulk_copies.empty(), "the block ends while TMA still writes to its shared memory");
   }
 };

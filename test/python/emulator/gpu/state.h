@@ -16,6 +16,7 @@
 constexpr int LANES = 32;
 constexpr u8 POISON = 0xFF;         // NaN in every format that has one
 constexpr u32 SHARED_START = 1024;  // the driver keeps the first KiB of shared memory
+constexpr u32 CLUSTER_WINDOW = 1 << 24;  // mapa puts a block's shared memory at this times its rank plus one
 
 using Register = std::array<u64, LANES>;
 
@@ -51,6 +52,7 @@ struct Mbarrier {
 };
 
 struct Block {
+  std::deque<Block>& cluster;  // this block and its neighbours, by rank
   const u8* parameters;
   std::vector<u8> shared_memory;
   int live_threads;
@@ -60,6 +62,13 @@ struct Block {
   std::map<u32, Mbarrier> mbarriers{};
   std::deque<std::function<void()>> bulk_copies{};  // TMA's, in flight
   bool awaits_previous_kernel = false;
+  int threads_at_cluster_barrier = 0;
+
+  Block& neighbour(u32 rank) {
+    require(rank < cluster.size(), "the cluster has no block of that rank");
+    require(cluster[rank].live_threads, "that block of the cluster has ended");
+    return cluster[rank];
+  }
 
   u8* shared(u32 address, int size, int alignment) {
     require(address >= SHARED_START && u64{address} + size <= SHARED_START + shared_memory.size(),
@@ -69,6 +78,7 @@ struct Block {
   }
 
   Mbarrier& mbarrier(u32 address) {
+    if (address >= CLUSTER_WINDOW) return neighbour(address / CLUSTER_WINDOW - 1).mbarrier(address % CLUSTER_WINDOW);
     require(mbarriers.contains(address), "no mbarrier has been initialized at the address");
     return mbarriers.at(address);
   }
