@@ -160,6 +160,8 @@ FITTED: list[Case] = [
     *_layers(MODELS["nanochat"], nvfp4=(32, 160, 512, 2048)),
     *_layers(LayerShape(2688, 10304, linear=True), nvfp4=(16, 512, 4096)),
     *_layers(LayerShape(4096, 2688, linear=True), nvfp4=(16, 64, 128, 1024, 4096)),
+    *_layers(LayerShape(4096, 18560, linear=True), nvfp4=(48, 128, 384, 4096)),
+    *_layers(LayerShape(8192, 4096, linear=True), nvfp4=(48, 128, 384, 4096)),
     *_gemms(["nvfp4", "mxfp4", "mxfp8", "fp8"], [_FLAT, _WIDE, _DEEP, _CUBE]),
     *_gemms(["nvfp4"], [(300, 1856, 2688), (8192, 8192, 8192)]),
     *_gemms(["mxfp4"], [(128, 21504, 4096), (1024, 21504, 4096), (2048, 2048, 2048)]),
@@ -180,8 +182,7 @@ HELD_OUT: list[Case] = [
     *_gemms(["nvfp4", "mxfp4", "fp8"], [(32, 14336, 5120), (384, 14336, 5120), (3072, 5120, 3072)]),
 ]
 
-# In a grid of layers and token counts, these are where the model and the incumbent choose differently, and a few
-# neighbours. They were timed only after the constants were set.
+# In a grid of layers and token counts, these are where tactics come close and models disagree. They are not fitted.
 CONTESTED: list[Case] = [
     *_in_nvfp4(MODELS["afm"], [32, 256, 1536, 4096], [64, 1024, 1536]),
     *_in_nvfp4(MODELS["jais_2"], [24, 128, 384, 768], [24, 32, 256, 768, 1024, 1536, 4096]),

@@ -2,7 +2,8 @@
 
 python -m benchmarks.cost_model.sweep -o timings.json
 
-It times the tactics of an earlier sweep again, against the same incumbents, and adds the model's leading ones.
+It times the tactics of an earlier sweep again, against the same incumbents, and adds the model's leading ones, and
+its best for each method.
 """
 
 import argparse
@@ -10,6 +11,7 @@ import contextlib
 import functools
 import itertools
 import math
+import random
 import statistics
 import sys
 import time
@@ -37,7 +39,7 @@ Tactics = tuple[Tactic, ...]  # one for each GEMM of a case
 Trials = dict[Case, list[Tactics]]  # the incumbents first, and then those with one GEMM's tactic changed
 
 _MICROSECONDS_IN_A_GRAPH = 600
-_ROUNDS = 4
+_ROUNDS = 11
 _TOLERANCE = 0.15  # of the result's norm. It takes in rounding to FP8, so it finds only gross faults.
 
 
@@ -57,7 +59,10 @@ def list_trials(cases: Sequence[Case], device: Device, earlier: dict[str, timing
         rivals = [list(each) for each in known.ratios] if known else [[] for _ in case.problems()]
         if leading or not known:
             for tactics, problem in zip(rivals, case.problems(), strict=True):
-                tactics += distinct_tactics(problem, device)[: leading or 1]
+                ranked = distinct_tactics(problem, device)
+                tactics += ranked[: leading or 1]
+                # Without each method's best, the fit could never learn that it underrates one.
+                tactics += {each.method: each for each in reversed(ranked) if leading}.values()
         first = known.incumbent if known else tuple(each[0] for each in rivals)
         others = [(*first[:gemm], each, *first[gemm + 1 :]) for gemm, tactics in enumerate(rivals) for each in tactics]
         return list(dict.fromkeys([first, *others]))
@@ -86,10 +91,12 @@ def compile_trials(trials: Trials, device: Device) -> None:
 
 
 def capture(launches: Sequence[Callable[[], None]], pool: Any) -> torch.cuda.CUDAGraph:
+    """One of torch's kernels comes before each call, as in a model. Our own would hide the start of the next."""
     graph = torch.cuda.CUDAGraph()
     graph.capture_begin(pool)
     try:
         for launch in launches:
+            torch.ones(1, device="cuda")
             launch()
     finally:
         graph.capture_end()
@@ -97,9 +104,9 @@ def capture(launches: Sequence[Callable[[], None]], pool: Any) -> torch.cuda.CUD
 
 
 def replay_in_turn(graphs: Sequence[torch.cuda.CUDAGraph]) -> list[float]:
-    """Returns each graph's median microseconds. Rounds run there and back, so that a falling clock favours none."""
-    forwards = list(range(len(graphs)))
-    order = forwards[::-1] + (forwards + forwards[::-1]) * (_ROUNDS // 2)
+    """Returns each graph's median microseconds. Each round is shuffled, so that a swinging clock favours none."""
+    shuffled = functools.partial(random.Random(0).sample, range(len(graphs)), len(graphs))
+    order = [index for _ in range(1 + _ROUNDS) for index in shuffled()]
     events = [torch.cuda.Event(enable_timing=True) for _ in range(len(order) + 1)]
     events[0].record()
     for index, event in zip(order, events[1:], strict=True):

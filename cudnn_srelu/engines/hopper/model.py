@@ -14,16 +14,19 @@ from cudnn_srelu.engines.hopper.tactics import (
     HEIGHTS,
     SPLITS,
     Tactic,
+    cluster_size,
     finds_largest_scales,
     possible_shapes,
     short_height,
     stage_bytes,
     stage_count,
+    token_bytes,
 )
 from cudnn_srelu.engines.hopper.waves import Cut, cut_last_wave, row_tiles
 from cudnn_srelu.engines.protocol import Knobs
 from cudnn_srelu.formats import E8M0, FP16, ceil_div
 from cudnn_srelu.kernels.schedule import BAND
+from cudnn_srelu.lowering.tiles import finishes_in_registers
 from cudnn_srelu.problem import Device, Problem
 
 # These stay out of the fit, since a sweep on one GPU says too little about them.
@@ -88,7 +91,8 @@ def _times(
     drift = min(tiles / slots / _WAVES_TO_DRIFT, 1) if per_sm > 1 else 0
     queueing = 1 + costs.drift * drift + costs.wide_stages * (shape.tile_n > 128)
     reading = rows.busy_groups * weight_bytes(problem) / max(tiles, 1) / bandwidth * queueing
-    copying = tile_bytes / (device.sm_count * device.clock_mhz) / costs.l2_bytes
+    multicast = (cluster_size(problem, shape) > 1) * chunks * token_bytes(problem, shape) / 2
+    copying = (tile_bytes - multicast) / (device.sm_count * device.clock_mhz) / costs.l2_bytes
 
     # What a chunk takes where its SM is full, and where its block is alone there.
     busy, latency = _chunk_clocks(problem, shape, rows.tall_share, costs)
@@ -103,7 +107,7 @@ def _times(
             missed = _missed_share(problem, device, shape, slots if cut.takes_two_waves else left)
             memory = overlapped(reading, missed * tile_bytes / bandwidth)
             multiplying *= 1 if cut.takes_two_waves else 1 + costs.out_of_step
-        return overlapped(multiplying, left * memory, left * copying) + _adding_parts(shape, cut, costs)
+        return overlapped(multiplying, left * memory, left * copying) + _adding_parts(problem, shape, cut, costs)
 
     whole_wave = overlapped(chunks * chunk_among_others, slots * reading, slots * copying)
     with_stream_k = whole_wave * (1 + costs.static_schedule * rows.varies) + costs.stream_k
@@ -147,14 +151,17 @@ def _cuda_core_clocks(problem: Problem, shape: Tactic, costs: Costs) -> float:
     return getattr(costs, shape.method) * (1 + costs.short_spans * shows_loads)
 
 
-def _adding_parts(shape: Tactic, cut: Cut, costs: Costs) -> float:
+def _adding_parts(problem: Problem, shape: Tactic, cut: Cut, costs: Costs) -> float:
     """Returns the microseconds in which blocks hand in their parts of split tiles, and the last ones add them up."""
     if cut.parts == 1:
         return 0.0
     area = shape.tile_m * shape.tile_n / (128 * 256)
     ends_on_a_part = cut.straddles and not cut.takes_two_waves
-    moving = costs.part * cut.parts + costs.large_part * area + costs.second_part * ends_on_a_part
-    return costs.hand_in * (1 + cut.straddles) + area * moving
+    # Blocks that all end on a tile each add up only their own lots of it.
+    lots = ceil_div(shape.tile_m, 64) * shape.tile_n // 64 if finishes_in_registers(problem) else shape.consumers
+    finishers = 1 if cut.straddles else min(cut.parts, lots)
+    moving = costs.store_part + costs.add_part * (cut.parts - 1) / finishers + costs.large_part * area
+    return costs.hand_in * (1 + cut.straddles) + area * (moving + costs.second_part * ends_on_a_part)
 
 
 def _has_few_registers(shape: Tactic) -> bool:
@@ -181,6 +188,8 @@ def _preparing(problem: Problem, shape: Tactic, bandwidth: float, costs: Costs) 
             return costs.scatter * (shape.span // 128) * a / 2**22
         case "decode":
             return costs.job + (a_bytes + 2) * a / bandwidth
+        case "direct":
+            return costs.bare_start
         case "round":
             moved = (a_bytes + 1) * a
             if problem.sfb and problem.sfb.element == E8M0 and not finds_largest_scales(problem, shape):
