@@ -5,6 +5,11 @@ In any deeper folder, pytest would not find these options before it had taken th
 
 import gc
 import os
+import platform
+
+# The stored models' logits are those of torch's AVX2 kernels. Its AVX-512 ones round bf16 differently.
+if platform.machine() == "x86_64":
+    os.environ.setdefault("ATEN_CPU_CAPABILITY", "avx2")
 
 import pytest
 import torch
