@@ -41,7 +41,7 @@ class Row(NamedTuple):
 
 
 ROWS = {
-    **{f"decode_{n}": Row(f"Decode step, batch {n}", n, 21 if n == 1 else 3, 32, 4) for n in BATCHES},
+    **{f"decode_{n}": Row(f"Decode step, batch {n}", n, 21 if n == 1 else 7, 32, 4) for n in BATCHES},
     "prefill": Row(f"Prefill of {PREFILL}", None, 7, 2, 3),
 }
 
