@@ -22,6 +22,7 @@ KNOBS = {
 _LONGEST_ROUNDED_ROW = 1 << 16  # one program holds it in registers
 _FEWEST_ROWS_FOR_PAIRS = 1024
 _MANY_COLUMN_TILES = 64
+_LARGEST_STAGE_IN_PAIRS = 96 * 1024  # Beside two larger ones, a pair's barriers may not fit.
 _TWO_JOBS = 18 * 1024  # of shared memory
 
 
@@ -100,7 +101,8 @@ def cluster_size(problem: Problem, tactic: Tactic) -> int:
     is_large = problem.grouping == "dense" and problem.m >= _FEWEST_ROWS_FOR_PAIRS
     can_halve = tactic.decodes_in_steps and tactic.tile_m >= 128 and tactic.tile_m % 16 == 0
     column_tiles = ceil_div(problem.n, tactic.tile_n)
-    return 2 if is_large and can_halve and (column_tiles % 2 == 0 or column_tiles > _MANY_COLUMN_TILES) else 1
+    pays = is_large and (column_tiles % 2 == 0 or column_tiles > _MANY_COLUMN_TILES)
+    return 2 if pays and can_halve and stage_bytes(problem, tactic) <= _LARGEST_STAGE_IN_PAIRS else 1
 
 
 def finds_largest_scales(problem: Problem, tactic: Tactic) -> bool:

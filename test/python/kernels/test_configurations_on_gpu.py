@@ -95,7 +95,7 @@ def test_a_tiles_lots_give_the_same_bits_whether_or_not_its_blocks_run_together(
     [
         ("decode", 256, 128, 1, PlainCase(BF16, "nvfp4", (4500, 1000, 1184, 1), bias=True)),
         ("decode", 256, 128, 8, PlainCase(BF16, "nvfp4", (1030, 200, 4128, 1), bias=True)),
-        ("decode", 128, 256, 2, PlainCase(FP16, "mxfp8", (1100, 2500, 1184, 1))),
+        ("decode", 128, 256, 2, PlainCase(FP16, "mxfp4", (1100, 2500, 1184, 1))),
         ("direct", 176, 192, 2, PlainCase(BF16, "mxfp4", (1060, 760, 1192, 2), out_dtype=FP32)),
         # These have an odd number of column tiles, so the last block of a row only helps to load.
         ("decode", 208, 128, 2, Case("nvfp4", (1025, 8200, 416, 1), backward=True)),

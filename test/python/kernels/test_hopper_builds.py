@@ -174,6 +174,16 @@ def test_a_few_long_tiles_are_cut_along_k(shape):
     assert best(Workload("nvfp4", *shape))["splits"] > 2
 
 
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp4", "mxfp8"])
+@pytest.mark.parametrize("a_dtype", ["bf16", "fp16"])
+def test_pairs_of_blocks_take_no_tile_from_a_pin(format, a_dtype):
+    from cudnn_srelu.engines.hopper.tactics import HEIGHTS, cluster_size, possible_shapes
+
+    few, many = (problem_of(Workload(format, m, 6144, 4096, a_dtype=a_dtype)) for m in (512, 4096))
+    alone, in_pairs = ([shape for shape, _ in possible_shapes(each, H100, HEIGHTS)] for each in (few, many))
+    assert alone == in_pairs and any(cluster_size(many, each) == 2 for each in in_pairs)
+
+
 def test_a_pin_that_does_not_fit_names_the_knob():
     with pytest.raises(Unsupported, match=r"method is pinned to fold.* decode"):
         hopper.candidates(problem_of(Workload("nvfp4", *CUBE)), H100, {"method": "fold"})
