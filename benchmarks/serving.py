@@ -3,7 +3,7 @@
     python benchmarks/serving.py --output serving.json
 
 Each engine starts twice: once to fill the caches of compiled kernels and graphs, and once to be timed. The JSON also
-says which kernels a step's time goes to.
+has each round's time by the wall clock, and says which kernels a step's time goes to.
 At full depth a model takes up to 20 GB on disk, and an engine up to 35 GB on the GPU.
 """
 
@@ -29,20 +29,20 @@ from cudnn_srelu.measure.machine import package_version, versions
 
 BATCHES = (1, 16, 128)
 GPU_ROUNDS = 3
+WALL_ROUNDS = 21  # The host may set the pace, and its speed varies far more than the GPU's.
 SCORED = 512  # tokens
 
 
 class Row(NamedTuple):
     title: str
     batch: int | None
-    wall_rounds: int  # More are needed where the host sets the pace, since its speed varies.
     wall_steps: int
     gpu_steps: int
 
 
 ROWS = {
-    **{f"decode_{n}": Row(f"Decode step, batch {n}", n, 21 if n == 1 else 7, 32, 4) for n in BATCHES},
-    "prefill": Row(f"Prefill of {PREFILL}", None, 7, 2, 3),
+    **{f"decode_{n}": Row(f"Decode step, batch {n}", n, 32, 4) for n in BATCHES},
+    "prefill": Row(f"Prefill of {PREFILL}", None, 2, 3),
 }
 
 
@@ -84,14 +84,15 @@ def time_together(contenders: Sequence[str], work: Path, arguments: Json) -> dic
 def time_in_turn(engines: Sequence[Engine]) -> list[Json]:
     """Only one engine works at a time. They take turns in each round, so that a drift of the clocks meets them all."""
     results: list[Json] = [
-        {"methods": each.methods, "start_up_s": each.start_up_s, "wall_ms": {}, "gpu_ms": {}, "kernel_ms": {}}
+        {"methods": each.methods, "start_up_s": each.start_up_s}
+        | {figures: {} for figures in ("wall_ms", "wall_rounds_ms", "gpu_ms", "kernel_ms")}
         for each in engines
     ]
     for key, row in ROWS.items():
         timing = "wall_ms", row.batch, row.wall_steps
-        rounds = [[each.call(*timing) for each in engines] for _ in range(1 + row.wall_rounds)]  # The first warms up.
+        rounds = [[each.call(*timing) for each in engines] for _ in range(1 + WALL_ROUNDS)]  # The first warms up.
         for result, times in zip(results, zip(*rounds[1:], strict=True), strict=True):
-            result["wall_ms"][key] = statistics.median(times)
+            result["wall_ms"][key], result["wall_rounds_ms"][key] = statistics.median(times), times
     for key, row in ROWS.items():
         rounds = [[each.call("kernels", row.batch, row.gpu_steps) for each in engines] for _ in range(GPU_ROUNDS)]
         for result, traces in zip(results, zip(*rounds, strict=True), strict=True):
@@ -127,11 +128,17 @@ def race(config: Json, contenders: Sequence[str], work: Path, jobs: int, more_ar
     return results
 
 
+def middle_half(theirs: Sequence[float], ours: Sequence[float]) -> str:
+    """Returns the quartiles of the rounds' own ratios, which show whether a lead is more than noise."""
+    low, _, high = statistics.quantiles(a / b for a, b in zip(theirs, ours, strict=True))
+    return f"{low:.2f} to {high:.2f}"
+
+
 def table(title: str, results: dict[str, Json]) -> str:
     """Returns Markdown, with the default's time over ours."""
     lines = [
-        f"| {title} | GPU: default, ms | Ours | Ratio | Wall clock: default, ms | Ours | Ratio |",
-        "| --- " * 7 + "|",
+        f"| {title} | GPU: default, ms | Ours | Ratio | Wall clock: default, ms | Ours | Ratio | Half the rounds |",
+        "| --- " * 8 + "|",
     ]
     for contender in [each for each in results if each != DEFAULT]:
         for key, row in ROWS.items():
@@ -139,6 +146,7 @@ def table(title: str, results: dict[str, Json]) -> str:
             for clock in ("gpu_ms", "wall_ms"):
                 theirs, ours = results[DEFAULT][clock][key], results[contender][clock][key]
                 cells += [f"{theirs:.2f}", f"{ours:.2f}", f"{theirs / ours:.2f}"]
+            cells.append(middle_half(*(results[each]["wall_rounds_ms"][key] for each in (DEFAULT, contender))))
             lines.append(f"| {' | '.join(cells)} |")
 
     def each_ones(key: str, digits: int) -> str:

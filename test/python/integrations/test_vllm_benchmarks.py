@@ -107,11 +107,18 @@ def test_the_table_has_the_defaults_time_over_ours(benchmark, monkeypatch, tmp_p
     benchmark("serving").main(["--models", "nano", "--jobs", "2", "--output", str(tmp_path / "serving.json")])
 
     printed = capsys.readouterr().out
-    assert "| Decode step, batch 128 | 1.00 | 0.50 | 2.00 | 3.00 | 1.50 | 2.00 |" in printed
+    assert "| Decode step, batch 128 | 1.00 | 0.50 | 2.00 | 3.00 | 1.50 | 2.00 | 2.00 to 2.00 |" in printed
     assert "| Prefill of 4096, `allow_fp8` | 2.00 | 1.00 | 2.00 | 6.00 | 3.00 | 2.00 |" in printed
     ours = json.loads((tmp_path / "serving.json").read_text())["models"]["nano"]["cudnn_srelu"]
     assert (ours["logprob_difference"], ours["own_logprob_difference"]) == (1 / 8, 0)
     assert ours["kernel_ms"]["prefill"] == pytest.approx({"first": 0.75, "second": 0.25, "hidden": 0})
+
+
+def test_the_spread_compares_each_round_with_its_own_turn(benchmark):
+    """The host's speed drifts sevenfold, and two rounds are disturbed."""
+    ours = [1, 2, 3, 4, 5, 6, 7]
+    theirs = [time * ratio for time, ratio in zip(ours, [1.3, 9, 1.1, 1.2, 0.1, 1.2, 1.2], strict=True)]
+    assert benchmark("serving").middle_half(theirs, ours) == "1.10 to 1.30"
 
 
 class InTorch:
